@@ -1,0 +1,48 @@
+//! What we know of Argo CD's API: which call does what, how messages are framed, and the few fields that we read.
+
+pub mod caller;
+mod doc;
+pub mod framing;
+pub mod keys;
+pub mod methods;
+pub mod probe;
+pub mod protobuf;
+pub mod selection;
+mod status;
+
+use http::{HeaderMap, Version, header::CONTENT_TYPE};
+
+pub use self::{
+    doc::{Doc, Encoding, Key},
+    status::{Code, Status},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Protocol {
+    Grpc,
+    GrpcWeb,
+    /// The JSON API, the UI, and anything else over plain HTTP.
+    Rest,
+}
+
+impl Protocol {
+    pub fn of(version: Version, headers: &HeaderMap) -> Self {
+        match headers.get(CONTENT_TYPE).map(http::HeaderValue::as_bytes) {
+            Some(kind) if kind.starts_with(b"application/grpc-web") => Self::GrpcWeb,
+            Some(kind) if kind.starts_with(b"application/grpc") && version == Version::HTTP_2 => Self::Grpc,
+            _ => Self::Rest,
+        }
+    }
+
+    pub fn encoding(self) -> Encoding {
+        if self == Self::Rest { Encoding::Json } else { Encoding::Protobuf }
+    }
+
+    pub fn content_type(self) -> http::HeaderValue {
+        http::HeaderValue::from_static(match self {
+            Self::Grpc => "application/grpc",
+            Self::GrpcWeb => "application/grpc-web+proto",
+            Self::Rest => "application/json",
+        })
+    }
+}

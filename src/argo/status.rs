@@ -1,0 +1,144 @@
+//! The outcome of a call, as each protocol spells it.
+
+use bytes::{BufMut, Bytes};
+use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode, utf8_percent_encode};
+use serde_json::json;
+pub use tonic::Code;
+
+use super::{Doc, Key, Protocol};
+use crate::base::{Body, Fault, body, text};
+
+const GRPC_ESCAPES: &AsciiSet = &CONTROLS.add(b'%');
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Status {
+    pub code: Code,
+    pub message: String,
+}
+
+impl Status {
+    pub const OK: Self = Self { code: Code::Ok, message: String::new() };
+
+    /// A message of our own. The Terraform provider drops a resource from its state on any error that contains
+    /// `NotFound`, a word common in Kubernetes' errors, so it never gets through.
+    pub fn ours(code: Code, message: impl std::fmt::Display) -> Self {
+        Self { code, message: text::one_line(&format!("argotether: {message}")).replace("NotFound", "not found") }
+    }
+
+    /// For a call that did nothing. Clients repeat a call on Unavailable, which is pointless if the fault will last.
+    pub fn undelivered(fault: &Fault) -> Self {
+        Self::ours(if fault.is_lasting() { Code::FailedPrecondition } else { Code::Unavailable }, fault)
+    }
+
+    pub fn is_ok(&self) -> bool {
+        self.code == Code::Ok
+    }
+
+    pub fn from_headers(headers: &HeaderMap) -> Option<Self> {
+        let code = Code::from_bytes(headers.get("grpc-status")?.as_bytes());
+        let message = headers.get("grpc-message").map(|text| percent_decode(text.as_bytes()).decode_utf8_lossy());
+        Some(Self { code, message: message.unwrap_or_default().into_owned() })
+    }
+
+    /// From the last frame of a gRPC-web reply.
+    pub fn from_web_trailer(payload: &[u8]) -> Option<Self> {
+        let header = |line: &str| {
+            let (name, value) = line.split_once(':')?;
+            Some((name.trim().parse().ok()?, value.trim().parse().ok()?))
+        };
+        Self::from_headers(&String::from_utf8_lossy(payload).lines().take(100).filter_map(header).collect())
+    }
+
+    /// From the body of a failed REST call, or the `error` of a stream's last line.
+    pub fn from_json(error: &Doc) -> Self {
+        let nested = error.get(Key(0, "error")).filter(Doc::is_well_formed);
+        let error = nested.as_ref().unwrap_or(error);
+        let code = error.number(Key(0, "code")).max(error.number(Key(0, "grpc_code")));
+        let code = i32::try_from(code).ok().filter(|code| *code != 0).map_or(Code::Unknown, Code::from_i32);
+        Self { code, message: error.text(Key(0, "message")) }
+    }
+
+    fn http_status(&self) -> StatusCode {
+        match self.code {
+            Code::Ok => StatusCode::OK,
+            Code::InvalidArgument => StatusCode::BAD_REQUEST,
+            Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+            Code::PermissionDenied => StatusCode::FORBIDDEN,
+            Code::Aborted => StatusCode::CONFLICT,
+            Code::OutOfRange => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+            Code::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,
+            Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            Code::DeadlineExceeded => StatusCode::GATEWAY_TIMEOUT,
+            // An unknown outcome must not be a 5xx: `curl --retry` and its like would send the write again.
+            Code::Unknown => StatusCode::FAILED_DEPENDENCY,
+            _ => StatusCode::BAD_GATEWAY,
+        }
+    }
+
+    pub fn to_headers(&self) -> HeaderMap {
+        let mut headers = HeaderMap::new();
+        headers.insert("grpc-status", HeaderValue::from(self.code as i32));
+        let escaped = utf8_percent_encode(&self.message, GRPC_ESCAPES).to_string();
+        if let Some(message) = HeaderValue::from_str(&escaped).ok().filter(|message| !message.is_empty()) {
+            headers.insert("grpc-message", message);
+        }
+        headers
+    }
+
+    /// A whole reply. gRPC-web gets its status in the headers, the only place where the `argocd` CLI looks.
+    pub fn to_response(&self, protocol: Protocol) -> Response<Body> {
+        let mut response = Response::new(body::empty());
+        if protocol == Protocol::Rest {
+            let json = json!({ "error": self.message, "code": self.code as i32, "message": self.message });
+            *response.body_mut() = body::full(json.to_string());
+            *response.status_mut() = self.http_status();
+            response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+        } else {
+            *response.headers_mut() = self.to_headers();
+        }
+        response.headers_mut().insert(header::CONTENT_TYPE, protocol.content_type());
+        response
+    }
+
+    pub fn to_web_trailer(&self) -> Bytes {
+        let lines = self.to_headers();
+        let lines = lines.iter().flat_map(|(name, value)| [name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"]);
+        let payload = lines.collect::<Vec<_>>().concat();
+        let mut frame = vec![0x80];
+        frame.put_uint(payload.len() as u64, 4);
+        frame.put_slice(&payload);
+        frame.into()
+    }
+
+    /// The last line of a REST stream that fails.
+    pub fn to_stream_error(&self) -> String {
+        let status = self.http_status();
+        let error = json!({
+            "grpc_code": self.code as i32,
+            "http_code": status.as_u16(),
+            "message": self.message,
+            "http_status": status.canonical_reason(),
+        });
+        json!({ "error": error }).to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::argo::Encoding;
+
+    #[test]
+    fn our_messages_never_contain_the_word_that_erases_terraform_state() {
+        assert_eq!(Status::ours(Code::Unavailable, "reason: NotFound").message, "argotether: reason: not found");
+    }
+
+    #[test]
+    fn a_status_survives_every_spelling() {
+        let status = Status::ours(Code::Aborted, "100% \"sûr\"");
+        assert_eq!(Status::from_headers(&status.to_headers()).unwrap(), status);
+        assert_eq!(Status::from_web_trailer(&status.to_web_trailer()[5..]).unwrap(), status);
+        assert_eq!(Status::from_json(&Doc::new(Encoding::Json, status.to_stream_error())), status);
+    }
+}

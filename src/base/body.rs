@@ -1,0 +1,40 @@
+//! The one HTTP body type.
+
+use bytes::Bytes;
+use http_body::Frame;
+use http_body_util::{BodyExt, Empty, Full, StreamBody, combinators::UnsyncBoxBody};
+
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+pub type Body = UnsyncBoxBody<Bytes, BoxError>;
+
+pub fn boxed<B>(body: B) -> Body
+where
+    B: http_body::Body<Data = Bytes> + Send + 'static,
+    B::Error: Into<BoxError>,
+{
+    body.map_err(Into::into).boxed_unsync()
+}
+
+pub fn empty() -> Body {
+    boxed(Empty::new())
+}
+
+pub fn full(bytes: impl Into<Bytes>) -> Body {
+    boxed(Full::new(bytes.into()))
+}
+
+pub fn from_frames(frames: impl futures_util::Stream<Item = Result<Frame<Bytes>, BoxError>> + Send + 'static) -> Body {
+    StreamBody::new(frames).boxed_unsync()
+}
+
+/// Reads a whole body of at most `limit` bytes.
+pub async fn read(mut body: Body, limit: usize) -> Result<Bytes, BoxError> {
+    let mut whole = Vec::new();
+    while let Some(frame) = body.frame().await {
+        whole.extend_from_slice(&frame?.into_data().unwrap_or_default());
+        if whole.len() > limit {
+            return Err(format!("the body is larger than {limit} bytes").into());
+        }
+    }
+    Ok(whole.into())
+}

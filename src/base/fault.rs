@@ -1,0 +1,60 @@
+//! Why Argo CD cannot be reached, in words for the person who has to mend it.
+
+use std::fmt::Display;
+
+use serde::{Deserialize, Serialize};
+
+use super::text;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{cause}; {remedy}")]
+pub struct Fault {
+    pub kind: Kind,
+    pub cause: String,
+    pub remedy: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Kind {
+    /// A flag, variable or file is wrong.
+    Config,
+    /// Credentials could not be obtained.
+    Credentials,
+    /// Credentials were presented and refused.
+    Rejected,
+    /// The address now leads to another cluster, or the credentials to another user.
+    WrongCluster,
+    /// RBAC lacks a verb.
+    Denied,
+    /// No Service, or several.
+    NoService,
+    /// The API server does not answer.
+    Unreachable,
+    /// No pod is ready.
+    NoPod,
+    /// The tunnel could not be opened, or broke.
+    Tunnel,
+    /// The tunnel stands, but argocd-server does not answer.
+    Server,
+}
+
+impl Fault {
+    pub fn new(kind: Kind, cause: impl Display, remedy: impl Display) -> Self {
+        Self { kind, cause: text::one_line(&cause.to_string()), remedy: text::one_line(&remedy.to_string()) }
+    }
+
+    pub fn config(cause: impl Display, remedy: impl Display) -> Self {
+        Self::new(Kind::Config, cause, remedy)
+    }
+
+    /// Whether a person has to act: waiting alone will not mend it.
+    pub fn is_lasting(&self) -> bool {
+        !matches!(self.kind, Kind::Unreachable | Kind::NoPod | Kind::Tunnel | Kind::Server)
+    }
+}
+
+/// The innermost message of an error, which is the one that says what happened.
+pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+}

@@ -1,0 +1,111 @@
+//! Reading files as people save them, and writing files that only the user can read.
+
+use std::{
+    fs::File,
+    io::{self, Read, Write},
+    path::{Path, PathBuf},
+};
+
+use etcetera::BaseStrategy;
+
+use super::{Fault, platform};
+
+const SIZE_LIMIT: u64 = 16 << 20;
+
+/// Reads UTF-8 or UTF-16 text of up to 16 MiB, without its byte-order mark and with Unix line ends.
+pub fn read_text(path: &Path) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(SIZE_LIMIT + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > SIZE_LIMIT {
+        return Err(io::Error::other("it is larger than 16 MiB"));
+    }
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    };
+    let text = match bytes.as_slice() {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    let text = text.filter(|text| !text.contains('\0')).ok_or_else(|| io::Error::other("it is not UTF-8 text"))?;
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// Reads a file that holds one token.
+pub fn read_token(path: &Path) -> io::Result<String> {
+    let text = read_text(path)?;
+    match text.trim() {
+        "" => Err(io::Error::other("it is empty")),
+        token if token.bytes().all(|byte| byte.is_ascii_graphic()) => Ok(token.to_owned()),
+        _ => Err(io::Error::other("it holds more than one word, or characters that no token has")),
+    }
+}
+
+/// Resolves a leading `~`, and a relative path against `folder`.
+pub fn resolve(path: &Path, folder: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => folder.join(path),
+    }
+}
+
+/// Replaces a file in one step, so that a reader sees the old content or the new.
+pub fn write_private(path: &Path, content: &[u8]) -> io::Result<()> {
+    staged(path, content)?.persist(path).map(drop).map_err(|error| error.error)
+}
+
+/// Like [`write_private`], but whoever writes first wins.
+pub fn create_private(path: &Path, content: &[u8]) -> io::Result<()> {
+    staged(path, content)?.persist_noclobber(path).map(drop).map_err(|error| error.error)
+}
+
+fn staged(path: &Path, content: &[u8]) -> io::Result<tempfile::NamedTempFile> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(content)?;
+    Ok(file)
+}
+
+/// Where things are kept between runs.
+pub fn state_folder() -> io::Result<PathBuf> {
+    let base = etcetera::choose_base_strategy().map_err(io::Error::other)?;
+    let folder = base.state_dir().unwrap_or_else(|| base.data_dir()).join("argotether");
+    platform::create_private_folder(&folder)?;
+    Ok(folder)
+}
+
+/// Where control sockets live.
+pub fn runtime_folder() -> Result<PathBuf, Fault> {
+    let given = std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from).filter(|folder| folder.is_dir());
+    let folder = given.map_or_else(platform::fallback_runtime_folder, |folder| folder.join("argotether"));
+    platform::create_private_folder(&folder).map_err(|error| {
+        Fault::config(
+            format!("cannot use the folder {}: {error}", folder.display()),
+            "set XDG_RUNTIME_DIR to a folder that you own",
+        )
+    })?;
+    Ok(folder)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn saved(bytes: &[u8]) -> tempfile::NamedTempFile {
+        staged(&std::env::temp_dir().join("x"), bytes).unwrap()
+    }
+
+    #[test]
+    fn marks_line_ends_and_utf16_read_like_clean_text() {
+        for bytes in [&b"a\nb"[..], b"\xef\xbb\xbfa\r\nb", b"\xff\xfea\0\r\0\n\0b\0", b"\xfe\xff\0a\0\r\0b"] {
+            assert_eq!(read_text(saved(bytes).path()).unwrap(), "a\nb");
+        }
+    }
+
+    #[test]
+    fn a_token_is_one_trimmed_word() {
+        assert_eq!(read_token(saved(b"\xef\xbb\xbf abc\r\n").path()).unwrap(), "abc");
+        assert!(read_token(saved(b"\n").path()).is_err());
+        assert!(read_token(saved(b"Bearer abc").path()).is_err());
+    }
+}

@@ -1,0 +1,145 @@
+use std::{
+    fs, io,
+    os::unix::{
+        fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt},
+        process::ExitStatusExt,
+    },
+    path::{Path, PathBuf},
+    process::ExitStatus,
+    task::Poll,
+};
+
+use nix::{
+    sys::{resource, signal},
+    unistd::{Pid, Uid, getpgid, getpgrp},
+};
+use tokio::{
+    net::{UnixListener, UnixStream},
+    signal::unix::SignalKind,
+};
+
+use super::Signal;
+use crate::base::BoxIo;
+
+/// Creates a folder that only this user can enter, or checks that an existing one is theirs.
+pub fn create_private_folder(folder: &Path) -> io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let found = fs::metadata(folder)?;
+    if [&found, &fs::symlink_metadata(folder)?].iter().any(|entry| entry.uid() != Uid::effective().as_raw()) {
+        return Err(io::Error::other("it belongs to another user"));
+    }
+    if found.mode() & 0o077 != 0 {
+        fs::set_permissions(folder, fs::Permissions::from_mode(0o700))?;
+    }
+    Ok(())
+}
+
+/// Not under `TMPDIR`, which differs between a service and a shell, and can be too long for a socket's path.
+pub fn fallback_runtime_folder() -> PathBuf {
+    PathBuf::from(format!("/tmp/argotether-{}", Uid::effective()))
+}
+
+/// Every client is a descriptor, and the usual soft limit is 1,024 or less.
+pub fn raise_descriptor_limit() {
+    if let Ok((soft, hard)) = resource::getrlimit(resource::Resource::RLIMIT_NOFILE) {
+        let _ = resource::setrlimit(resource::Resource::RLIMIT_NOFILE, hard.min(10_240).max(soft), hard);
+    }
+}
+
+/// A listening socket in the file system that only this user can open. Its file goes when it does.
+pub struct LocalListener {
+    listener: UnixListener,
+    path: PathBuf,
+}
+
+impl LocalListener {
+    /// Replaces a socket that nobody listens on any more, and nothing else.
+    pub fn bind(path: &Path) -> io::Result<Self> {
+        let is_socket = fs::symlink_metadata(path).is_ok_and(|found| found.file_type().is_socket());
+        let refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
+        if is_socket && std::os::unix::net::UnixStream::connect(path).is_err_and(refused) {
+            fs::remove_file(path)?;
+        }
+        // Nobody can connect before `listen`, so the mode is set in time.
+        let socket = tokio::net::UnixSocket::new_stream()?;
+        socket.bind(path)?;
+        fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
+        Ok(Self { listener: socket.listen(1024)?, path: path.to_owned() })
+    }
+
+    pub async fn accept(&self) -> io::Result<BoxIo> {
+        Ok(Box::new(self.listener.accept().await?.0))
+    }
+}
+
+impl Drop for LocalListener {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+pub async fn connect_local(path: &Path) -> io::Result<BoxIo> {
+    Ok(Box::new(UnixStream::connect(path).await?))
+}
+
+fn number(signal: Signal) -> signal::Signal {
+    match signal {
+        Signal::Interrupt => signal::SIGINT,
+        Signal::Terminate => signal::SIGTERM,
+        Signal::Hangup => signal::SIGHUP,
+        Signal::Quit => signal::SIGQUIT,
+        Signal::User1 => signal::SIGUSR1,
+        Signal::User2 => signal::SIGUSR2,
+    }
+}
+
+/// The signals that this process receives, from the moment this is created.
+pub struct Signals(Vec<(Signal, tokio::signal::unix::Signal)>);
+
+impl Signals {
+    pub fn listen(wanted: &[Signal]) -> io::Result<Self> {
+        let listen = |&signal| Ok((signal, tokio::signal::unix::signal(SignalKind::from_raw(number(signal) as i32))?));
+        wanted.iter().map(listen).collect::<io::Result<_>>().map(Self)
+    }
+
+    /// Cancel safe.
+    pub async fn next(&mut self) -> Signal {
+        std::future::poll_fn(|cx| {
+            let arrived = self.0.iter_mut().find_map(|(signal, feed)| feed.poll_recv(cx).is_ready().then_some(*signal));
+            arrived.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+}
+
+fn pid(id: u32) -> Option<Pid> {
+    i32::try_from(id).ok().filter(|id| *id > 0).map(Pid::from_raw)
+}
+
+pub fn send_signal(process: u32, signal: Signal) {
+    if let Some(process) = pid(process) {
+        let _ = signal::kill(process, number(signal));
+    }
+}
+
+/// Whether a signal sent to our whole process group, as a terminal sends Ctrl-C, reaches that process too.
+pub fn shares_our_signals(process: u32) -> bool {
+    pid(process).is_some_and(|process| getpgid(Some(process)) == Ok(getpgrp()))
+}
+
+/// The code that a shell reports for a process that ended this way.
+pub fn exit_code(status: ExitStatus) -> u8 {
+    let code = status.code().or(status.signal().map(|signal| 128 + signal));
+    code.and_then(|code| u8::try_from(code).ok()).unwrap_or(1)
+}
+
+pub fn exit_code_for(signal: Signal) -> u8 {
+    128 + number(signal) as u8
+}
+
+/// This program, to start a helper process from. On Linux the helper then has another name than ours, so that
+/// `pkill argotether` passes it by, and it starts even after an upgrade has replaced the file.
+pub fn own_program() -> io::Result<PathBuf> {
+    let link = Path::new("/proc/self/exe");
+    if link.exists() { Ok(link.to_owned()) } else { std::env::current_exe() }
+}

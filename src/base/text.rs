@@ -1,0 +1,64 @@
+//! Text from users and clusters, made safe and helpful to print.
+
+use std::{fmt::Write, time::Duration};
+
+const LINE_LIMIT: usize = 2000;
+
+/// One line of at most 2,000 characters, with nothing that a terminal would obey.
+pub fn one_line(text: &str) -> String {
+    let is_direction_mark = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let words = text.split(|c: char| c.is_whitespace() || c.is_control() || is_direction_mark(c));
+    words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ").chars().take(LINE_LIMIT).collect()
+}
+
+/// Up to `count` of the known names, the most alike first.
+pub fn nearest<'a>(wanted: &str, known: impl IntoIterator<Item = &'a str>, count: usize) -> Vec<&'a str> {
+    let wanted = wanted.to_lowercase();
+    let likeness = |name: &str| {
+        let name = name.to_lowercase();
+        strsim::jaro_winkler(&wanted, &name) + if name.contains(&wanted) { 1.0 } else { 0.0 }
+    };
+    let mut names: Vec<_> = known.into_iter().map(|name| (likeness(name), name)).collect();
+    names.sort_by(|a, b| b.0.total_cmp(&a.0));
+    names.into_iter().take(count).map(|(_, name)| name).collect()
+}
+
+/// A duration as a person would say it: `40 ms`, `2.5 s`, `3 min`.
+pub fn duration(duration: Duration) -> String {
+    match duration.as_secs() {
+        0 => format!("{} ms", duration.as_millis()),
+        1..10 => format!("{:.1} s", duration.as_secs_f32()),
+        seconds @ 10..120 => format!("{seconds} s"),
+        seconds @ 120..7200 => format!("{} min", seconds / 60),
+        seconds => format!("{} h", seconds / 3600),
+    }
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().fold(String::new(), |mut text, byte| {
+        let _ = write!(text, "{byte:02x}");
+        text
+    })
+}
+
+/// A short, stable name for anything, fit for a file name.
+pub fn digest(text: &str) -> String {
+    hex(&ring::digest::digest(&ring::digest::SHA256, text.as_bytes()).as_ref()[..8])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escape_sequences_and_line_breaks_do_not_survive() {
+        assert_eq!(one_line("a\x1b[2J\r\n b\u{202e}c\n"), "a [2J b c");
+    }
+
+    #[test]
+    fn a_typo_or_a_fragment_finds_its_name() {
+        let known = ["staging", "arn:aws:eks:eu-west-1:1:cluster/prod", "kind-dev"];
+        assert_eq!(nearest("stagign", known, 1), ["staging"]);
+        assert_eq!(nearest("PROD", known, 1), [known[1]]);
+    }
+}

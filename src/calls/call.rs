@@ -1,0 +1,239 @@
+//! One request, in a form that can be read, changed and sent more than once.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, Method, Request, Uri, header, request::Parts};
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::buffer::Upload;
+use crate::{
+    argo::{
+        Doc, Encoding, Key, Protocol, caller,
+        framing::{self, Content, Framing, Splitter},
+        keys,
+        methods::{self, Change, Resource, Rpc},
+    },
+    base::{Body, BoxError},
+    pool::Payload,
+};
+
+/// What a create or update carries: field 1 in gRPC, the body in REST.
+pub const OBJECT: Key = Key(1, "object");
+const GRPC_TIMEOUT: &str = "grpc-timeout";
+
+#[derive(Clone)]
+pub struct Call {
+    pub protocol: Protocol,
+    pub rpc: Rpc,
+    pub method: Method,
+    pub uri: Uri,
+    pub headers: HeaderMap,
+    pub deadline: Option<Instant>,
+    upload: Upload,
+    name_in_path: Option<String>,
+}
+
+/// A read that we make on a caller's behalf, described once for both encodings.
+#[derive(Clone)]
+pub struct Question {
+    pub grpc: &'static str,
+    /// After `/api/v1/`. `{}` stands for the first argument.
+    pub rest: &'static str,
+    pub arguments: Vec<(Key, String)>,
+}
+
+impl Call {
+    /// The path must be without any root path.
+    pub async fn receive(head: Parts, body: Body) -> Result<Self, BoxError> {
+        let protocol = Protocol::of(head.version, &head.headers);
+        let (rpc, name_in_path) = match protocol {
+            Protocol::Rest => methods::of_rest(&head.method, head.uri.path()),
+            _ => (methods::of_grpc(head.uri.path()), None),
+        };
+        let deadline =
+            head.headers.get(GRPC_TIMEOUT).and_then(parse_timeout).and_then(|left| Instant::now().checked_add(left));
+        let upload = Upload::receive(body, !matches!(rpc, Rpc::OpenRead | Rpc::Unknown)).await?;
+        Ok(Self {
+            protocol,
+            rpc,
+            method: head.method,
+            uri: head.uri,
+            headers: head.headers,
+            deadline,
+            upload,
+            name_in_path,
+        })
+    }
+
+    /// A read with this call's credentials, whose reply has this call's encoding.
+    pub fn asking(&self, question: &Question) -> Self {
+        let arguments = question.arguments.iter().filter(|(_, value)| !value.is_empty());
+        let (protocol, method, uri, headers, body, name_in_path) = if self.protocol == Protocol::Rest {
+            let name =
+                question.arguments.first().filter(|_| question.rest.contains("{}")).map(|(_, name)| name.clone());
+            let escaped = percent_encoding::utf8_percent_encode(
+                name.as_deref().unwrap_or_default(),
+                percent_encoding::NON_ALPHANUMERIC,
+            );
+            let mut query = form_urlencoded::Serializer::new(String::new());
+            query.extend_pairs(arguments.skip(usize::from(name.is_some())).map(|(key, value)| (key.1, value)));
+            let uri = format!("/api/v1/{}?{}", question.rest.replace("{}", &escaped.to_string()), query.finish());
+            (Protocol::Rest, Method::GET, uri, caller::credentials(&self.headers), Bytes::new(), name)
+        } else {
+            let mut message = Vec::new();
+            arguments.for_each(|(key, value)| crate::argo::protobuf::put_bytes(&mut message, key.0, value.as_bytes()));
+            (
+                Protocol::Grpc,
+                Method::POST,
+                question.grpc.to_owned(),
+                self.grpc_headers(),
+                framing::grpc_frame(&message),
+                None,
+            )
+        };
+        let rpc = match methods::of_grpc(question.grpc) {
+            stream @ Rpc::Stream(_) => stream,
+            _ => Rpc::Read,
+        };
+        let upload = Upload::whole(body);
+        Self {
+            protocol,
+            rpc,
+            method,
+            uri: uri.parse().unwrap_or_default(),
+            headers,
+            deadline: None,
+            upload,
+            name_in_path,
+        }
+    }
+
+    fn grpc_headers(&self) -> HeaderMap {
+        let mut headers = caller::as_metadata(&self.headers);
+        headers.insert(header::CONTENT_TYPE, Protocol::Grpc.content_type());
+        headers.insert(header::TE, HeaderValue::from_static("trailers"));
+        headers
+    }
+
+    /// The request as one message, wherever REST has put its parts. `None` if we cannot be sure of reading it.
+    pub fn argument(&self) -> Option<Doc> {
+        let body = self.body()?;
+        if self.protocol != Protocol::Rest {
+            return Some(body);
+        }
+        let argument = match self.rpc {
+            Rpc::Sync | Rpc::Rollback => body,
+            Rpc::Change(Resource::Project, Change::Create | Change::Update) => {
+                body.with(OBJECT, &body.get(Key(1, "project"))?)
+            }
+            Rpc::Change(_, Change::Create | Change::Update) => self.query_doc().with(OBJECT, &body),
+            Rpc::Change(_, Change::UpdateSpec) => self.query_doc().with(keys::SPEC, &body),
+            _ => self.query_doc(),
+        };
+        Some(
+            self.name_in_path
+                .as_ref()
+                .map_or_else(|| argument.clone(), |name| argument.with_text(keys::query::NAME, name)),
+        )
+    }
+
+    /// The one message in the body.
+    pub fn body(&self) -> Option<Doc> {
+        let bytes = self.upload.bytes()?;
+        let doc = match self.protocol {
+            Protocol::Rest if bytes.trim_ascii().is_empty() => Doc::empty(Encoding::Json),
+            Protocol::Rest => Doc::new(Encoding::Json, bytes.clone()),
+            _ => match Splitter::whole(Framing::Grpc, bytes)
+                .pop()
+                .filter(|piece| piece.raw.len() == bytes.len())?
+                .content
+            {
+                Content::Message(message) => message,
+                _ => return None,
+            },
+        };
+        doc.is_well_formed().then_some(doc)
+    }
+
+    pub fn set_body(&mut self, message: &Doc) {
+        let bytes =
+            if self.protocol == Protocol::Rest { message.bytes.clone() } else { framing::grpc_frame(&message.bytes) };
+        self.headers.remove(header::CONTENT_LENGTH);
+        self.upload = Upload::whole(bytes);
+    }
+
+    fn query(&self) -> form_urlencoded::Parse<'_> {
+        form_urlencoded::parse(self.uri.query().unwrap_or_default().as_bytes())
+    }
+
+    pub fn parameter(&self, name: &str) -> Option<String> {
+        self.query().find(|(found, _)| found == name).map(|(_, value)| value.into_owned())
+    }
+
+    fn query_doc(&self) -> Doc {
+        let mut members = serde_json::Map::new();
+        for (name, value) in self.query() {
+            if let Value::Array(values) = members.entry(name).or_insert(Value::Array(Vec::new())) {
+                values.push(value.into());
+            }
+        }
+        Doc::new(Encoding::Json, Value::Object(members).to_string())
+    }
+
+    /// Replaces a REST parameter. An empty value removes it.
+    pub fn set_parameter(&mut self, name: &str, value: &str) {
+        let mut query = form_urlencoded::Serializer::new(String::new());
+        query.extend_pairs(self.query().filter(|(found, _)| found.split('.').next() != Some(name)));
+        if !value.is_empty() {
+            query.append_pair(name, value);
+        }
+        let mut uri = self.uri.clone().into_parts();
+        uri.path_and_query = format!("{}?{}", self.uri.path(), query.finish()).parse().ok();
+        self.uri = Uri::from_parts(uri).unwrap_or_default();
+    }
+
+    /// Sets or clears a number among a stream's arguments.
+    pub fn set_argument(&mut self, key: Key, value: Option<u64>) {
+        if self.protocol == Protocol::Rest {
+            self.set_parameter(key.1, &value.map(|number| number.to_string()).unwrap_or_default());
+        } else if let Some(message) = self.body() {
+            self.set_body(&value.map_or_else(|| message.without(key), |number| message.with_number(key, number)));
+        }
+    }
+
+    /// One attempt's request. `None` if the body was too large to keep and has been sent before.
+    pub fn request(&self) -> Option<Request<Payload>> {
+        let mut request = Request::new(self.upload.replay()?);
+        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
+            (self.method.clone(), self.uri.clone(), self.headers.clone());
+        if let Some(deadline) = self.deadline {
+            let left = deadline.saturating_duration_since(Instant::now());
+            let text = if left.as_secs() < 99_999 {
+                format!("{}m", left.as_millis() + 1)
+            } else {
+                format!("{}S", left.as_secs().min(99_999_999))
+            };
+            request.headers_mut().extend(
+                HeaderValue::try_from(text).map(|value| (header::HeaderName::from_static(GRPC_TIMEOUT), value)),
+            );
+        }
+        Some(request)
+    }
+}
+
+fn parse_timeout(value: &HeaderValue) -> Option<Duration> {
+    let (unit, digits) = value.as_bytes().split_last()?;
+    let count: u32 = std::str::from_utf8(digits).ok()?.parse().ok()?;
+    let unit = match unit {
+        b'H' => Duration::from_secs(3600),
+        b'M' => Duration::from_secs(60),
+        b'S' => Duration::from_secs(1),
+        b'm' => Duration::from_millis(1),
+        b'u' => Duration::from_micros(1),
+        b'n' => Duration::from_nanos(1),
+        _ => return None,
+    };
+    unit.checked_mul(count)
+}

@@ -1,0 +1,107 @@
+//! What happens to each kind of call when the link does not hold: it waits, is repeated, resumed or read back.
+
+mod buffer;
+mod call;
+mod flow;
+mod hold;
+mod reply;
+mod resume;
+mod settle;
+mod splice;
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use http::{Response, StatusCode};
+use hyper::upgrade::OnUpgrade;
+use tokio::{sync::Semaphore, time::Instant};
+use tokio_util::sync::CancellationToken;
+
+pub use self::{call::Call, hold::Patience};
+use crate::{
+    argo::{Code, Status, methods::Rpc},
+    base::{Body, Fault},
+    pool::{Pool, Undelivered},
+    telemetry::Board,
+};
+
+const DEADLINE_MARGIN: Duration = Duration::from_millis(50);
+/// After a fault, this many streams at a time may list what they missed.
+const CATCH_UP_LIMIT: usize = 4;
+
+/// Everything that one target's calls share.
+pub struct Calls {
+    pool: Pool,
+    board: Arc<Board>,
+    hold: Duration,
+    /// Endless streams end, so that a shutdown has only real work to wait for.
+    pub draining: CancellationToken,
+    /// Calls that are still waiting fail.
+    pub stopped: CancellationToken,
+    catching_up: Semaphore,
+    next_reopening: Mutex<Instant>,
+}
+
+impl Calls {
+    pub fn new(pool: Pool, board: Arc<Board>, hold: Duration) -> Arc<Self> {
+        Arc::new(Self {
+            pool,
+            board,
+            hold,
+            draining: CancellationToken::new(),
+            stopped: CancellationToken::new(),
+            catching_up: Semaphore::new(CATCH_UP_LIMIT),
+            next_reopening: Mutex::new(Instant::now()),
+        })
+    }
+
+    /// Dropping the future abandons the call: if it has not been sent, it never will be.
+    pub async fn handle(self: &Arc<Self>, call: Call, upgrade: Option<OnUpgrade>) -> Response<Body> {
+        match call.rpc {
+            Rpc::Stream(stream) => self.stream(call, stream).await,
+            Rpc::Sync | Rpc::Rollback | Rpc::Change(..) | Rpc::Write => {
+                let protocol = call.protocol;
+                Box::pin(settle::write(self, call))
+                    .await
+                    .map_or_else(|status| status.to_response(protocol), reply::Answer::into_response)
+            }
+            _ => self.forward(&call, upgrade).await,
+        }
+    }
+
+    async fn stream(self: &Arc<Self>, call: Call, stream: crate::argo::methods::Stream) -> Response<Body> {
+        match resume::memory_for(&call, stream) {
+            Some(memory) => resume::serve(self.clone(), call, memory).await,
+            None => Box::pin(self.forward(&call, None)).await,
+        }
+    }
+
+    async fn forward(&self, call: &Call, upgrade: Option<OnUpgrade>) -> Response<Body> {
+        match (self.deliver(call).await, upgrade) {
+            (Ok(reply), Some(client)) if reply.head.status == StatusCode::SWITCHING_PROTOCOLS => {
+                splice::join(client, reply, self.draining.clone())
+            }
+            (Ok(reply), _) => flow::pass_on(call, reply, self.draining.clone()),
+            (Err(failure), _) => explain(call, &failure).to_response(call.protocol),
+        }
+    }
+
+    /// Argo CD's own namespace, which is what an empty application namespace means.
+    fn home_namespace(&self) -> String {
+        self.board.read(|status| status.namespace.clone()).unwrap_or_default()
+    }
+}
+
+fn explain(call: &Call, failure: &Undelivered) -> Status {
+    if failure.may_have_arrived && !call.rpc.is_safe_to_repeat() {
+        return settle::unknown(call, &failure.fault);
+    }
+    undelivered(call, &failure.fault)
+}
+
+fn undelivered(call: &Call, fault: &Fault) -> Status {
+    let is_out_of_time = call.deadline.is_some_and(|deadline| deadline <= Instant::now() + DEADLINE_MARGIN);
+    if is_out_of_time { Status::ours(Code::DeadlineExceeded, fault) } else { Status::undelivered(fault) }
+}

@@ -1,0 +1,159 @@
+//! A reply on its way back: withheld from the client until it is safe to pass on, or read whole by us.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{HeaderMap, Response, StatusCode, header::CONTENT_TYPE, response::Parts};
+use http_body::Frame;
+use http_body_util::BodyExt;
+
+use super::buffer::{Spool, outlet};
+use crate::{
+    argo::{
+        Code, Doc, Encoding, Protocol, Status,
+        framing::{self, Content, Framing, Splitter},
+    },
+    base::{Body, Fault, body},
+    pool::{Link, Undelivered},
+};
+
+/// A whole reply up to this size goes to the client with no task to watch over it.
+const SMALL: usize = 64 << 10;
+
+/// As much of a reply as has been read so far.
+pub struct Reply {
+    pub head: Parts,
+    pub link: Arc<Link>,
+    pub(super) spool: Spool,
+    trailers: Option<HeaderMap>,
+    /// What has not been read yet.
+    pub(super) rest: Option<Body>,
+}
+
+impl Reply {
+    pub fn new(response: Response<Body>, link: Arc<Link>) -> Self {
+        let (head, rest) = response.into_parts();
+        Self { head, link, spool: Spool::default(), trailers: None, rest: Some(rest) }
+    }
+
+    /// Reads until the end, or until `limit` bytes are waiting. Cancel safe.
+    pub async fn read(&mut self, limit: usize) -> Result<(), Undelivered> {
+        while let Some(rest) = self.rest.as_mut().filter(|_| self.spool.size() < limit) {
+            match rest
+                .frame()
+                .await
+                .transpose()
+                .map_err(|error| Undelivered::lost(self.link.explain(&*error)))?
+                .map(Frame::into_data)
+            {
+                Some(Ok(bytes)) => self.spool.push(bytes).map_err(|error| Undelivered::lost(no_room(&error)))?,
+                Some(Err(frame)) => self.trailers = frame.into_trailers().ok(),
+                None => self.rest = None,
+            }
+        }
+        Ok(())
+    }
+
+    /// The outcome of a whole reply, where it is not plainly success. Its absence in gRPC is a reply cut short.
+    pub fn failure(&mut self, protocol: Protocol) -> Option<Status> {
+        let in_headers =
+            self.trailers.as_ref().and_then(Status::from_headers).or_else(|| Status::from_headers(&self.head.headers));
+        let cut_short = || Some(Status { code: Code::Unavailable, message: "its reply had no status".into() });
+        let status = match protocol {
+            Protocol::Rest if !self.head.status.is_server_error() && self.head.status.as_u16() != 499 => None,
+            Protocol::Rest => {
+                let bytes = self.spool.take_all().ok()?;
+                self.spool.push(bytes.clone()).ok()?;
+                Some(Status::from_json(&Doc::new(Encoding::Json, bytes)))
+            }
+            _ if in_headers.is_some() || self.head.status != StatusCode::OK => in_headers,
+            Protocol::GrpcWeb if !self.spool.is_empty() => None,
+            _ => cut_short(),
+        };
+        status.filter(|status| !status.is_ok())
+    }
+
+    /// For a reply that has been read to its end.
+    pub fn into_answer(mut self) -> Result<Answer, Undelivered> {
+        let body = self.spool.take_all().map_err(|error| Undelivered::lost(no_room(&error)))?;
+        Ok(Answer { head: self.head, body, trailers: self.trailers })
+    }
+
+    /// For a reply that has been read to its end.
+    pub fn into_response(mut self) -> Response<Body> {
+        if self.spool.size() <= SMALL
+            && let Ok(body) = self.spool.take_all()
+        {
+            return Answer { head: self.head, body, trailers: self.trailers }.into_response();
+        }
+        let (outlet, body) = outlet(self.spool);
+        tokio::spawn(outlet.finish(self.trailers));
+        Response::from_parts(self.head, body)
+    }
+}
+
+fn no_room(error: &std::io::Error) -> Fault {
+    Fault::config("argocd-server's reply was lost on our side", error)
+}
+
+/// A whole reply, in memory.
+#[derive(Clone)]
+pub struct Answer {
+    pub head: Parts,
+    pub body: Bytes,
+    pub trailers: Option<HeaderMap>,
+}
+
+impl Answer {
+    /// What argocd-server would have sent with this message.
+    pub fn success(protocol: Protocol, message: &Doc) -> Self {
+        let (mut head, ()) = Response::new(()).into_parts();
+        head.headers.insert(CONTENT_TYPE, protocol.content_type());
+        let (body, trailers) = match protocol {
+            Protocol::Rest => (message.bytes.clone(), None),
+            Protocol::Grpc => (framing::grpc_frame(&message.bytes), Some(Status::OK.to_headers())),
+            Protocol::GrpcWeb => {
+                ([framing::grpc_frame(&message.bytes), Status::OK.to_web_trailer()].concat().into(), None)
+            }
+        };
+        Self { head, body, trailers }
+    }
+
+    /// The reply's one message, or else why there is none.
+    pub fn message(&self, protocol: Protocol) -> Result<Doc, Status> {
+        if protocol == Protocol::Rest {
+            let doc = Doc::new(Encoding::Json, self.body.clone());
+            return if self.head.status == StatusCode::OK { Ok(doc) } else { Err(Status::from_json(&doc)) };
+        }
+        let mut status =
+            self.trailers.as_ref().and_then(Status::from_headers).or_else(|| Status::from_headers(&self.head.headers));
+        let mut message = None;
+        for piece in Splitter::whole(Framing::Grpc, &self.body) {
+            match piece.content {
+                Content::Message(doc) => message = Some(doc),
+                Content::End(end) => status = Some(end),
+                Content::Other => {}
+            }
+        }
+        match (status, message) {
+            (Some(status), _) if !status.is_ok() => Err(status),
+            (Some(_), Some(message)) => Ok(message),
+            _ => Err(Status::ours(
+                Code::Internal,
+                format!("argocd-server answered {} with no message", self.head.status),
+            )),
+        }
+    }
+
+    pub fn into_response(self) -> Response<Body> {
+        // With nothing at all to follow, the headers must end the stream: that is how gRPC spells a plain error.
+        if self.body.is_empty() && self.trailers.is_none() {
+            return Response::from_parts(self.head, body::empty());
+        }
+        let frames = [(!self.body.is_empty()).then(|| Frame::data(self.body)), self.trailers.map(Frame::trailers)];
+        Response::from_parts(
+            self.head,
+            body::from_frames(futures_util::stream::iter(frames.into_iter().flatten().map(Ok))),
+        )
+    }
+}

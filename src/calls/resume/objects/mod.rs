@@ -1,0 +1,254 @@
+//! Resumes watches of applications and application sets.
+//!
+//! Their `resourceVersion` is a floor, not a cursor: nothing that happened in a gap is replayed. So we remember what
+//! the client has been told, and after a gap compare that with a new snapshot and a List.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{HashMap, HashSet, VecDeque};
+
+use super::Memory;
+use crate::{
+    argo::{
+        Doc, Key,
+        keys::{self, ITEMS, METADATA, meta, query},
+    },
+    calls::{Call, call::Question},
+};
+
+pub const EVENT_TYPE: Key = Key(1, "type");
+pub const APPLICATION: Key = Key(2, "application");
+const APPLICATION_SET: Key = Key(2, "applicationSet");
+const ADDED: &str = "ADDED";
+const MODIFIED: &str = "MODIFIED";
+const DELETED: &str = "DELETED";
+/// A replica that lags may still show what was deleted, so this many deletions are remembered.
+const TOMBSTONE_LIMIT: usize = 256;
+
+/// Namespace and name.
+type Name = (String, String);
+
+struct Known {
+    uid: String,
+    version: u64,
+    /// The present upstream stream has shown it.
+    is_confirmed: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Owed {
+    Nothing,
+    /// With no snapshot, the client knows objects that we have never seen, and whose deletion we could not notice.
+    Baseline,
+    /// Lists still to compare with.
+    Comparisons(u8),
+}
+
+pub struct Objects {
+    object_key: Key,
+    version_key: Key,
+    list: Question,
+    /// The one object that a named watch is about. An empty namespace is Argo CD's own.
+    only: Option<Name>,
+    /// What is older than this, the client got elsewhere.
+    floor: u64,
+    known: HashMap<Name, Known>,
+    tombstones: VecDeque<String>,
+    /// For a named watch, so that a deletion that we report carries the whole object as the server's does.
+    last_object: Option<Doc>,
+    is_resumed: bool,
+    owed: Owed,
+}
+
+/// Which object an event is about, and whether it is its deletion.
+pub fn subject(event: &Doc) -> Option<(Name, bool)> {
+    let object = event.get(APPLICATION).or_else(|| event.get(APPLICATION_SET))?;
+    Some((name_of(&object.at(&[METADATA])), event.text(EVENT_TYPE) == DELETED))
+}
+
+fn name_of(metadata: &Doc) -> Name {
+    (metadata.text(meta::NAMESPACE), metadata.text(meta::NAME))
+}
+
+fn copied(argument: &Doc, from: Key, to: Key) -> impl Iterator<Item = (Key, String)> {
+    argument.texts(from).into_iter().map(move |value| (to, value))
+}
+
+impl Objects {
+    pub fn applications(argument: &Doc) -> Self {
+        // An unnamed Watch ignores `appNamespace`, so the List must too.
+        let filters = [query::NAME, query::PROJECTS, query::SELECTOR, query::PROJECT];
+        let arguments = filters.into_iter().flat_map(|key| copied(argument, key, key)).collect();
+        let list = Question { grpc: "/application.ApplicationService/List", rest: "applications", arguments };
+        Self::new(argument, APPLICATION, query::VERSION, query::NAMESPACE, list)
+    }
+
+    pub fn application_sets(argument: &Doc) -> Self {
+        let projects = copied(argument, Key(2, "projects"), Key(1, "projects"));
+        let arguments = projects.chain(copied(argument, Key(3, "selector"), Key(2, "selector"))).collect();
+        let list = Question { grpc: "/applicationset.ApplicationSetService/List", rest: "applicationsets", arguments };
+        Self::new(argument, APPLICATION_SET, Key(5, "resourceVersion"), Key(4, "appSetNamespace"), list)
+    }
+
+    fn new(argument: &Doc, object_key: Key, version_key: Key, namespace_key: Key, list: Question) -> Self {
+        let name = argument.text(query::NAME);
+        let only = (!name.is_empty()).then(|| (argument.text(namespace_key), name));
+        let version = argument.text(version_key);
+        let has_snapshot = version.is_empty() && (only.is_some() || object_key == APPLICATION);
+        // A named watch is sent the object that is at its floor; any other client has it from its List.
+        let floor = version.parse::<u64>().map_or(0, |version| version.saturating_add(u64::from(only.is_none())));
+        Self {
+            object_key,
+            version_key,
+            list,
+            only,
+            floor,
+            known: HashMap::new(),
+            tombstones: VecDeque::new(),
+            last_object: None,
+            is_resumed: false,
+            owed: if has_snapshot { Owed::Nothing } else { Owed::Baseline },
+        }
+    }
+
+    fn event(&self, kind: &str, object: &Doc) -> Doc {
+        Doc::empty(object.encoding).with_text(EVENT_TYPE, kind).with(self.object_key, object)
+    }
+
+    fn deletion(&self, (namespace, name): &Name, known: &Known, like: &Doc) -> Doc {
+        let bare = || {
+            let fields = [
+                (meta::NAME, name),
+                (meta::NAMESPACE, namespace),
+                (meta::UID, &known.uid),
+                (meta::VERSION, &known.version.to_string()),
+            ];
+            let empty = Doc::empty(like.encoding);
+            empty.with(
+                METADATA,
+                &fields.iter().fold(empty.clone(), |metadata, (key, value)| metadata.with_text(*key, value)),
+            )
+        };
+        let whole = self.last_object.clone().filter(|last| last.at(&[METADATA]).text(meta::UID) == known.uid);
+        self.event(DELETED, &whole.unwrap_or_else(bare))
+    }
+
+    /// Takes in that an object exists. Returns the event type that tells the client so, if it does not know yet,
+    /// after the deletion of an earlier object of that name.
+    fn learn(&mut self, object: &Doc, is_from_stream: bool) -> (Option<Doc>, Option<&'static str>) {
+        let metadata = object.at(&[METADATA]);
+        let (name, uid) = (name_of(&metadata), metadata.text(meta::UID));
+        let version = metadata.text(meta::VERSION).parse().unwrap_or(0);
+        if self.tombstones.contains(&uid) {
+            return (None, None);
+        }
+        if let Some(known) = self.known.get_mut(&name).filter(|known| known.version >= version) {
+            known.is_confirmed |= is_from_stream && known.uid == uid;
+            return (None, None);
+        }
+        let before = self.known.insert(name.clone(), Known { uid: uid.clone(), version, is_confirmed: is_from_stream });
+        let told = match before {
+            Some(before) if before.uid == uid => (None, Some(MODIFIED)),
+            Some(before) => (Some(self.deletion(&name, &before, object)), Some(ADDED)),
+            None => (None, (version >= self.floor).then_some(ADDED)),
+        };
+        if self.only.is_some() {
+            self.last_object = Some(object.detached());
+        }
+        told
+    }
+
+    /// Returns the deletion of what the client knows by that name, unless that is newer.
+    fn forget(&mut self, object: &Doc) -> Option<Known> {
+        let metadata = object.at(&[METADATA]);
+        let (name, uid) = (name_of(&metadata), metadata.text(meta::UID));
+        if self.tombstones.len() == TOMBSTONE_LIMIT {
+            self.tombstones.pop_front();
+        }
+        let is_covered =
+            self.known.get(&name).is_some_and(|known| known.uid == uid || known.version <= keys::version(object));
+        self.tombstones.push_back(uid);
+        is_covered.then(|| self.known.remove(&name)).flatten()
+    }
+
+    fn is_watched(&self, (namespace, name): &Name, home: &str) -> bool {
+        self.only
+            .as_ref()
+            .is_none_or(|only| only.1 == *name && namespace == if only.0.is_empty() { home } else { &only.0 })
+    }
+
+    fn seed(&mut self, items: &[(Name, Doc)]) {
+        for (name, object) in items {
+            let uid = object.at(&[METADATA]).text(meta::UID);
+            // What changed between the client's List and its Watch counts as not yet told.
+            let version = keys::version(object).min(self.floor.wrapping_sub(1));
+            if !self.tombstones.contains(&uid) {
+                self.known.entry(name.clone()).or_insert(Known { uid, version, is_confirmed: true });
+            }
+        }
+    }
+}
+
+impl Memory for Objects {
+    fn needed_fields(&self) -> Vec<String> {
+        let keys = [meta::NAME, meta::NAMESPACE, meta::UID, meta::VERSION];
+        keys.iter()
+            .map(|key| format!("result.{}.metadata.{}", self.object_key.1, key.1))
+            .chain(["result.type".into()])
+            .collect()
+    }
+
+    fn reopen(&mut self, request: &mut Call) {
+        request.set_argument(self.version_key, None);
+        self.known.values_mut().for_each(|known| known.is_confirmed = false);
+        // Only a message proves that the new stream has subscribed. Until one comes, a List may have been too early.
+        (self.is_resumed, self.owed) = (true, Owed::Comparisons(2));
+    }
+
+    fn filter(&mut self, event: &Doc, _: &str) -> Option<Vec<Doc>> {
+        let (kind, object) = (event.text(EVENT_TYPE), event.get(self.object_key)?);
+        self.owed = match self.owed {
+            Owed::Comparisons(2) => Owed::Comparisons(1),
+            Owed::Baseline if self.only.is_some() => Owed::Nothing,
+            owed => owed,
+        };
+        if kind == DELETED {
+            let was_known = self.forget(&object).is_some();
+            return (self.is_resumed && !was_known).then(Vec::new);
+        }
+        let (deletion, told) = self.learn(&object, true);
+        if !self.is_resumed || (deletion.is_none() && told == Some(&kind)) {
+            return None;
+        }
+        Some(deletion.into_iter().chain(told.map(|kind| self.event(kind, &object))).collect())
+    }
+
+    fn question(&self) -> Option<Question> {
+        (self.owed != Owed::Nothing).then(|| self.list.clone())
+    }
+
+    fn absorb(&mut self, list: &Doc, home: &str) -> Vec<Doc> {
+        let items = list.all(ITEMS).into_iter().map(|object| (name_of(&object.at(&[METADATA])), object));
+        let items: Vec<_> = items.filter(|(name, _)| self.is_watched(name, home)).collect();
+        let Owed::Comparisons(left) = self.owed else {
+            self.seed(&items);
+            self.owed = Owed::Nothing;
+            return Vec::new();
+        };
+        let mut events = Vec::new();
+        for (_, object) in &items {
+            let (deletion, told) = self.learn(object, false);
+            events.extend(deletion.into_iter().chain(told.map(|kind| self.event(kind, object))));
+        }
+        // An object is gone only if a List that has caught up with it lacks it. Otherwise the replica lags.
+        let (listed, version): (HashSet<_>, _) =
+            (items.iter().map(|(name, _)| name).collect(), keys::list_version(list));
+        let gone: Vec<_> =
+            self.known.extract_if(|name, known| !listed.contains(name) && known.version <= version).collect();
+        events.extend(gone.iter().map(|(name, known)| self.deletion(name, known, list)));
+        let lags = self.known.iter().any(|(name, known)| !listed.contains(name) && !known.is_confirmed);
+        self.owed = if left > 1 || lags { Owed::Comparisons(1) } else { Owed::Nothing };
+        events
+    }
+}

@@ -1,0 +1,88 @@
+use serde_json::{Value, json};
+
+use super::*;
+use crate::argo::Encoding;
+
+fn doc(value: &Value) -> Doc {
+    Doc::new(Encoding::Json, value.to_string())
+}
+
+fn object(name: &str, uid: &str, version: u64) -> Value {
+    json!({ "metadata": { "name": name, "namespace": "argocd", "uid": uid, "resourceVersion": version.to_string() } })
+}
+
+fn summary(events: &[Doc]) -> Vec<String> {
+    let line =
+        |event: &Doc| format!("{} {}", event.text(EVENT_TYPE), event.at(&[APPLICATION, METADATA]).text(meta::UID));
+    events.iter().map(line).collect()
+}
+
+impl Objects {
+    fn hears(&mut self, kind: &str, object: &Value) -> Vec<String> {
+        let event = doc(&json!({ "type": kind, "application": object }));
+        summary(&self.filter(&event, "argocd").unwrap_or(vec![event]))
+    }
+
+    fn lists(&mut self, version: u64, items: &[Value]) -> Vec<String> {
+        assert!(self.question().is_some(), "no List was asked for");
+        let list = json!({ "metadata": { "resourceVersion": version.to_string() }, "items": items });
+        summary(&self.absorb(&doc(&list), "argocd"))
+    }
+
+    fn breaks(&mut self) {
+        let (head, ()) = http::Request::get("/api/v1/stream/applications").body(()).unwrap().into_parts();
+        let call = futures_util::FutureExt::now_or_never(Call::receive(head, crate::base::body::empty()));
+        self.reopen(&mut call.unwrap().unwrap());
+    }
+}
+
+#[test]
+fn after_a_gap_only_what_changed_is_told() {
+    let mut watch = Objects::applications(&doc(&json!({})));
+    for name in ["same", "changed", "deleted", "replaced"] {
+        assert_eq!(watch.hears(ADDED, &object(name, name, 1)), [format!("ADDED {name}")]);
+    }
+    watch.breaks();
+    let now = [
+        object("same", "same", 1),
+        object("changed", "changed", 5),
+        object("replaced", "anew", 6),
+        object("new", "new", 7),
+    ];
+    let told: Vec<_> = now.iter().flat_map(|object| watch.hears(ADDED, object)).collect();
+    assert_eq!(told, ["MODIFIED changed", "DELETED replaced", "ADDED anew", "ADDED new"]);
+    assert_eq!(watch.lists(8, &now), ["DELETED deleted"]);
+    assert!(watch.question().is_none());
+}
+
+#[test]
+fn a_replica_that_lags_neither_undoes_nor_invents_anything() {
+    let mut watch = Objects::applications(&doc(&json!({})));
+    watch.hears(ADDED, &object("old", "old", 1));
+    watch.hears(DELETED, &object("old", "old", 8));
+    watch.hears(ADDED, &object("young", "young", 9));
+    watch.breaks();
+    assert!(watch.hears(ADDED, &object("old", "old", 1)).is_empty());
+    assert!(watch.lists(5, &[object("old", "old", 1)]).is_empty());
+    assert!(watch.hears(DELETED, &object("old", "old", 8)).is_empty());
+    assert_eq!(watch.lists(12, &[]), ["DELETED young"]);
+}
+
+#[test]
+fn a_watch_from_a_version_learns_what_its_client_listed() {
+    let mut watch = Objects::applications(&doc(&json!({ "resourceVersion": "4" })));
+    assert!(watch.lists(4, &[object("kept", "kept", 4), object("deleted", "deleted", 2)]).is_empty());
+    watch.breaks();
+    assert!(watch.hears(ADDED, &object("kept", "kept", 4)).is_empty());
+    assert_eq!(watch.lists(6, &[object("kept", "kept", 4)]), ["DELETED deleted"]);
+}
+
+#[test]
+fn a_named_watch_ignores_its_namesake_in_another_namespace() {
+    let mut watch = Objects::applications(&doc(&json!({ "name": "shop" })));
+    watch.hears(ADDED, &object("shop", "ours", 1));
+    watch.breaks();
+    let mut namesake = object("shop", "theirs", 3);
+    namesake["metadata"]["namespace"] = "team".into();
+    assert_eq!(watch.lists(3, &[namesake]), ["DELETED ours"]);
+}

@@ -1,0 +1,168 @@
+//! Sends a write at most once. If its reply is lost, reads the outcome back or says that it is unknown.
+
+mod change;
+mod likeness;
+
+use std::time::Duration;
+
+use http::header::ACCEPT_ENCODING;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use self::change::Intent;
+use super::{
+    Call, Calls, Patience,
+    call::Question,
+    reply::{Answer, Reply},
+};
+use crate::{
+    argo::{
+        Code, Doc, Key, Status,
+        keys::{app, query},
+        methods::Rpc,
+    },
+    base::{Fault, clock},
+};
+
+const SYNC_INFOS: Key = Key(9, "infos");
+const TAG_NAME: &str = "argotether";
+/// The write may still be running in the server, so it is looked for after each of these pauses.
+const LOOK_AFTER_MS: [u64; 6] = [0, 200, 400, 800, 1600, 3200];
+const LOOK_DEADLINE: Duration = Duration::from_secs(10);
+
+/// What would prove that a write happened. Nothing proves that it did not.
+pub enum Evidence {
+    /// A Sync leaves this tag in its operation.
+    Tag {
+        tag: String,
+        application: Question,
+    },
+    State(Box<Intent>),
+    None,
+}
+
+pub async fn write(calls: &Calls, mut call: Call) -> Result<Answer, Status> {
+    let evidence = Evidence::prepare(calls, &mut call).await?;
+    send(calls, &call, &evidence).await
+}
+
+pub async fn send(calls: &Calls, call: &Call, evidence: &Evidence) -> Result<Answer, Status> {
+    let failure = match calls.deliver(call).await.and_then(Reply::into_answer) {
+        Ok(answer) => return Ok(answer),
+        Err(failure) if failure.may_have_arrived => failure,
+        Err(failure) => return Err(super::undelivered(call, &failure.fault)),
+    };
+    let status = unknown(call, &failure.fault);
+    if let Some(message) = evidence.read_back(calls, call).await {
+        info!("the reply to {} was lost, but reading back shows that it succeeded", describe(call));
+        return Ok(Answer::success(call.protocol, &message));
+    }
+    warn!("{}", status.message.trim_start_matches("argotether: "));
+    Err(status)
+}
+
+/// Unknown is a code that no client repeats a call on.
+pub fn unknown(call: &Call, fault: &Fault) -> Status {
+    let argument = call.argument().unwrap_or_else(|| Doc::empty(call.protocol.encoding()));
+    let check = match call.rpc {
+        Rpc::Sync | Rpc::Rollback => format!("`argocd app get {} --show-operation`", argument.text(query::NAME)),
+        Rpc::Change(resource, change) => change::how_to_check(resource, change, &argument),
+        _ => "the `list` or `get` command for what it changes".to_owned(),
+    };
+    let lost = format!(
+        "the outcome of {} is unknown: {} after it was sent, and it was not sent again",
+        describe(call),
+        fault.cause
+    );
+    Status::ours(Code::Unknown, format!("{lost}; check with {check} before you repeat it"))
+}
+
+/// Without the names in a REST path, which can be repository URLs with passwords in them.
+fn describe(call: &Call) -> String {
+    match call.protocol {
+        crate::argo::Protocol::Rest => {
+            format!("{} {}", call.method, call.uri.path().split('/').take(4).collect::<Vec<_>>().join("/"))
+        }
+        _ => call.uri.path().rsplit('.').next().unwrap_or_default().to_owned(),
+    }
+}
+
+/// The application that a Sync or Rollback is about.
+pub fn application_of(rpc: Rpc, argument: &Doc) -> Question {
+    let (namespace, project) = if rpc == Rpc::Sync { (12, 13) } else { (6, 7) };
+    let arguments = vec![
+        (query::NAME, argument.text(query::NAME)),
+        (query::NAMESPACE, argument.text(Key(namespace, "appNamespace"))),
+        (query::PROJECT, argument.text(Key(project, "project"))),
+    ];
+    Question { grpc: "/application.ApplicationService/Get", rest: "applications/{}", arguments }
+}
+
+/// The tag on an application's running operation, or else on its last.
+pub fn tag_of(application: &Doc) -> Option<String> {
+    let finished = || application.at(&[app::STATUS, app::OPERATION_STATE, app::STATE_OPERATION]);
+    let infos = application.get(app::OPERATION).unwrap_or_else(finished).all(app::OPERATION_INFO);
+    infos.iter().rfind(|info| info.text(app::INFO_NAME) == TAG_NAME).map(|info| info.text(app::INFO_VALUE))
+}
+
+impl Evidence {
+    /// Tags a Sync; for a change, notes how things stand before it.
+    pub async fn prepare(calls: &Calls, call: &mut Call) -> Result<Self, Status> {
+        let Some((argument, body)) = call.argument().zip(call.body()) else { return Ok(Self::None) };
+        match call.rpc {
+            Rpc::Sync => {
+                let tag = format!("{:016x}", fastrand::u64(..));
+                let info =
+                    Doc::empty(body.encoding).with_text(app::INFO_NAME, TAG_NAME).with_text(app::INFO_VALUE, &tag);
+                call.set_body(&body.appending(SYNC_INFOS, &info));
+                call.headers.remove(ACCEPT_ENCODING);
+                Ok(Self::Tag { tag, application: application_of(call.rpc, &argument) })
+            }
+            Rpc::Change(resource, change) => {
+                let link = calls.link(&mut Patience::default(), call.deadline).await;
+                link.map_err(|fault| super::undelivered(call, &fault))?;
+                let Some(mut intent) = Intent::new(resource, change, &argument, &calls.home_namespace()) else {
+                    return Ok(Self::None);
+                };
+                if let Ok(answer) = timeout(LOOK_DEADLINE, calls.ask(call, &intent.question)).await {
+                    intent.note_before(&answer);
+                }
+                Ok(Self::State(Box::new(intent)))
+            }
+            _ => Ok(Self::None),
+        }
+    }
+
+    /// The message that the server would have sent, if the write can be shown to have happened.
+    async fn read_back(&self, calls: &Calls, call: &Call) -> Option<Doc> {
+        let question = match self {
+            Self::Tag { application, .. } => application,
+            Self::State(intent) => &intent.question,
+            Self::None => return None,
+        };
+        let mut patience = Patience::default();
+        let look = async {
+            for pause in LOOK_AFTER_MS {
+                sleep(clock::scaled(Duration::from_millis(pause))).await;
+                calls.link(&mut patience, call.deadline).await.ok()?;
+                let Ok(answer) = timeout(LOOK_DEADLINE, calls.ask(call, question)).await else { continue };
+                let proof = match self {
+                    Self::Tag { tag, .. } => {
+                        answer.ok().filter(|application| tag_of(application).as_ref() == Some(tag))
+                    }
+                    Self::State(intent) => intent.proof(&answer),
+                    Self::None => None,
+                };
+                if proof.is_some() {
+                    return proof;
+                }
+            }
+            None
+        };
+        // The caller should hear "unknown" from us, not a timeout that invites a retry.
+        match call.deadline.and_then(|deadline| deadline.checked_sub(super::DEADLINE_MARGIN)) {
+            Some(deadline) => tokio::time::timeout_at(deadline, look).await.ok().flatten(),
+            None => look.await,
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! Joins an upgraded connection, such as the web terminal's WebSocket, to argocd-server's end of it.
+
+use std::{io, time::Duration};
+
+use bytes::{Buf, BytesMut};
+use http::{Response, header::UPGRADE};
+use http_body_util::BodyExt;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    buffer::{Outlet, Spool, outlet},
+    reply::Reply,
+};
+use crate::base::{Body, body};
+
+/// WebSocket's "going away".
+const GOING_AWAY: u16 = 1001;
+const CLOSE_REASON_LIMIT: usize = 123;
+
+pub fn join(client: OnUpgrade, mut reply: Reply, draining: CancellationToken) -> Response<Body> {
+    let is_websocket =
+        reply.head.headers.get(UPGRADE).is_some_and(|name| name.as_bytes().eq_ignore_ascii_case(b"websocket"));
+    let (server, link) = (reply.head.extensions.remove::<OnUpgrade>(), reply.link);
+    tokio::spawn(async move {
+        let (client, server) = tokio::try_join!(client, server?).ok()?;
+        let (mut from_client, mut to_client) = tokio::io::split(TokioIo::new(client));
+        let (from_server, mut to_server) = tokio::io::split(TokioIo::new(server));
+        let (outlet, mut backlog) = outlet(Spool::default());
+        let write = async move {
+            while let Some(Ok(frame)) = backlog.frame().await {
+                to_client.write_all(frame.data_ref()?).await.ok()?;
+                to_client.flush().await.ok()?;
+            }
+            to_client.shutdown().await.ok()
+        };
+        let relay = async move {
+            let mut frames = Frames { is_websocket, ..Frames::default() };
+            let cause = tokio::select! {
+                _ = frames.copy(from_server, &outlet) => {
+                    let said = tokio::time::timeout(Duration::from_millis(100), link.retired()).await;
+                    said.map_or("argocd-server closed the connection".to_owned(), |fault| fault.cause)
+                }
+                fault = link.stalled() => fault.cause,
+                () = draining.cancelled() => "it is shutting down".to_owned(),
+                _ = tokio::io::copy(&mut from_client, &mut to_server) => return,
+                () = outlet.abandoned() => return,
+            };
+            drop((to_server, link));
+            if is_websocket && !frames.has_closed && frames.payload_left == 0 {
+                let _ = outlet.send(close_frame(&format!("argotether: {cause}")).into());
+            }
+            outlet.finish(None).await;
+        };
+        tokio::select! {
+            written = write => written,
+            () = relay => None,
+        }
+    });
+    Response::from_parts(reply.head, body::empty())
+}
+
+/// Follows the server's WebSocket frames just enough to know where one of ours may be put.
+#[derive(Default)]
+struct Frames {
+    is_websocket: bool,
+    payload_left: u64,
+    has_closed: bool,
+}
+
+impl Frames {
+    async fn copy(&mut self, mut server: impl AsyncRead + Unpin, outlet: &Outlet) -> io::Result<()> {
+        let mut buffer = BytesMut::new();
+        loop {
+            buffer.reserve(8 << 10);
+            if server.read_buf(&mut buffer).await? == 0 {
+                return Ok(());
+            }
+            let length = if self.is_websocket { self.passable(&buffer) } else { buffer.len() };
+            outlet.send(buffer.split_to(length).freeze())?;
+        }
+    }
+
+    /// How many bytes can be passed on: all but a frame's header that is not complete yet.
+    fn passable(&mut self, all: &[u8]) -> usize {
+        let mut rest = all;
+        loop {
+            let payload = usize::try_from(self.payload_left).unwrap_or(usize::MAX).min(rest.len());
+            self.payload_left -= payload as u64;
+            rest.advance(payload);
+            let [kind, short, after @ ..] = rest else { break };
+            let extra = match short & 0x7f {
+                126 => 2,
+                127 => 8,
+                _ => 0,
+            };
+            let Some((mut long, after)) = after.split_at_checked(extra) else { break };
+            self.payload_left = if extra == 0 { u64::from(short & 0x7f) } else { long.get_uint(extra) };
+            self.has_closed |= kind & 0x0f == 8;
+            rest = after;
+        }
+        all.len() - rest.len()
+    }
+}
+
+fn close_frame(reason: &str) -> Vec<u8> {
+    let reason = &reason[..reason.floor_char_boundary(CLOSE_REASON_LIMIT)];
+    let length = u8::try_from(2 + reason.len()).unwrap_or(2);
+    [&[0x88, length], &GOING_AWAY.to_be_bytes(), reason.as_bytes()].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn half_a_header_is_held_back_and_a_close_is_noticed() {
+        let mut frames = Frames::default();
+        assert_eq!(frames.passable(&[0x81, 2, b'h', b'i', 0x82, 126, 0]), 4);
+        assert_eq!(frames.passable(&[0x82, 126, 0, 3, 1]), 5);
+        assert_eq!((frames.payload_left, frames.has_closed), (2, false));
+        assert_eq!(frames.passable(&[2, 3, 0x88, 0]), 4);
+        assert_eq!((frames.payload_left, frames.has_closed), (0, true));
+    }
+}

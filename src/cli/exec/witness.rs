@@ -1,0 +1,122 @@
+//! Makes each signal reach the command exactly once: a second Ctrl-C makes Terraform abandon its state.
+//!
+//! The command shares our process group, so that the terminal and job control work as if we were not there. A signal
+//! to the whole group (Ctrl-C, a CI runner, `timeout`) therefore reaches it directly, and one to us alone does not;
+//! yet we cannot tell the two apart. So a third process stands in the group and reports what it receives. Only what
+//! it did not see is passed on. It also ends the command if we are killed.
+
+use std::{process::Stdio, time::Duration};
+
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    process::{Child, ChildStdout, Command},
+    time::{Instant, timeout, timeout_at},
+};
+
+use crate::{
+    base::{
+        Fault,
+        platform::{self, Signal, Signals},
+    },
+    cli::Failure,
+};
+
+/// How long the witness gets to report a signal. Repeats of that signal within this time count as one.
+const REPORT_WITHIN: Duration = Duration::from_millis(200);
+const READY: u8 = u8::MAX;
+
+pub struct Witness {
+    process: Child,
+    reports: Option<ChildStdout>,
+    command: Option<u32>,
+}
+
+impl Witness {
+    pub async fn start() -> Result<Self, Fault> {
+        let started = async {
+            let mut command = Command::new(platform::own_program()?);
+            let mut process =
+                command.arg("witness").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+            let mut reports = process.stdout.take();
+            if let Some(reports) = &mut reports {
+                reports.read_u8().await?;
+            }
+            Ok::<_, std::io::Error>(Self { process, reports, command: None })
+        };
+        started.await.map_err(|error| {
+            Fault::config(format!("cannot start a helper process: {error}"), "check the limit on processes")
+        })
+    }
+
+    pub async fn watch_over(&mut self, command: Option<u32>) {
+        self.command = command;
+        if let Some((input, id)) = self.process.stdin.as_mut().zip(command) {
+            let _ = input.write_all(format!("{id}\n").as_bytes()).await;
+        }
+    }
+
+    /// Handles the next burst of signals.
+    pub async fn pass_on(&mut self, signals: &mut Signals) {
+        let (mut ours, mut witnessed) = (Vec::new(), Vec::new());
+        let mut deadline = None;
+        loop {
+            let next = async {
+                tokio::select! {
+                    signal = signals.next() => ours.push(signal),
+                    signal = self.next_report() => witnessed.push(signal),
+                }
+            };
+            match deadline {
+                None => next.await,
+                Some(deadline) if timeout_at(deadline, next).await.is_err() => break,
+                Some(_) => {}
+            }
+            deadline.get_or_insert_with(|| Instant::now() + REPORT_WITHIN);
+        }
+        let Some(command) = self.command else { return };
+        let has_reached_it = |signal| witnessed.contains(signal) && platform::shares_our_signals(command);
+        for signal in Signal::ALL.iter().filter(|signal| ours.contains(signal) && !has_reached_it(signal)) {
+            platform::send_signal(command, *signal);
+        }
+    }
+
+    async fn next_report(&mut self) -> Signal {
+        while let Some(reports) = &mut self.reports {
+            match reports.read_u8().await.map(|place| Signal::ALL.get(usize::from(place))) {
+                Ok(Some(signal)) => return *signal,
+                Ok(None) => {}
+                Err(_) => self.reports = None,
+            }
+        }
+        std::future::pending().await
+    }
+
+    pub async fn dismiss(mut self) {
+        let _ = timeout(Duration::from_secs(1), self.process.kill()).await;
+    }
+}
+
+/// The witness's own side.
+pub async fn main() -> Result<u8, Failure> {
+    let mut signals = Signals::listen(&Signal::ALL).map_err(|error| Failure(crate::cli::no_signals(&error), 1))?;
+    let mut lines = BufReader::new(tokio::io::stdin()).lines();
+    let (mut command, mut report) = (None, Some(READY));
+    loop {
+        if let Some(byte) = report.take() {
+            let mut output = std::io::stdout();
+            let _ = std::io::Write::write_all(&mut output, &[byte]).and_then(|()| std::io::Write::flush(&mut output));
+        }
+        tokio::select! {
+            signal = signals.next() => report = Signal::ALL.iter().position(|known| *known == signal).and_then(|place| u8::try_from(place).ok()),
+            line = lines.next_line() => match line {
+                Ok(Some(line)) => command = line.parse().ok(),
+                _ => break,
+            },
+        }
+    }
+    // Our input closed without a dismissal, so argotether was killed and the command's tether is gone.
+    if let Some(command) = command {
+        platform::send_signal(command, Signal::Terminate);
+    }
+    Ok(0)
+}

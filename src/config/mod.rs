@@ -1,0 +1,109 @@
+//! Settings, from flags, then `ARGOTETHER_*` variables, then the TOML file.
+
+mod file;
+mod options;
+mod values;
+
+use std::{path::PathBuf, time::Duration};
+
+pub use self::{
+    file::load,
+    options::{CallOptions, ListenOptions, Options, TargetOptions},
+    values::{Address, Span, Transport},
+};
+use crate::{
+    base::{Fault, files},
+    discover::{kubeconfig::Choice, service::Wanted},
+};
+
+pub const DEFAULT_ADDRESS: &str = "localhost:8080";
+
+/// One target's settings, checked and with defaults filled in.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    pub name: String,
+    pub cluster: Choice,
+    pub wanted: Wanted,
+    pub transport: Transport,
+    pub root_path: Option<String>,
+    pub hold: Duration,
+    pub drain: Duration,
+    pub listen: Address,
+    pub allow_remote: bool,
+    pub allowed_hosts: Vec<String>,
+    /// The user's own certificate and key.
+    pub certificate: Option<(PathBuf, PathBuf)>,
+}
+
+impl Settings {
+    fn new(name: &str, Options { target, calls, listener }: Options) -> Result<Self, Fault> {
+        let here = std::env::current_dir().unwrap_or_default();
+        let path = |path: Option<PathBuf>| path.map(|path| files::resolve(&path, &here));
+        let in_cluster = target.in_cluster.unwrap_or(false);
+        if in_cluster && (target.kubeconfig.is_some() || target.context.is_some()) {
+            return Err(Fault::config("--in-cluster and --kubeconfig or --context name two clusters", "give only one"));
+        }
+        let certificate = match (path(listener.tls_cert), path(listener.tls_key)) {
+            (Some(certificate), Some(key)) => Some((certificate, key)),
+            (None, None) => None,
+            _ => return Err(Fault::config("only one of --tls-cert and --tls-key is given", "give both or neither")),
+        };
+        let service =
+            target.service.map(|name| name.trim_start_matches("svc/").trim_start_matches("service/").to_owned());
+        Ok(Self {
+            name: name.to_owned(),
+            cluster: Choice { kubeconfig: path(target.kubeconfig), context: target.context, in_cluster },
+            wanted: Wanted {
+                namespace: kubernetes_name("--namespace", target.namespace)?,
+                service: kubernetes_name("--service", service)?,
+            },
+            transport: target.transport.unwrap_or(Transport::Auto),
+            root_path: target.root_path.map(root_path).transpose()?,
+            hold: calls.hold.map_or(Duration::from_secs(60), |span| span.0),
+            drain: calls.drain.map_or(Duration::from_secs(25), |span| span.0),
+            listen: listener.listen.map_or_else(
+                || DEFAULT_ADDRESS.parse().map_err(|problem| Fault::config(problem, "give --listen")),
+                Ok,
+            )?,
+            allow_remote: listener.allow_remote.unwrap_or(false),
+            allowed_hosts: listener
+                .allow_host
+                .unwrap_or_default()
+                .iter()
+                .map(|host| allowed_host(host))
+                .collect::<Result<_, _>>()?,
+            certificate,
+        })
+    }
+}
+
+/// An empty value is refused too: in a pipeline it is usually a variable that was meant to be set.
+fn kubernetes_name(flag: &str, name: Option<String>) -> Result<Option<String>, Fault> {
+    let is_valid = |name: &str| {
+        (1..=63).contains(&name.len()) && name.bytes().all(|c| matches!(c, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+    };
+    match name {
+        Some(name) if !is_valid(&name) => Err(Fault::config(
+            format!("{flag} {name:?} is not a Kubernetes name"),
+            "use lower-case letters, digits and hyphens",
+        )),
+        name => Ok(name),
+    }
+}
+
+fn root_path(path: String) -> Result<String, Fault> {
+    if path.contains(['?', '#']) || format!("/{path}").parse::<http::uri::PathAndQuery>().is_err() {
+        return Err(Fault::config(format!("--root-path {path:?} is not a path"), "write it like /argocd"));
+    }
+    Ok(path)
+}
+
+fn allowed_host(given: &str) -> Result<String, Fault> {
+    let host = given.trim().rsplit("://").next().unwrap_or_default().trim_end_matches('/').to_lowercase();
+    let host = if host.parse::<std::net::Ipv6Addr>().is_ok() { format!("[{host}]") } else { host };
+    if host.contains(['*', '@']) || host.parse::<http::uri::Authority>().is_err() {
+        let remedy = "name each host in full, like argocd.example.com or localhost:3000";
+        return Err(Fault::config(format!("--allow-host {given:?} is not a host"), remedy));
+    }
+    Ok(host)
+}

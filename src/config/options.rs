@@ -1,0 +1,90 @@
+//! Every setting, defined once: as a flag, as a variable, and as a key of the same name in the file.
+
+use std::path::PathBuf;
+
+use clap::{Args, builder::BoolishValueParser};
+use serde::{Deserialize, Serialize};
+
+use super::{Address, Span, Transport};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Options {
+    #[serde(flatten)]
+    pub target: TargetOptions,
+    #[serde(flatten)]
+    pub calls: CallOptions,
+    #[serde(flatten)]
+    pub listener: ListenOptions,
+}
+
+/// Lets `#[arg(switch = ())]` make a flag that needs no value, but takes `=false` to overrule a variable or the file.
+trait Switch {
+    fn switch(self, nothing: ()) -> Self;
+}
+
+impl Switch for clap::Arg {
+    fn switch(self, (): ()) -> Self {
+        let optional = self.num_args(0..=1).require_equals(true).default_missing_value("true");
+        optional.value_parser(BoolishValueParser::new()).value_name("BOOL").hide_possible_values(true)
+    }
+}
+
+#[derive(Args, Clone, Debug, Default, Serialize, Deserialize)]
+#[command(next_help_heading = "Target")]
+#[serde(rename_all = "kebab-case")]
+pub struct TargetOptions {
+    /// The kubeconfig to use, in place of KUBECONFIG and ~/.kube/config
+    #[arg(long, env = "ARGOTETHER_KUBECONFIG", value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// The context to pin [default: the current one at start]
+    #[arg(long, env = "ARGOTETHER_CONTEXT", value_name = "NAME")]
+    pub context: Option<String>,
+    /// Use the pod's service account, which is never done unasked
+    #[arg(long, env = "ARGOTETHER_IN_CLUSTER", switch = ())]
+    pub in_cluster: Option<bool>,
+    /// Argo CD's namespace [default: the context's, else argocd, else the only one that has it]
+    #[arg(short, long, env = "ARGOTETHER_NAMESPACE", value_name = "NAME")]
+    pub namespace: Option<String>,
+    /// argocd-server's Service [default: found by its labels]
+    #[arg(long, env = "ARGOTETHER_SERVICE", value_name = "NAME")]
+    pub service: Option<String>,
+    /// How to get to the pod [default: auto]
+    #[arg(long, env = "ARGOTETHER_TRANSPORT", value_name = "FORM", ignore_case = true)]
+    pub transport: Option<Transport>,
+    /// argocd-server's --rootpath [default: detected]
+    #[arg(long, env = "ARGOTETHER_ROOT_PATH", value_name = "PATH")]
+    pub root_path: Option<String>,
+}
+
+#[derive(Args, Clone, Debug, Default, Serialize, Deserialize)]
+#[command(next_help_heading = "Calls")]
+#[serde(rename_all = "kebab-case")]
+pub struct CallOptions {
+    /// How long a call waits for a healthy server [default: 60s]
+    #[arg(long, env = "ARGOTETHER_HOLD", value_name = "DURATION")]
+    pub hold: Option<Span>,
+    /// How long a shutdown waits for calls in flight [default: 25s]
+    #[arg(long, env = "ARGOTETHER_DRAIN", value_name = "DURATION")]
+    pub drain: Option<Span>,
+}
+
+#[derive(Args, Clone, Debug, Default, Serialize, Deserialize)]
+#[command(next_help_heading = "Listener")]
+#[serde(rename_all = "kebab-case")]
+pub struct ListenOptions {
+    /// HOST:PORT or unix:PATH [default: localhost:8080]
+    #[arg(long, env = "ARGOTETHER_LISTEN", value_name = "ADDRESS")]
+    pub listen: Option<Address>,
+    /// Permit an address that other machines can reach
+    #[arg(long, env = "ARGOTETHER_ALLOW_REMOTE", switch = ())]
+    pub allow_remote: Option<bool>,
+    /// Accept this Host or Origin besides localhost; may be repeated
+    #[arg(long, env = "ARGOTETHER_ALLOW_HOST", value_name = "HOST", value_delimiter = ',')]
+    pub allow_host: Option<Vec<String>>,
+    /// Your own certificate, as PEM [default: self-signed and kept between runs]
+    #[arg(long, env = "ARGOTETHER_TLS_CERT", value_name = "FILE")]
+    pub tls_cert: Option<PathBuf>,
+    /// Its private key, as PEM
+    #[arg(long, env = "ARGOTETHER_TLS_KEY", value_name = "FILE")]
+    pub tls_key: Option<PathBuf>,
+}

@@ -1,0 +1,155 @@
+//! Values that are written the same way in a flag, a variable and the file.
+
+use std::{fmt, net::IpAddr, path::PathBuf, str::FromStr, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+/// How to get to the pod.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase", try_from = "String")]
+pub enum Transport {
+    /// The first of the next three that works
+    Auto,
+    /// SPDY inside a WebSocket, as current kubectl uses
+    Websocket,
+    /// Raw SPDY
+    Spdy,
+    /// The old WebSocket form, with an upgrade for each connection
+    Legacy,
+    /// The pod's own address, from inside its cluster
+    Direct,
+}
+
+impl TryFrom<String> for Transport {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        clap::ValueEnum::from_str(&text, true)
+            .map_err(|_| format!("{text:?} is not auto, websocket, spdy, legacy or direct"))
+    }
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// A duration such as `90s` or `1h30m`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Span(pub Duration);
+
+impl FromStr for Span {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parsed =
+            if text.trim() == "0" { Ok(jiff::SignedDuration::ZERO) } else { text.trim().to_lowercase().parse() };
+        let duration = parsed.ok().and_then(|signed| Duration::try_from(signed).ok());
+        let within_limit = duration.filter(|duration| duration.as_secs() <= 30 * 24 * 3600);
+        within_limit
+            .map(Self)
+            .ok_or_else(|| format!("{text:?} is not a duration of up to 720h; write it like 60s, 5m or 1h30m"))
+    }
+}
+
+impl fmt::Display for Span {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}ms", self.0.as_millis())
+    }
+}
+
+/// Where to listen.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum Address {
+    /// Both 127.0.0.1 and ::1.
+    Localhost(u16),
+    Ip(std::net::SocketAddr),
+    Unix(PathBuf),
+}
+
+impl FromStr for Address {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let path = text
+            .strip_prefix("unix://")
+            .or(text.strip_prefix("unix:"))
+            .or(text.starts_with(['/', '.', '~']).then_some(text));
+        if let Some(path) = path.filter(|path| !path.is_empty()) {
+            return Ok(Self::Unix(crate::base::files::resolve(
+                path.as_ref(),
+                &std::env::current_dir().unwrap_or_default(),
+            )));
+        }
+        let (host, port) = text.rsplit_once(':').unwrap_or(("", text));
+        match (host.trim_matches(['[', ']']).parse::<IpAddr>(), port.parse()) {
+            (Ok(ip), Ok(port)) => Ok(Self::Ip((ip, port).into())),
+            (_, Ok(port)) if host.is_empty() || host.eq_ignore_ascii_case("localhost") => Ok(Self::Localhost(port)),
+            _ => Err(format!(
+                "{text:?} is not an address; write it like localhost:8080, 127.0.0.1:8080 or unix:/path/to/socket"
+            )),
+        }
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Localhost(port) => write!(out, "localhost:{port}"),
+            Self::Ip(address) => write!(out, "{address}"),
+            Self::Unix(path) => write!(out, "unix:{}", path.display()),
+        }
+    }
+}
+
+macro_rules! stored_as_text {
+    ($($value:ty),*) => {$(
+        impl TryFrom<String> for $value {
+            type Error = String;
+
+            fn try_from(text: String) -> Result<Self, String> {
+                text.parse()
+            }
+        }
+
+        impl From<$value> for String {
+            fn from(value: $value) -> Self {
+                value.to_string()
+            }
+        }
+    )*};
+}
+stored_as_text!(Span, Address);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_read_as_people_write_them() {
+        for (given, meant) in [
+            ("8080", "localhost:8080"),
+            (":1", "localhost:1"),
+            ("LOCALHOST:2", "localhost:2"),
+            ("[::1]:3", "[::1]:3"),
+            ("unix:///a", "unix:/a"),
+        ] {
+            assert_eq!(given.parse::<Address>().unwrap().to_string(), meant);
+        }
+        for wrong in ["", "example.com:80", "localhost", "localhost:70000", "https://localhost:8080"] {
+            assert!(wrong.parse::<Address>().is_err(), "{wrong}");
+        }
+    }
+
+    #[test]
+    fn a_duration_needs_its_unit() {
+        assert_eq!("1m30S".parse(), Ok(Span(Duration::from_secs(90))));
+        for wrong in ["60", "-1s", "9999999h"] {
+            assert!(wrong.parse::<Span>().is_err(), "{wrong}");
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Wires one target together, from its listener to its cluster, and takes it apart in the right order.
+
+mod upstream;
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::{Instrument, info, warn};
+
+pub use self::upstream::Progress;
+use crate::{
+    admin::control,
+    base::{self, Fault, Task, platform::LocalListener, text},
+    calls::Calls,
+    config::{Address, Settings},
+    discover::Cluster,
+    listen::{Door, Listener, certificate},
+    pool,
+    route::{Router, guard::Guard},
+    telemetry::Board,
+};
+
+/// After the last call, how long clients get to read what was written to them.
+const FLUSH: Duration = Duration::from_millis(500);
+
+pub struct Tether {
+    /// With the real port.
+    pub address: Address,
+    pub control_socket: Option<PathBuf>,
+    pub progress: watch::Receiver<Progress>,
+    door: Arc<Door>,
+    drain: Duration,
+    _tasks: Vec<Task>,
+}
+
+impl Tether {
+    /// Fails on anything that is wrong locally. What the cluster has to say arrives through `progress`.
+    pub fn start(settings: &Settings, is_private: bool) -> Result<Self, Fault> {
+        let board = Arc::new(Board::default());
+        let cluster = Cluster::pin(&settings.cluster, board.clone())?;
+        let tls = certificate::acceptor(settings.certificate.as_ref(), &settings.allowed_hosts)?;
+        let (listener, address) = Listener::bind(&settings.listen, settings.allow_remote)?;
+        board.update(|status| (status.name, status.listen) = (settings.name.clone(), address.to_string()));
+        info!("listening on {address}");
+
+        let (pool, control) = pool::new(board.clone());
+        let calls = Calls::new(pool, board.clone(), settings.hold);
+        let router = Router { guard: Guard::new(settings.allowed_hosts.clone()), calls, board: board.clone() };
+        let door = Arc::new(Door { router, tls, closing: CancellationToken::new(), clients: TaskTracker::new() });
+        let (report, progress) = watch::channel(Progress::Looking(None));
+        let mut tasks = vec![
+            base::spawn(upstream::run(cluster, settings.clone(), board.clone(), control, report).in_current_span()),
+            base::spawn(door.clone().accept_all(listener).in_current_span()),
+        ];
+        let control_socket = open_control_socket(&address, is_private).map(|(path, listener)| {
+            tasks.push(base::spawn(control::serve(listener, board)));
+            path
+        });
+        Ok(Self { address, control_socket, progress, door, drain: settings.drain, _tasks: tasks })
+    }
+
+    /// Stops accepting, ends the endless streams, and lets the other calls finish. The tunnels close on drop.
+    pub async fn drain(&self) {
+        let Router { calls, board, .. } = &self.door.router;
+        self.door.closing.cancel();
+        calls.draining.cancel();
+        let finished = async || {
+            while board.calls.get() > 0 {
+                sleep(Duration::from_millis(10)).await;
+            }
+        };
+        if timeout(FLUSH, finished()).await.is_err() {
+            info!(
+                "waiting up to {} for {} calls; signal again to exit now",
+                text::duration(self.drain),
+                board.calls.get()
+            );
+            if timeout(self.drain.saturating_sub(FLUSH), finished()).await.is_err() {
+                warn!("giving up on {} calls", board.calls.get());
+            }
+        }
+        calls.stopped.cancel();
+        self.door.clients.close();
+        let _ = timeout(FLUSH, self.door.clients.wait()).await;
+    }
+}
+
+/// Serving does not depend on it, so a read-only file system costs only `status`.
+fn open_control_socket(address: &Address, is_private: bool) -> Option<(PathBuf, LocalListener)> {
+    let opened = control::path_for(address, is_private).and_then(|path| match LocalListener::bind(&path) {
+        Ok(listener) => Ok((path, listener)),
+        Err(error) => Err(Fault::config(
+            format!("cannot create {}: {error}", path.display()),
+            "set XDG_RUNTIME_DIR to a short, writable path",
+        )),
+    });
+    opened.inspect_err(|fault| warn!("`argotether status` will not work: {fault}")).ok()
+}

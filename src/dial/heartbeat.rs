@@ -1,0 +1,239 @@
+//! Tells a dead tunnel from a slow one.
+//!
+//! A tunnel is *silent* when nothing at all arrives after a ping, and *wedged* when later pings are answered but an
+//! earlier one is not: the runtime's SPDY code deals frames to five workers, and one of them can block for good.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex, OnceLock},
+    time::Duration,
+};
+
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep_until},
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::base::{Fault, lock};
+
+/// Below the idle limit of every known load balancer.
+const PING_EVERY: Duration = Duration::from_secs(5);
+const LEAST_PATIENCE: Duration = Duration::from_secs(3);
+/// While bulk data fills the network's queues, an answer may be this far behind.
+const MOST_PATIENCE: Duration = Duration::from_secs(30);
+/// An upload is interleaved with pings, whose answers show that it is getting through.
+const PING_EVERY_BYTES: usize = 64 << 10;
+const BULK_BYTES: usize = 8 << 10;
+
+/// What the tunnels to one pod know together. They share a network, so one's download explains another's delay.
+#[derive(Default)]
+pub struct Pulse {
+    readings: Mutex<Readings>,
+    nudge: Notify,
+    failure: OnceLock<Fault>,
+    failed: CancellationToken,
+}
+
+#[derive(Default)]
+struct Readings {
+    round_trip: Option<Duration>,
+    bulk_at: Option<Instant>,
+}
+
+impl Pulse {
+    /// Asks every tunnel to ping now.
+    pub fn nudge(&self) {
+        self.nudge.notify_waiters();
+    }
+
+    pub fn round_trip(&self) -> Option<Duration> {
+        lock(&self.readings).round_trip
+    }
+
+    /// How long an answer may take, given the round trip and whether bulk data is on its way.
+    pub fn patience(&self) -> Duration {
+        let readings = lock(&self.readings);
+        let usual = (readings.round_trip.unwrap_or_default() * 4).clamp(LEAST_PATIENCE, MOST_PATIENCE);
+        if readings.bulk_at.is_some_and(|at| at.elapsed() < usual) { MOST_PATIENCE } else { usual }
+    }
+
+    /// Ends every tunnel. The first reason stands.
+    pub fn fail(&self, fault: Fault) {
+        let _ = self.failure.set(fault);
+        self.failed.cancel();
+    }
+
+    pub fn failure(&self) -> Option<&Fault> {
+        self.failure.get()
+    }
+
+    pub async fn failed(&self) -> Fault {
+        self.failed.cancelled().await;
+        self.failure().cloned().unwrap_or_else(|| super::broken("it was closed"))
+    }
+}
+
+/// Something that the other end must answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Question {
+    Ping(u32),
+    Stream(u32),
+}
+
+struct Asked {
+    question: Question,
+    at: Instant,
+    /// When a later question was answered first.
+    overtaken: Option<Instant>,
+    follows_upload: bool,
+}
+
+pub struct Heartbeat {
+    pulse: Arc<Pulse>,
+    open: VecDeque<Asked>,
+    heard: Instant,
+    next_ping: u32,
+    unpinged_bytes: usize,
+}
+
+impl Heartbeat {
+    pub fn new(pulse: Arc<Pulse>) -> Self {
+        Self { pulse, open: VecDeque::new(), heard: Instant::now(), next_ping: 1, unpinged_bytes: 0 }
+    }
+
+    pub fn ask(&mut self, question: Question) {
+        let follows_upload = self.unpinged_bytes >= PING_EVERY_BYTES;
+        self.open.push_back(Asked { question, at: Instant::now(), overtaken: None, follows_upload });
+    }
+
+    /// The id to send. A SPDY client's ids are odd.
+    pub fn ping(&mut self) -> u32 {
+        let id = self.next_ping;
+        self.next_ping = id.wrapping_add(2);
+        self.ask(Question::Ping(id));
+        self.unpinged_bytes = 0;
+        id
+    }
+
+    /// The id of a ping to send after these bytes, if one is due.
+    pub fn wrote(&mut self, bytes: usize) -> Option<u32> {
+        if bytes >= BULK_BYTES {
+            self.unpinged_bytes += bytes;
+        }
+        (self.unpinged_bytes >= PING_EVERY_BYTES).then(|| self.ping())
+    }
+
+    pub fn heard(&mut self, bytes: usize) {
+        self.heard = Instant::now();
+        if bytes >= BULK_BYTES {
+            lock(&self.pulse.readings).bulk_at = Some(self.heard);
+        }
+    }
+
+    pub fn answered(&mut self, question: Question) {
+        let Some(place) = self.open.iter().position(|asked| asked.question == question) else { return };
+        let now = Instant::now();
+        for earlier in self.open.iter_mut().take(place) {
+            earlier.overtaken.get_or_insert(now);
+        }
+        let Some(asked) = self.open.remove(place) else { return };
+        let mut readings = lock(&self.pulse.readings);
+        if asked.follows_upload {
+            readings.bulk_at = Some(now);
+        } else {
+            let sample = now - asked.at;
+            readings.round_trip = Some(readings.round_trip.map_or(sample, |old| (old * 3 + sample) / 4));
+        }
+    }
+
+    fn verdict(&self) -> Option<&'static str> {
+        let oldest = self.open.front()?;
+        let patience = self.pulse.patience();
+        if self.heard.max(oldest.at).elapsed() >= patience {
+            return Some("it went silent");
+        }
+        oldest
+            .overtaken
+            .filter(|since| since.elapsed() >= patience)
+            .map(|_| "the node stopped serving some of its streams")
+    }
+}
+
+/// Pings through `send_pings` now, then regularly and when nudged. Returns once the tunnel is judged dead.
+pub async fn keep_watch(
+    pulse: &Pulse,
+    with_heartbeat: impl Fn(&mut dyn FnMut(&mut Heartbeat)),
+    send_pings: impl Fn(),
+) -> &'static str {
+    const JUDGE_EVERY: Duration = Duration::from_millis(200);
+    loop {
+        send_pings();
+        let next_round = Instant::now() + PING_EVERY;
+        let mut is_waiting = true;
+        while Instant::now() < next_round {
+            let wake = if is_waiting { Instant::now() + JUDGE_EVERY } else { next_round };
+            tokio::select! {
+                () = sleep_until(wake) => {}
+                () = pulse.nudge.notified(), if !is_waiting => break,
+            }
+            let mut verdict = None;
+            with_heartbeat(&mut |heartbeat| {
+                // After this process was stopped or starved, answers may be waiting unread.
+                if wake.elapsed() > Duration::from_secs(1) {
+                    heartbeat.heard(0);
+                }
+                (verdict, is_waiting) = (heartbeat.verdict(), !heartbeat.open.is_empty());
+            });
+            if let Some(verdict) = verdict {
+                return verdict;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::advance;
+
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    #[tokio::test(start_paused = true)]
+    async fn silence_after_a_ping_is_death_but_silence_alone_is_not() {
+        let mut heartbeat = Heartbeat::new(Arc::default());
+        advance(SECOND * 60).await;
+        assert_eq!(heartbeat.verdict(), None);
+        heartbeat.ping();
+        advance(SECOND * 2).await;
+        assert_eq!(heartbeat.verdict(), None);
+        advance(SECOND).await;
+        assert_eq!(heartbeat.verdict(), Some("it went silent"));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_download_on_the_other_tunnel_excuses_a_late_answer() {
+        let pulse = Arc::new(Pulse::default());
+        let (mut waiting, mut downloading) = (Heartbeat::new(pulse.clone()), Heartbeat::new(pulse));
+        waiting.ping();
+        for _ in 0..20 {
+            advance(SECOND).await;
+            downloading.heard(32 << 10);
+            assert_eq!(waiting.verdict(), None);
+        }
+        advance(SECOND * 3).await;
+        assert_eq!(waiting.verdict(), Some("it went silent"));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_overtaken_question_means_a_wedge_however_much_else_arrives() {
+        let mut heartbeat = Heartbeat::new(Arc::default());
+        heartbeat.ask(Question::Stream(1));
+        let later = heartbeat.ping();
+        heartbeat.answered(Question::Ping(later));
+        advance(SECOND * 3).await;
+        heartbeat.heard(100);
+        assert_eq!(heartbeat.verdict(), Some("the node stopped serving some of its streams"));
+    }
+}

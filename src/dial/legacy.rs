@@ -1,0 +1,85 @@
+//! The oldest WebSocket form of port-forward: one connection per upgrade, each message led by its channel's number.
+
+use std::sync::{Arc, Mutex};
+
+use futures_util::{SinkExt, StreamExt};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, DuplexStream},
+    sync::Notify,
+};
+use tokio_tungstenite::tungstenite::Message;
+
+use super::{
+    heartbeat::{Heartbeat, Pulse, Question, keep_watch},
+    upgrade::Carrier,
+};
+use crate::base::{BoxIo, lock};
+
+const DATA: u8 = 0;
+const ERRORS: u8 = 1;
+const CHUNK: usize = 32 << 10;
+
+pub fn open(carrier: Carrier, pulse: Arc<Pulse>) -> BoxIo {
+    let (ours, theirs) = tokio::io::duplex(2 * CHUNK);
+    tokio::spawn(relay(carrier, ours, pulse));
+    Box::new(theirs)
+}
+
+async fn relay(Carrier { mut incoming, mut outgoing }: Carrier, pipe: DuplexStream, pulse: Arc<Pulse>) {
+    let (mut from_caller, mut to_caller) = tokio::io::split(pipe);
+    let (heartbeat, ping_due) = (Mutex::new(Heartbeat::new(pulse.clone())), Notify::new());
+    let receive = async {
+        // Each channel begins with the port's number.
+        let mut preamble = [2_usize; 2];
+        while let Some(Ok(message)) = incoming.next().await {
+            lock(&heartbeat).heard(message.len());
+            match message {
+                Message::Binary(bytes) => {
+                    let Some((&channel @ (DATA | ERRORS), payload)) = bytes.split_first() else { continue };
+                    let skipped = preamble[usize::from(channel)].min(payload.len());
+                    preamble[usize::from(channel)] -= skipped;
+                    let payload = &payload[skipped..];
+                    if channel == ERRORS && !payload.is_empty() {
+                        return tracing::debug!("the pod says: {}", String::from_utf8_lossy(payload));
+                    }
+                    if to_caller.write_all(payload).await.is_err() {
+                        return;
+                    }
+                }
+                Message::Pong(id) => {
+                    let id = id.as_ref().try_into().map_or(0, u32::from_be_bytes);
+                    lock(&heartbeat).answered(Question::Ping(id));
+                }
+                Message::Close(_) => return,
+                _ => {}
+            }
+        }
+    };
+    let send = async {
+        let mut buffer = vec![DATA; 1 + CHUNK];
+        loop {
+            // With nothing read, the empty message keeps the runtime's idle timer from running out.
+            let (length, ping) = tokio::select! {
+                read = from_caller.read(&mut buffer[1..]) => match read {
+                    Ok(length @ 1..) => (length, lock(&heartbeat).wrote(length)),
+                    _ => break,
+                },
+                () = ping_due.notified() => (0, Some(lock(&heartbeat).ping())),
+            };
+            outgoing.feed(Message::binary(buffer[..=length].to_vec())).await?;
+            if let Some(id) = ping {
+                outgoing.feed(Message::Ping(id.to_be_bytes().to_vec().into())).await?;
+            }
+            outgoing.flush().await?;
+        }
+        outgoing.send(Message::Close(None)).await
+    };
+    tokio::select! {
+        () = receive => {}
+        _ = send => {}
+        verdict = keep_watch(&pulse, |visit| visit(&mut lock(&heartbeat)), || ping_due.notify_one()) => {
+            pulse.fail(super::broken(verdict));
+        }
+        _ = pulse.failed() => {}
+    }
+}

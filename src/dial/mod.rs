@@ -1,0 +1,166 @@
+//! A byte stream to a pod's port, by port-forward or directly.
+
+mod heartbeat;
+mod legacy;
+mod spdy;
+mod upgrade;
+
+use std::{
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use tokio::{net::TcpStream, time::timeout};
+use tracing::debug;
+
+pub use self::heartbeat::Pulse;
+use self::upgrade::{Carrier, Refusal};
+use crate::{
+    base::{BoxIo, Fault, Kind, lock},
+    config::Transport,
+    discover::{Access, Cluster, Pod},
+    telemetry::Board,
+};
+
+const DIRECT_DEADLINE: Duration = Duration::from_secs(5);
+/// kubectl's default comes first, as gateways are most likely to carry it.
+const FORMS: [Transport; 3] = [Transport::Websocket, Transport::Spdy, Transport::Legacy];
+
+pub struct Dialer {
+    cluster: Arc<Cluster>,
+    wanted: Transport,
+    last_working: Mutex<Option<Transport>>,
+    board: Arc<Board>,
+}
+
+/// A way to one pod's port, over which any number of connections can be opened.
+pub struct Path {
+    pub transport: Transport,
+    way: Way,
+}
+
+enum Way {
+    Multiplexed(spdy::Tunnel),
+    /// Each connection is an upgrade of its own. The one that proved the form waits here for the first.
+    Legacy {
+        dialer: Arc<Dialer>,
+        pod: Pod,
+        pulse: Arc<Pulse>,
+        first: Mutex<Option<BoxIo>>,
+    },
+    Direct(SocketAddr),
+}
+
+impl Dialer {
+    pub fn new(cluster: Arc<Cluster>, wanted: Transport, board: Arc<Board>) -> Arc<Self> {
+        Arc::new(Self { cluster, wanted, last_working: Mutex::default(), board })
+    }
+
+    pub fn cluster(&self) -> &Arc<Cluster> {
+        &self.cluster
+    }
+
+    /// Opens a path whose tunnels report their health to `pulse`.
+    pub async fn open(self: &Arc<Self>, pod: &Pod, pulse: &Arc<Pulse>) -> Result<Path, Fault> {
+        if self.wanted == Transport::Direct {
+            let no_address =
+                || Fault::new(Kind::NoPod, format!("pod {} has no address yet", pod.name), "wait for it to start");
+            let address = SocketAddr::new(pod.address.ok_or_else(no_address)?, pod.port);
+            return Ok(Path { transport: Transport::Direct, way: Way::Direct(address) });
+        }
+        let (transport, carrier) = self.negotiate(pod).await?;
+        let way = if transport == Transport::Legacy {
+            let first = Mutex::new(Some(legacy::open(carrier, pulse.clone())));
+            Way::Legacy { dialer: self.clone(), pod: pod.clone(), pulse: pulse.clone(), first }
+        } else {
+            Way::Multiplexed(spdy::Tunnel::start(carrier, pod.port, pulse.clone()))
+        };
+        Ok(Path { transport, way })
+    }
+
+    async fn negotiate(&self, pod: &Pod) -> Result<(Transport, Carrier), Fault> {
+        let remembered = *lock(&self.last_working);
+        let others = FORMS.into_iter().filter(|form| Some(*form) != remembered);
+        let allowed = |form: &Transport| [Transport::Auto, *form].contains(&self.wanted);
+        let mut refusals = Vec::new();
+        for form in remembered.into_iter().chain(others).filter(allowed) {
+            match self.upgrade(pod, form).await? {
+                Ok(mut carrier) => {
+                    let mut form = form;
+                    // An API server that is just starting refuses anything for a moment; that is no reason to
+                    // settle for a form that costs an upgrade per connection.
+                    if let Some(better) = remembered.filter(|better| form == Transport::Legacy && *better != form)
+                        && let Ok(again) = self.upgrade(pod, better).await?
+                    {
+                        (form, carrier) = (better, again);
+                    }
+                    *lock(&self.last_working) = Some(form);
+                    return Ok((form, carrier));
+                }
+                Err(refusal) => {
+                    debug!("the {form} form of port-forward was refused: {refusal}");
+                    refusals.push((form, refusal));
+                }
+            }
+        }
+        Err(self.all_refused(pod, &refusals))
+    }
+
+    async fn upgrade(&self, pod: &Pod, form: Transport) -> Result<Result<Carrier, Refusal>, Fault> {
+        let outcome = upgrade::request(&self.cluster, pod, form).await?;
+        if outcome.is_ok() {
+            self.board.update(|status| status.tunnels_opened += 1);
+        }
+        Ok(outcome)
+    }
+
+    fn all_refused(&self, pod: &Pod, refusals: &[(Transport, Refusal)]) -> Fault {
+        let denied = |form| refusals.iter().any(|(tried, refusal)| *tried == form && refusal.is_denial());
+        if FORMS.into_iter().any(denied) {
+            // WebSocket forms need `get` as well, but `create` alone is enough where raw SPDY gets through.
+            let verb = if denied(Transport::Spdy) { "create" } else { "get and create" };
+            return self.cluster.denied(Access::to(verb, "pods/portforward", &pod.namespace));
+        }
+        let reasons: Vec<_> = refusals.iter().map(|(form, refusal)| format!("{form}: {refusal}")).collect();
+        Fault::new(
+            Kind::Tunnel,
+            format!("port-forward to pod {} was refused ({})", pod.name, reasons.join("; ")),
+            "check the pod's node, and that any gateway before the API server passes upgrades",
+        )
+    }
+}
+
+impl Path {
+    pub async fn connect(&self) -> Result<BoxIo, Fault> {
+        match &self.way {
+            Way::Multiplexed(tunnel) => Ok(Box::new(tunnel.open()?)),
+            Way::Legacy { dialer, pod, pulse, first } => {
+                if let Some(io) = lock(first).take() {
+                    return Ok(io);
+                }
+                match dialer.upgrade(pod, Transport::Legacy).await? {
+                    Ok(carrier) => Ok(legacy::open(carrier, pulse.clone())),
+                    Err(refusal) => Err(dialer.all_refused(pod, &[(Transport::Legacy, refusal)])),
+                }
+            }
+            Way::Direct(address) => {
+                let connected = timeout(DIRECT_DEADLINE, TcpStream::connect(address)).await;
+                let stream = connected.unwrap_or_else(|_| Err(std::io::ErrorKind::TimedOut.into())).map_err(|error| {
+                    let remedy = "--transport direct works only inside Argo CD's own cluster, where network policies allow it";
+                    Fault::new(Kind::Server, format!("cannot connect to {address}: {error}"), remedy)
+                })?;
+                let _ = stream.set_nodelay(true);
+                Ok(Box::new(stream))
+            }
+        }
+    }
+}
+
+fn broken(reason: impl std::fmt::Display) -> Fault {
+    Fault::new(
+        Kind::Tunnel,
+        format!("the tunnel broke: {reason}"),
+        "argotether reconnects by itself; if this lasts, check your network",
+    )
+}

@@ -1,0 +1,344 @@
+//! Calls to the pinned API server. Each goes through a session whose cluster and identity have been confirmed.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
+use http::{HeaderValue, Request, Response, StatusCode, Uri, header};
+use hyper::{body::Incoming, client::conn};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::time::{Instant, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::{Instrument, info};
+
+use super::{
+    connect::Connector,
+    credentials::{self, Credentials, Source},
+    identity::Identity,
+    kubeconfig::{Choice, Pinned},
+};
+use crate::{
+    base::{self, Fault, Kind, fault::root_cause, lock},
+    telemetry::Board,
+};
+
+const REQUEST_DEADLINE: Duration = Duration::from_secs(10);
+/// However many parts of the daemon are retrying, the API server sees at most one new session in this time.
+const SESSION_GAP: Duration = Duration::from_millis(250);
+const USER_AGENT: &str = concat!("argotether/", env!("CARGO_PKG_VERSION"));
+
+type KubeRequest = Request<kube::client::Body>;
+
+pub struct Cluster {
+    pub pinned: Pinned,
+    connector: Arc<Connector>,
+    board: Arc<Board>,
+    session: Mutex<Option<Shared<BoxFuture<'static, Result<Session, Fault>>>>>,
+    memory: Arc<tokio::sync::Mutex<Memory>>,
+}
+
+/// What outlasts a session. Its lock also keeps plugin runs to one at a time.
+#[derive(Default)]
+struct Memory {
+    source: Source,
+    last: Option<Session>,
+    identity: Option<Identity>,
+    attempted: Option<Instant>,
+}
+
+#[derive(Clone)]
+struct Session {
+    wire: Arc<Wire>,
+    credentials: Credentials,
+    client: kube::Client,
+}
+
+/// Sends requests with one set of credentials.
+struct Wire {
+    connector: Arc<Connector>,
+    server: Uri,
+    credentials: Credentials,
+    /// Absent behind a gateway that speaks only HTTP/1.1, where each request gets a connection of its own.
+    h2: Option<conn::http2::SendRequest<kube::client::Body>>,
+    broken: CancellationToken,
+    refused: CancellationToken,
+}
+
+/// What a call needs RBAC to allow, for the message if it does not.
+#[derive(Clone, Copy)]
+pub struct Access<'a> {
+    pub verb: &'a str,
+    pub resource: &'a str,
+    pub namespace: Option<&'a str>,
+}
+
+impl<'a> Access<'a> {
+    pub fn to(verb: &'a str, resource: &'a str, namespace: &'a str) -> Self {
+        Self { verb, resource, namespace: Some(namespace) }
+    }
+}
+
+impl Cluster {
+    /// Checks everything that needs no network.
+    pub fn pin(choice: &Choice, board: Arc<Board>) -> Result<Arc<Self>, Fault> {
+        let pinned = Pinned::load(choice)?;
+        credentials::from_files(&pinned.user)?;
+        let connector = Arc::new(Connector::new(&pinned)?);
+        board.update(|status| {
+            status.context.clone_from(&pinned.context);
+            status.server = pinned.server_text();
+            status.user.clone_from(&pinned.user_name);
+        });
+        Ok(Arc::new(Self { pinned, connector, board, session: Mutex::default(), memory: Arc::default() }))
+    }
+
+    /// Runs one API call under a deadline. A missing object is `None`.
+    pub async fn call<T, F>(&self, access: Access<'_>, call: impl Fn(kube::Client) -> F) -> Result<Option<T>, Fault>
+    where
+        F: Future<Output = Result<T, kube::Error>>,
+    {
+        let mut may_renew = true;
+        loop {
+            let session = self.session().await?;
+            let outcome = session.wire.bounded(call(session.client.clone())).await?;
+            match outcome {
+                Ok(value) => return Ok(Some(value)),
+                Err(kube::Error::Api(status)) if status.code == 404 => return Ok(None),
+                Err(kube::Error::Api(status)) if status.code == 403 => return Err(self.denied(access)),
+                Err(kube::Error::Api(status)) if status.code == 401 && may_renew => may_renew = false,
+                Err(error) => return Err(describe(error, &self.pinned, &self.connector)),
+            }
+        }
+    }
+
+    /// Sends a request to switch protocols, on a connection of its own.
+    pub async fn upgrade(&self, request: Request<()>) -> Result<Response<Incoming>, Fault> {
+        for _ in 0..2 {
+            let wire = self.session().await?.wire;
+            let request = request.clone().map(|()| kube::client::Body::empty());
+            let response = wire.bounded(wire.send(request, false)).await??;
+            if response.status() != StatusCode::UNAUTHORIZED {
+                return Ok(response);
+            }
+        }
+        Err(rejected(&self.pinned))
+    }
+
+    /// Says that the network failed somewhere. The session's connection may be just as dead, and whatever answers
+    /// next has to prove that it is the same cluster.
+    pub fn distrust_session(&self) {
+        if let Some(Ok(session)) = lock(&self.session).as_ref().and_then(Shared::peek) {
+            session.wire.broken.cancel();
+        }
+    }
+
+    /// Is cancelled once the current session is given up, and with it any watch that runs over it.
+    pub async fn session_end(&self) -> Result<CancellationToken, Fault> {
+        Ok(self.session().await?.wire.broken.clone())
+    }
+
+    pub fn denied(&self, Access { verb, resource, namespace }: Access<'_>) -> Fault {
+        let who = self.board.snapshot().identity.unwrap_or_else(|| format!("user {}", self.pinned.user_name));
+        let place = namespace.map_or("across the cluster".to_owned(), |name| format!("in namespace {name}"));
+        let cause = format!("{who} may not {verb} {resource} {place}");
+        Fault::new(Kind::Denied, cause, format!("grant the verb `{verb}` on `{resource}` in a Role"))
+    }
+
+    /// Everyone who asks while a session is being made shares that attempt, and none of them can cancel it.
+    async fn session(&self) -> Result<Session, Fault> {
+        let pending = {
+            let mut slot = lock(&self.session);
+            let is_spent = |outcome: &Result<Session, Fault>| {
+                !outcome.as_ref().is_ok_and(|session| session.wire.is_sound() && !session.credentials.is_due())
+            };
+            slot.take_if(|pending| pending.clone().now_or_never().as_ref().is_some_and(is_spent));
+            slot.get_or_insert_with(|| self.start_session().shared()).clone()
+        };
+        pending.await
+    }
+
+    fn start_session(&self) -> BoxFuture<'static, Result<Session, Fault>> {
+        let (memory, pinned) = (self.memory.clone(), self.pinned.clone());
+        let (connector, board) = (self.connector.clone(), self.board.clone());
+        let task =
+            base::spawn(async move { memory.lock().await.open(&pinned, connector, &board).await }.in_current_span());
+        let lost = self.connector.unreachable("the attempt was abandoned");
+        Box::pin(async move { task.await.unwrap_or(Err(lost)) })
+    }
+}
+
+impl Memory {
+    async fn open(&mut self, pinned: &Pinned, connector: Arc<Connector>, board: &Board) -> Result<Session, Fault> {
+        if let Some(attempted) = self.attempted {
+            sleep_until(attempted + SESSION_GAP).await;
+        }
+        self.attempted = Some(Instant::now());
+        let usable = |last: &&Session| !last.credentials.is_due() && !last.wire.refused.is_cancelled();
+        let credentials = match self.last.as_ref().filter(usable) {
+            Some(last) => last.credentials.clone(),
+            None => self.source.obtain(pinned, board).await?,
+        };
+        if let Some(last) = self.last.as_mut().filter(|last| last.wire.is_sound())
+            && last.credentials.same_secrets(&credentials)
+        {
+            last.credentials = credentials;
+            return Ok(last.clone());
+        }
+
+        let mut wire = Wire {
+            connector,
+            server: pinned.server.clone(),
+            credentials: credentials.clone(),
+            h2: None,
+            broken: CancellationToken::new(),
+            refused: CancellationToken::new(),
+        };
+        let connected = wire.connect().await;
+        let wire = Arc::new(wire);
+        let sender = wire.clone();
+        let service = tower::service_fn(move |request| {
+            let wire = sender.clone();
+            async move { wire.send(request, true).await }
+        });
+        let session = Session { wire, credentials, client: kube::Client::new(service, "default") };
+        // Kept even if it fails, so that an outage does not run the plugin again for every attempt.
+        if let Some(replaced) = self.last.replace(session.clone()) {
+            replaced.wire.broken.cancel();
+        }
+        let confirmed = async {
+            connected?;
+            self.confirm(&session, pinned, board).await
+        };
+        confirmed.await.inspect_err(|fault| {
+            session.wire.broken.cancel();
+            if fault.kind == Kind::WrongCluster {
+                session.wire.refused.cancel();
+            }
+        })?;
+        Ok(session)
+    }
+
+    async fn confirm(&mut self, session: &Session, pinned: &Pinned, board: &Board) -> Result<(), Fault> {
+        let answer = session.wire.bounded(Identity::ask(session.client.clone())).await?;
+        let now = answer.map_err(|error| describe(error, pinned, &session.wire.connector))?;
+        if self.identity.is_none() {
+            let who = now.username.as_deref().unwrap_or("not reported");
+            info!(
+                "context {}, server {}, user {}, identity {who}",
+                pinned.context,
+                pinned.server_text(),
+                pinned.user_name
+            );
+        }
+        let identity = self.identity.get_or_insert_default();
+        identity.confirm(now, &pinned.server_text())?;
+        board.update(|status| status.identity.clone_from(&identity.username));
+        Ok(())
+    }
+}
+
+impl Wire {
+    fn is_sound(&self) -> bool {
+        !self.broken.is_cancelled() && !self.refused.is_cancelled()
+    }
+
+    async fn connect(&mut self) -> Result<(), Fault> {
+        let connected = self.connector.connect(self.credentials.certificate.as_ref(), true).await?;
+        if !connected.is_h2 {
+            return Ok(());
+        }
+        let (sender, connection) = conn::http2::Builder::new(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .keep_alive_interval(Duration::from_secs(10))
+            .keep_alive_timeout(Duration::from_secs(10))
+            .keep_alive_while_idle(true)
+            .handshake(TokioIo::new(connected.io))
+            .await
+            .map_err(|error| self.connector.fault(&error))?;
+        let broken = self.broken.clone();
+        tokio::spawn(async move {
+            let _ = connection.await;
+            broken.cancel();
+        });
+        self.h2 = Some(sender);
+        Ok(())
+    }
+
+    async fn bounded<T>(&self, call: impl Future<Output = T>) -> Result<T, Fault> {
+        match self.broken.run_until_cancelled(timeout(REQUEST_DEADLINE, call)).await {
+            Some(Ok(outcome)) => Ok(outcome),
+            Some(Err(_)) => {
+                self.broken.cancel();
+                Err(self.connector.unreachable("no answer within 10 s"))
+            }
+            None => Err(self.connector.unreachable("the connection was lost")),
+        }
+    }
+
+    async fn send(&self, mut request: KubeRequest, may_share: bool) -> Result<Response<Incoming>, Fault> {
+        let h2 = self.h2.clone().filter(|_| may_share);
+        self.address(&mut request, h2.is_some()).map_err(|error| self.connector.fault(&error))?;
+        let sent = async {
+            if let Some(mut sender) = h2 {
+                return sender.send_request(request).await.map_err(|error| self.connector.fault(&error));
+            }
+            let connected = self.connector.connect(self.credentials.certificate.as_ref(), false).await?;
+            let exchange = async {
+                let (mut sender, connection) = conn::http1::handshake(TokioIo::new(connected.io)).await?;
+                tokio::spawn(connection.with_upgrades());
+                sender.send_request(request).await
+            };
+            exchange.await.map_err(|error| self.connector.fault(&error))
+        };
+        let response = sent.await.inspect_err(|_| self.broken.cancel())?;
+        if response.status() == StatusCode::UNAUTHORIZED {
+            self.refused.cancel();
+        }
+        Ok(response)
+    }
+
+    /// Adds the server, any path that a gateway puts before the API, and the credentials.
+    fn address(&self, request: &mut KubeRequest, is_h2: bool) -> Result<(), http::Error> {
+        let authority = self.server.authority().and_then(|all| all.as_str().rsplit('@').next()).unwrap_or_default();
+        let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
+        let path = format!("{}{path}", self.server.path().trim_end_matches('/'));
+        if is_h2 {
+            *request.uri_mut() = format!("https://{authority}{path}").parse()?;
+        } else {
+            *request.uri_mut() = path.parse()?;
+            request.headers_mut().insert(header::HOST, authority.parse()?);
+        }
+        request.headers_mut().insert(header::USER_AGENT, HeaderValue::from_static(USER_AGENT));
+        request.headers_mut().extend(self.credentials.headers.clone());
+        Ok(())
+    }
+}
+
+fn rejected(pinned: &Pinned) -> Fault {
+    Fault::new(
+        Kind::Rejected,
+        format!(
+            "{} rejects the credentials of user {} in {}",
+            pinned.server_text(),
+            pinned.user_name,
+            pinned.user.file.display()
+        ),
+        "they may have expired, so log in to the cluster again",
+    )
+}
+
+fn describe(error: kube::Error, pinned: &Pinned, connector: &Connector) -> Fault {
+    match error {
+        kube::Error::Api(status) if status.code == 401 => rejected(pinned),
+        kube::Error::Api(status) => connector.unreachable(&format!("it answers {}: {}", status.code, status.message)),
+        kube::Error::Service(error) => {
+            error.downcast::<Fault>().map_or_else(|other| connector.fault(&*other), |fault| *fault)
+        }
+        other => connector.unreachable(&root_cause(&other)),
+    }
+}

@@ -1,0 +1,164 @@
+//! Finds the one Service that is meant, under whatever name its installer gave it.
+
+use k8s_openapi::{
+    api::core::v1::{Service as KubeService, ServicePort},
+    apimachinery::pkg::util::intstr::IntOrString,
+};
+use kube::{Api, ResourceExt, api::ListParams};
+
+use super::{Access, Cluster};
+use crate::base::{Fault, Kind, text};
+
+const USUAL_NAMESPACE: &str = "argocd";
+const USUAL_NAME: &str = "argocd-server";
+const SERVER_LABELS: &str = "app.kubernetes.io/component=server,app.kubernetes.io/part-of=argocd";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Service {
+    pub namespace: String,
+    pub name: String,
+    /// A label selector for its pods.
+    pub selector: String,
+    pub target_port: IntOrString,
+}
+
+impl std::fmt::Display for Service {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "{}/{}", self.namespace, self.name)
+    }
+}
+
+/// What the user said about where argocd-server is.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Wanted {
+    pub namespace: Option<String>,
+    pub service: Option<String>,
+}
+
+/// Looks in the context's namespace, then in `argocd`, then everywhere. An explicit namespace is the only place.
+pub async fn find_server(cluster: &Cluster, wanted: &Wanted) -> Result<Service, Fault> {
+    let mut places = match &wanted.namespace {
+        Some(namespace) => vec![Some(namespace.as_str())],
+        None => vec![Some(cluster.pinned.namespace.as_deref().unwrap_or("default")), Some(USUAL_NAMESPACE), None],
+    };
+    places.dedup();
+    let mut denials = Vec::new();
+    for &place in &places {
+        match candidates(cluster, place, wanted.service.as_deref()).await {
+            Ok(found) if found.is_empty() => {}
+            Ok(found) => return only_one(&found),
+            Err(fault) if fault.kind == Kind::Denied => denials.push(fault),
+            Err(fault) => return Err(fault),
+        }
+    }
+    if let [first, ..] = denials.as_slice()
+        && denials.len() == places.len()
+    {
+        let causes: Vec<_> = denials.iter().map(|fault| fault.cause.as_str()).collect();
+        return Err(Fault::new(
+            Kind::Denied,
+            causes.join(", and "),
+            format!("{}, and name its namespace with -n", first.remedy),
+        ));
+    }
+    let searched: Vec<_> =
+        places.iter().map(|place| place.map_or("any other".into(), |name| format!("namespace {name}"))).collect();
+    let what = wanted.service.as_ref().map_or("argocd-server Service".to_owned(), |name| format!("Service {name}"));
+    let unseen: String = denials.iter().flat_map(|fault| [", though ", &fault.cause]).collect();
+    let cause = format!("context {} has no {what} in {}{unseen}", cluster.pinned.context, searched.join(" or "));
+    Err(Fault::new(Kind::NoService, cause, suggestion(cluster, places[0], wanted).await))
+}
+
+async fn suggestion(cluster: &Cluster, namespace: Option<&str>, wanted: &Wanted) -> String {
+    let present = list(cluster, namespace, &ListParams::default()).await.unwrap_or_default();
+    let names: Vec<_> = present.iter().map(ResourceExt::name_any).filter(|name| name != "kubernetes").collect();
+    let near = text::nearest(wanted.service.as_deref().unwrap_or(USUAL_NAME), names.iter().map(String::as_str), 3);
+    let nearby = if near.is_empty() { String::new() } else { format!(" (nearest there: {})", near.join(", ")) };
+    format!("check --context, or name it with -n and --service{nearby}")
+}
+
+fn only_one(found: &[KubeService]) -> Result<Service, Fault> {
+    if let [service] = found {
+        return describe(service);
+    }
+    let flags = |service: &KubeService| {
+        format!("-n {} --service {}", service.namespace().unwrap_or_default(), service.name_any())
+    };
+    let choices: Vec<_> = found.iter().take(20).map(flags).collect();
+    let cause = format!("{} Services could be the one that you mean", found.len());
+    Err(Fault::new(Kind::NoService, cause, format!("choose one: {}", choices.join(", or "))))
+}
+
+async fn candidates(cluster: &Cluster, namespace: Option<&str>, name: Option<&str>) -> Result<Vec<KubeService>, Fault> {
+    match (namespace, name) {
+        (Some(namespace), Some(name)) => Ok(get(cluster, namespace, name).await?.into_iter().collect()),
+        (None, Some(name)) => {
+            list(cluster, None, &ListParams::default().fields(&format!("metadata.name={name}"))).await
+        }
+        (_, None) => {
+            let labelled = list(cluster, namespace, &ListParams::default().labels(SERVER_LABELS)).await;
+            let labelled = labelled.map(|all| all.into_iter().filter(serves_the_api).collect::<Vec<_>>());
+            // A Role written for `kubectl port-forward` allows only `get`, and some installs drop the labels.
+            let try_name = labelled.as_ref().map_or_else(|fault| fault.kind == Kind::Denied, Vec::is_empty);
+            if let Some(namespace) = namespace.filter(|_| try_name)
+                && let Ok(Some(service)) = get(cluster, namespace, USUAL_NAME).await
+            {
+                return Ok(vec![service]);
+            }
+            labelled
+        }
+    }
+}
+
+async fn list(cluster: &Cluster, namespace: Option<&str>, params: &ListParams) -> Result<Vec<KubeService>, Fault> {
+    let listed = cluster.call(Access { verb: "list", resource: "services", namespace }, |client| async move {
+        let api = namespace.map_or_else(|| Api::all(client.clone()), |name| Api::namespaced(client.clone(), name));
+        api.list(params).await
+    });
+    Ok(listed.await?.map(|list| list.items).unwrap_or_default())
+}
+
+async fn get(cluster: &Cluster, namespace: &str, name: &str) -> Result<Option<KubeService>, Fault> {
+    let access = Access::to("get", "services", namespace);
+    cluster.call(access, |client| async move { Api::namespaced(client, namespace).get(name).await }).await
+}
+
+/// The same Service as it is now, or `None` while it is deleted.
+pub async fn refresh(cluster: &Cluster, service: &Service) -> Result<Option<Service>, Fault> {
+    let by_name = ListParams::default().fields(&format!("metadata.name={}", service.name));
+    let found = match get(cluster, &service.namespace, &service.name).await {
+        Err(fault) if fault.kind == Kind::Denied => list(cluster, Some(&service.namespace), &by_name).await?.pop(),
+        other => other?,
+    };
+    found.as_ref().map(describe).transpose()
+}
+
+/// The first port that is not for metrics, preferring the usual names.
+fn main_port(service: &KubeService) -> Option<&ServicePort> {
+    let name = |port: &ServicePort| port.name.clone().unwrap_or_default();
+    let ports = service.spec.as_ref()?.ports.iter().flatten().filter(|port| !name(port).contains("metrics"));
+    ports.min_by_key(|port| !matches!(name(port).as_str(), "https" | "http"))
+}
+
+fn serves_the_api(service: &KubeService) -> bool {
+    let name = service.name_any();
+    // Helm adds the `-grpc` twin for AWS load balancers; it leads to the same pods.
+    !name.ends_with("-metrics") && !name.ends_with("-server-grpc") && describe(service).is_ok()
+}
+
+fn describe(service: &KubeService) -> Result<Service, Fault> {
+    let (namespace, name) = (service.namespace().unwrap_or_default(), service.name_any());
+    let unfit = |problem: &str| {
+        let cause = format!("the Service {namespace}/{name} {problem}");
+        Fault::new(Kind::NoService, cause, "name argocd-server's own Service with --service")
+    };
+    let labels = service.spec.as_ref().and_then(|spec| spec.selector.as_ref()).filter(|labels| !labels.is_empty());
+    let labels = labels.ok_or_else(|| unfit("selects no pods"))?;
+    let port = main_port(service).ok_or_else(|| unfit("has no port other than for metrics"))?;
+    Ok(Service {
+        selector: labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(","),
+        target_port: port.target_port.clone().unwrap_or(IntOrString::Int(port.port)),
+        namespace,
+        name,
+    })
+}

@@ -1,0 +1,23 @@
+//! One address on localhost that always leads to Argo CD.
+//!
+//! The product is the binary; this library only hands it its entry point. `docs/architecture.md` maps the modules.
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+
+mod admin;
+mod argo;
+mod base;
+mod calls;
+mod cli;
+mod config;
+mod daemon;
+mod dial;
+mod discover;
+mod listen;
+mod pool;
+mod route;
+mod telemetry;
+
+/// Runs the `argotether` command line with this process's arguments.
+pub fn main() -> std::process::ExitCode {
+    cli::main()
+}

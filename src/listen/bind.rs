@@ -1,0 +1,94 @@
+//! Opens the listening sockets, or says which address is in the way.
+
+use std::{
+    io::{self, ErrorKind},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    task::Poll,
+};
+
+use tokio::net::{TcpListener, TcpSocket};
+
+use crate::{
+    base::{BoxIo, Fault, platform::LocalListener},
+    config::Address,
+    route::Arrival,
+};
+
+const BACKLOG: u32 = 4096;
+
+pub enum Listener {
+    Tcp(Vec<TcpListener>),
+    Local(LocalListener),
+}
+
+impl Listener {
+    /// Also returns the address with its real port, where 0 was asked for.
+    pub fn bind(address: &Address, allow_remote: bool) -> Result<(Self, Address), Fault> {
+        match address {
+            Address::Unix(path) => {
+                let listener = LocalListener::bind(path).map_err(|error| in_the_way(address, &error))?;
+                Ok((Self::Local(listener), address.clone()))
+            }
+            Address::Ip(address) if !address.ip().is_loopback() && !allow_remote => Err(Fault::config(
+                format!("other machines could reach Argo CD through {address}, past your Kubernetes permissions"),
+                "listen on localhost, or add --allow-remote if that is what you want",
+            )),
+            Address::Ip(address) => {
+                let (listener, bound) = tcp(*address).map_err(|error| in_the_way(address, &error))?;
+                Ok((Self::Tcp(vec![listener]), Address::Ip(bound)))
+            }
+            Address::Localhost(0) => (0..8).map(|_| localhost(0)).find(Result::is_ok).unwrap_or_else(|| localhost(0)),
+            Address::Localhost(port) => localhost(*port),
+        }
+    }
+
+    /// Cancel safe.
+    pub async fn accept(&self) -> io::Result<(BoxIo, Arrival)> {
+        let listeners = match self {
+            Self::Local(listener) => return Ok((listener.accept().await?, Arrival::default())),
+            Self::Tcp(listeners) => listeners,
+        };
+        let any = |cx: &mut std::task::Context<'_>| {
+            listeners.iter().map(|one| one.poll_accept(cx)).find(Poll::is_ready).unwrap_or(Poll::Pending)
+        };
+        let (stream, peer) = std::future::poll_fn(any).await?;
+        let _ = stream.set_nodelay(true);
+        if !peer.ip().is_loopback() {
+            // A client on another machine can vanish without closing.
+            let keepalive = socket2::TcpKeepalive::new().with_time(std::time::Duration::from_secs(60));
+            let _ = socket2::SockRef::from(&stream).set_tcp_keepalive(&keepalive);
+        }
+        let local = stream.local_addr().map_or(IpAddr::from(Ipv4Addr::LOCALHOST), |address| address.ip());
+        Ok((Box::new(stream), Arrival { local: Some(local) }))
+    }
+}
+
+/// With only one family bound, a client could reach another program under the same name.
+fn localhost(port: u16) -> Result<(Listener, Address), Fault> {
+    let v4 = SocketAddr::from((Ipv4Addr::LOCALHOST, port));
+    let (first, bound) = tcp(v4).map_err(|error| in_the_way(&v4, &error))?;
+    let v6 = SocketAddr::from((Ipv6Addr::LOCALHOST, bound.port()));
+    let second = match tcp(v6) {
+        Err(error) if error.kind() == ErrorKind::AddrInUse => return Err(in_the_way(&v6, &error)),
+        // Any other error means that the machine has no IPv6, so nobody else can listen there either.
+        other => other.ok().map(|(listener, _)| listener),
+    };
+    Ok((Listener::Tcp([first].into_iter().chain(second).collect()), Address::Localhost(bound.port())))
+}
+
+fn tcp(address: SocketAddr) -> io::Result<(TcpListener, SocketAddr)> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    // On Windows the same option would let two programs share the port.
+    socket.set_reuseaddr(cfg!(unix))?;
+    socket.bind(address)?;
+    let bound = socket.local_addr()?;
+    Ok((socket.listen(BACKLOG)?, bound))
+}
+
+fn in_the_way(address: &impl std::fmt::Display, error: &io::Error) -> Fault {
+    if error.kind() == ErrorKind::AddrInUse {
+        let remedy = "stop what is there (perhaps a kubectl port-forward, or see `argotether status`), or choose another with --listen";
+        return Fault::config(format!("{address} is already in use"), remedy);
+    }
+    Fault::config(format!("cannot listen on {address}: {error}"), "choose another address with --listen")
+}

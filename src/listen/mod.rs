@@ -1,0 +1,137 @@
+//! Accepts clients: TLS or plaintext, HTTP/1.1 or HTTP/2, all on one port.
+
+mod bind;
+pub mod certificate;
+
+use std::{convert::Infallible, io::Cursor, sync::Arc, time::Duration};
+
+use futures_util::future::BoxFuture;
+use http::{Request, Response};
+use hyper::{body::Incoming, service::Service};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo},
+    server::conn::auto::Builder,
+};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    time::timeout,
+};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::{Instrument, Span, debug, warn};
+
+pub use self::bind::Listener;
+use crate::{
+    base::{BoxError, BoxIo, body},
+    route::{Arrival, Counted, HEADER_LIMIT, Router},
+};
+
+const CLIENT_LIMIT: usize = 8192;
+/// One HTTP/2 client cannot use up the calls that all share. Its further ones wait on its own side.
+const STREAMS_PER_CLIENT: u32 = 2048;
+/// From connecting to a finished handshake. After that a client may idle for ever: current ones never redial.
+const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(60);
+const TLS_HANDSHAKE: u8 = 0x16;
+const TOO_MANY_CLIENTS: &[u8] = b"HTTP/1.1 429 Too Many Requests\r\nConnection: close\r\n\r\nargotether: 8192 clients are already connected; close some\n";
+
+pub struct Door {
+    pub router: Router,
+    pub tls: TlsAcceptor,
+    /// No more clients are accepted, and those that are connected are asked to finish.
+    pub closing: CancellationToken,
+    pub clients: TaskTracker,
+}
+
+impl Door {
+    pub async fn accept_all(self: Arc<Self>, listener: Listener) {
+        while let Some(accepted) = self.closing.run_until_cancelled(listener.accept()).await {
+            let (mut io, arrival) = match accepted {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    warn!("cannot accept a client: {error}");
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                    continue;
+                }
+            };
+            let Some(counted) = self.router.board.clients.enter_below(CLIENT_LIMIT) else {
+                let _ = timeout(Duration::from_millis(10), io.write_all(TOO_MANY_CLIENTS)).await;
+                continue;
+            };
+            let door = self.clone();
+            let serve = async move {
+                if let Err(error) = door.serve(io, arrival).await {
+                    debug!("a client's connection ended: {error}");
+                }
+                drop(counted);
+            };
+            self.clients.spawn(serve.in_current_span());
+        }
+    }
+
+    async fn serve(self: &Arc<Self>, io: BoxIo, arrival: Arrival) -> Result<(), BoxError> {
+        let handshake = Box::pin(timeout(HANDSHAKE_DEADLINE, self.unwrap_tls(io)));
+        let Some(io) = self.closing.run_until_cancelled(handshake).await else { return Ok(()) };
+        let service = Client { door: self.clone(), arrival: Arc::new(arrival), span: Span::current() };
+        speak_http(io??, service).await
+    }
+
+    async fn unwrap_tls(&self, mut io: BoxIo) -> std::io::Result<BoxIo> {
+        let first = io.read_u8().await?;
+        let (reader, writer) = tokio::io::split(io);
+        let io = tokio::io::join(Cursor::new([first]).chain(reader), writer);
+        Ok(if first == TLS_HANDSHAKE { Box::new(self.tls.accept(io).await?) } else { Box::new(io) })
+    }
+}
+
+/// One connection's requests.
+struct Client {
+    door: Arc<Door>,
+    arrival: Arc<Arrival>,
+    span: Span,
+}
+
+impl Service<Request<Incoming>> for Client {
+    type Response = Response<Counted>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Response<Counted>, Infallible>>;
+
+    fn call(&self, request: Request<Incoming>) -> Self::Future {
+        let (door, arrival, request) = (self.door.clone(), self.arrival.clone(), request.map(body::boxed));
+        Box::pin(async move { Ok(door.router.route(request, &arrival).await) }.instrument(self.span.clone()))
+    }
+}
+
+/// Not an `async fn`: the compiler cannot prove hyper's connection `Send` inside one.
+fn speak_http(io: BoxIo, client: Client) -> BoxFuture<'static, Result<(), BoxError>> {
+    let mut closing = Some(Box::pin(client.door.closing.clone().cancelled_owned()));
+    let mut connection =
+        Box::pin(http_settings().serve_connection_with_upgrades(TokioIo::new(io), client).into_owned());
+    Box::pin(std::future::poll_fn(move |cx| {
+        if closing.take_if(|closing| closing.as_mut().poll(cx).is_ready()).is_some() {
+            connection.as_mut().graceful_shutdown();
+        }
+        connection.as_mut().poll(cx)
+    }))
+}
+
+fn http_settings() -> Builder<TokioExecutor> {
+    // Past twice the limit, hyper refuses by itself, with a bare 431.
+    let hard_header_limit = 2 * HEADER_LIMIT;
+    let mut builder = Builder::new(TokioExecutor::new());
+    builder
+        .http1()
+        .title_case_headers(true)
+        .auto_date_header(false)
+        .header_read_timeout(None)
+        .max_buf_size(hard_header_limit);
+    builder
+        .http2()
+        .auto_date_header(false)
+        .max_header_list_size(u32::try_from(hard_header_limit).unwrap_or(u32::MAX))
+        .max_concurrent_streams(STREAMS_PER_CLIENT)
+        .max_send_buf_size(128 << 10)
+        // A client that cancels many calls must not be sent GOAWAY: it would never connect again.
+        .max_pending_accept_reset_streams(STREAMS_PER_CLIENT as usize)
+        .max_local_error_reset_streams(None);
+    builder
+}

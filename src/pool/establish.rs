@@ -1,0 +1,135 @@
+//! Makes a link to a pod: two tunnels, then real calls that show whether it serves, and how.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use http::StatusCode;
+use tokio::time::{sleep, timeout};
+use tracing::warn;
+
+use super::{
+    Link, grpc, http1,
+    link::About,
+    wire::{Heard, Wire, server_fault},
+};
+use crate::{
+    base::{Fault, clock, lock},
+    config::Transport,
+    dial::{Dialer, Pulse},
+    discover::Pod,
+};
+
+/// From open tunnels to a first answer. Within it, a port that refuses is asked again over the same tunnels.
+const ANSWER_DEADLINE: Duration = Duration::from_secs(10);
+
+/// What all links of one target have in common.
+pub struct Plan {
+    dialer: Arc<Dialer>,
+    /// The user's word, or else what worked last.
+    root_path: Mutex<String>,
+    is_root_path_fixed: bool,
+}
+
+impl Plan {
+    pub fn new(dialer: Arc<Dialer>, root_path: Option<&str>) -> Arc<Self> {
+        let known = Mutex::new(root_path.map(normalise).unwrap_or_default());
+        Arc::new(Self { dialer, root_path: known, is_root_path_fixed: root_path.is_some() })
+    }
+
+    pub(super) fn distrust_network(&self) {
+        self.dialer.cluster().distrust_session();
+    }
+
+    pub async fn establish(&self, pod: &Pod) -> Result<Link, Fault> {
+        let (pulse, heard) = (Arc::new(Pulse::default()), Heard::just_now());
+        // gRPC has a tunnel of its own, so that a large download never delays it.
+        let (first, second) = tokio::try_join!(self.dialer.open(pod, &pulse), self.dialer.open(pod, &pulse))?;
+        let transport = first.transport;
+        let paths = [Arc::new(first), Arc::new(second)];
+        let last_failure = Mutex::new(server_fault(format!("pod {} does not answer", pod.name)));
+        let keep_asking = async |uses_tls| {
+            let [grpc, http] =
+                paths.clone().map(|path| Wire { path, uses_tls, pulse: pulse.clone(), heard: heard.clone() });
+            let cap = Duration::from_millis(if transport == Transport::Legacy { 800 } else { 300 });
+            let mut failures = 1;
+            loop {
+                match self.ask(pod, grpc.clone(), http.clone()).await {
+                    Ok(answered) => break answered,
+                    Err(fault) => *lock(&last_failure) = fault,
+                }
+                failures += 1;
+                sleep(clock::backoff(failures, cap)).await;
+            }
+        };
+        // TLS and plaintext are tried side by side, since a wrong guess takes a second to fail.
+        let answered = tokio::select! {
+            answered = keep_asking(true) => Ok(answered),
+            answered = keep_asking(false) => Ok(answered),
+            fault = pulse.failed() => Err(fault),
+            () = sleep(ANSWER_DEADLINE) => Err(lock(&last_failure).clone()),
+        };
+        let (about, grpc, http) = answered.inspect_err(|fault| pulse.fail(fault.clone()))?;
+        Ok(Link::new(pod.clone(), about, grpc, http, pulse, heard))
+    }
+
+    async fn ask(
+        &self,
+        pod: &Pod,
+        grpc: Wire,
+        http: Wire,
+    ) -> Result<(About, grpc::Connection, http1::Connections), Fault> {
+        let (transport, uses_tls) = (grpc.path.transport, grpc.uses_tls);
+        let http = http1::Connections::new(http);
+        let version = async {
+            let connection = grpc::Connection::open(grpc).await?;
+            Ok((connection.version().await?, connection))
+        };
+        let mut root_path = lock(&self.root_path).clone();
+        // The port opens before argocd-server has loaded its applications; `/healthz` passes only after.
+        let ((version, grpc), (), is_there) =
+            tokio::try_join!(version, http.check_health(), has_api(&http, &root_path))?;
+        if !is_there {
+            root_path = self.find_root_path(pod, &grpc, &http).await?.unwrap_or(root_path);
+            lock(&self.root_path).clone_from(&root_path);
+        }
+        let version = crate::base::text::one_line(&version);
+        Ok((About { transport, uses_tls, root_path, version }, grpc, http))
+    }
+
+    /// No reply gives a root path away, so the places that may name it are tried in turn.
+    async fn find_root_path(
+        &self,
+        pod: &Pod,
+        grpc: &grpc::Connection,
+        http: &http1::Connections,
+    ) -> Result<Option<String>, Fault> {
+        if !self.is_root_path_fixed {
+            let configured =
+                pod.container.resolve(self.dialer.cluster(), &pod.namespace, "--rootpath", "ARGOCD_SERVER_ROOTPATH");
+            let (configured, url) = tokio::join!(timeout(ANSWER_DEADLINE / 2, configured), grpc.public_url());
+            let in_url = url.and_then(|url| Some(url.parse::<http::Uri>().ok()?.path().to_owned()));
+            let named = configured.ok().and_then(Result::ok).flatten().into_iter().chain(in_url);
+            for guess in named.chain(["", "argocd", "argo-cd", "argo"].map(str::to_owned)).map(|path| normalise(&path))
+            {
+                if format!("{guess}/").parse::<http::uri::PathAndQuery>().is_ok() && has_api(http, &guess).await? {
+                    return Ok(Some(guess));
+                }
+            }
+        }
+        warn!("argocd-server's root path is unknown, so REST calls and the UI may get 404; name it with --root-path");
+        Ok(None)
+    }
+}
+
+async fn has_api(http: &http1::Connections, root_path: &str) -> Result<bool, Fault> {
+    Ok(http.status_of(&format!("{root_path}/api/version")).await? != StatusCode::NOT_FOUND)
+}
+
+fn normalise(root_path: &str) -> String {
+    match root_path.trim_matches('/') {
+        "" => String::new(),
+        path => format!("/{path}"),
+    }
+}

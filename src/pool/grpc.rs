@@ -1,0 +1,172 @@
+//! The one HTTP/2 connection that carries every gRPC call.
+//!
+//! It uses `h2` without hyper, which would hide both GOAWAY and the proof that a stream was never processed.
+
+use std::{
+    future::poll_fn,
+    pin::{Pin, pin},
+    sync::Arc,
+    task::{Context, Poll, Waker, ready},
+};
+
+use bytes::Bytes;
+use h2::{Reason, RecvStream, SendStream, client::SendRequest};
+use http::{Request, Response, Uri, Version, uri::Authority};
+use http_body::Frame;
+use http_body_util::BodyExt;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Payload, Undelivered,
+    wire::{self, Wire},
+};
+use crate::{
+    argo::probe,
+    base::{self, Body, Fault, Task, body},
+};
+
+/// Wide, so that a large reply crosses a long link at full speed. Replies are drained as they arrive, so neither
+/// window is ever memory in use, and no stream can use up the connection's.
+const STREAM_WINDOW: u32 = 32 << 20;
+const CONNECTION_WINDOW: u32 = 1 << 30;
+
+#[derive(Clone)]
+pub struct Connection {
+    sender: SendRequest<Bytes>,
+    wire: Wire,
+    /// The server has sent GOAWAY or closed the connection.
+    pub leaving: CancellationToken,
+    _driver: Arc<Task>,
+}
+
+impl Connection {
+    pub async fn open(wire: Wire) -> Result<Self, Fault> {
+        let io = wire.connect(&wire::H2).await?;
+        let (sender, connection) = h2::client::Builder::new()
+            .initial_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_local_error_reset_streams(None)
+            .enable_push(false)
+            .handshake(io)
+            .await
+            .map_err(|error| wire.fault(&error))?;
+        let leaving = CancellationToken::new();
+        let (signal, mut spare, pulse) = (leaving.clone(), sender.clone(), wire.pulse.clone());
+        let driver = base::spawn(async move {
+            let _on_close = signal.clone().drop_guard();
+            let mut connection = pin!(connection);
+            let run = poll_fn(|cx| {
+                let progress = connection.as_mut().poll(cx);
+                // h2 has no event for GOAWAY; it only begins to refuse new streams.
+                if matches!(spare.poll_ready(&mut Context::from_waker(Waker::noop())), Poll::Ready(Err(_))) {
+                    signal.cancel();
+                }
+                progress
+            });
+            tokio::select! {
+                biased;
+                _ = run => {}
+                _ = pulse.failed() => {}
+            }
+        });
+        Ok(Self { sender, wire, leaving, _driver: Arc::new(driver) })
+    }
+
+    pub async fn version(&self) -> Result<String, Fault> {
+        self.probe(probe::VERSION).await.map_err(|status| match self.wire.pulse.failure() {
+            Some(fault) => fault.clone(),
+            None => wire::server_fault(format!("argocd-server fails the Version call: {}", status.message())),
+        })
+    }
+
+    pub async fn public_url(&self) -> Option<String> {
+        self.probe(probe::SETTINGS).await.ok()
+    }
+
+    async fn probe(&self, method: &'static str) -> Result<String, tonic::Status> {
+        let connection = self.clone();
+        let send = move |request: Request<Body>| -> probe::Exchange {
+            let connection = connection.clone();
+            Box::pin(async move {
+                let (head, content) = request.into_parts();
+                let content = body::read(content, 1024).await.map_err(tonic::Status::from_error)?;
+                let sent = connection.send(Request::from_parts(head, Payload::Whole(content))).await;
+                sent.map_err(|undelivered| tonic::Status::unavailable(undelivered.fault.cause))
+            })
+        };
+        probe::first_field(send, method).await
+    }
+
+    pub async fn send(&self, request: Request<Payload>) -> Result<Response<Body>, Undelivered> {
+        let unsent = |error: &(dyn std::error::Error + 'static)| Undelivered::unsent(self.wire.fault(error));
+        let (mut head, payload) = request.into_parts();
+        let mut uri = head.uri.into_parts();
+        uri.scheme = Some(if self.wire.uses_tls { http::uri::Scheme::HTTPS } else { http::uri::Scheme::HTTP });
+        uri.authority.get_or_insert(Authority::from_static("localhost"));
+        head.uri = Uri::from_parts(uri).map_err(|error| unsent(&error))?;
+        head.version = Version::HTTP_2;
+
+        let mut sender = self.sender.clone().ready().await.map_err(|error| unsent(&error))?;
+        let (response, mut stream) =
+            sender.send_request(Request::from_parts(head, ()), false).map_err(|error| unsent(&error))?;
+        let uploading = match payload {
+            Payload::Whole(bytes) => {
+                // A failure here shows in the response too.
+                let _ = stream.send_data(bytes, true);
+                None
+            }
+            Payload::Stream(body) => Some(base::spawn(upload(body, stream))),
+        };
+        match response.await {
+            Ok(response) => Ok(response.map(|stream| body::boxed(Download { stream, _uploading: uploading }))),
+            // h2 fails a stream with the GOAWAY itself only if its id is above the last one that was processed.
+            Err(error)
+                if error.is_remote() && (error.is_go_away() || error.reason() == Some(Reason::REFUSED_STREAM)) =>
+            {
+                Err(unsent(&error))
+            }
+            Err(error) => Err(Undelivered::lost(self.wire.fault(&error))),
+        }
+    }
+}
+
+async fn upload(mut body: Body, mut stream: SendStream<Bytes>) -> Result<(), h2::Error> {
+    while let Some(frame) = body.frame().await {
+        let Ok(frame) = frame else {
+            stream.send_reset(Reason::CANCEL);
+            return Ok(());
+        };
+        let Ok(mut data) = frame.into_data() else { continue };
+        while !data.is_empty() {
+            stream.reserve_capacity(data.len());
+            let room = match stream.capacity() {
+                0 => poll_fn(|cx| stream.poll_capacity(cx)).await.ok_or(Reason::CANCEL)??,
+                room => room,
+            };
+            stream.send_data(data.split_to(room.min(data.len())), false)?;
+        }
+    }
+    stream.send_data(Bytes::new(), true)
+}
+
+struct Download {
+    stream: RecvStream,
+    _uploading: Option<Task<Result<(), h2::Error>>>,
+}
+
+impl http_body::Body for Download {
+    type Data = Bytes;
+    type Error = h2::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, h2::Error>>> {
+        let Some(data) = ready!(self.stream.poll_data(cx)).transpose()? else {
+            return self.stream.poll_trailers(cx).map(|trailers| Some(trailers.transpose()?.map(Frame::trailers)));
+        };
+        let _ = self.stream.flow_control().release_capacity(data.len());
+        Poll::Ready(Some(Ok(Frame::data(data))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.stream.is_end_stream()
+    }
+}

@@ -1,0 +1,219 @@
+//! Warm HTTP/1.1 connections, for everything but native gRPC: argocd-server speaks REST over nothing else.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
+
+use http::{HeaderValue, Request, Response, StatusCode, Version, header};
+use hyper::client::conn::http1::{Builder, SendRequest};
+use hyper_util::rt::TokioIo;
+use tokio::{
+    sync::oneshot,
+    time::{Instant, timeout},
+};
+
+use super::{
+    Payload, Undelivered,
+    wire::{self, Wire},
+};
+use crate::base::{Body, Fault, body, lock};
+
+/// Kept open however long they are idle.
+pub const WARM: usize = 2;
+const IDLE_LIMIT: usize = 32;
+const IDLE_FOR: Duration = Duration::from_secs(30);
+/// A burst of calls opens connections this many at a time, and meanwhile shares those that come free.
+const OPENING_LIMIT: usize = 8;
+const OPEN_DEADLINE: Duration = Duration::from_secs(30);
+
+type Sender = SendRequest<Body>;
+
+#[derive(Clone)]
+pub struct Connections(Arc<Shared>);
+
+struct Shared {
+    wire: Wire,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    idle: VecDeque<(Sender, Instant)>,
+    waiting: VecDeque<oneshot::Sender<Result<Sender, Fault>>>,
+    opening: usize,
+}
+
+impl Connections {
+    pub fn new(wire: Wire) -> Self {
+        Self(Arc::new(Shared { wire, state: Mutex::default() }))
+    }
+
+    /// With `confirm`, the connection has to answer a health check first. One that the pod has closed can look open
+    /// for another second, and a write lost in it would have an unknown outcome.
+    pub async fn send(
+        &self,
+        request: Request<Payload>,
+        confirm: Option<impl Future<Output = Fault>>,
+    ) -> Result<Response<Body>, Undelivered> {
+        let sender = match confirm {
+            None => self.checkout().await,
+            Some(called_off) => tokio::select! {
+                biased;
+                fault = called_off => Err(fault),
+                sender = async { self.healthy(self.checkout().await?).await } => sender,
+            },
+        };
+        let mut sender = sender.map_err(Undelivered::unsent)?;
+        match sender.try_send_request(to_http1(request)).await {
+            Ok(response) => {
+                self.recycle(sender);
+                Ok(response.map(body::boxed))
+            }
+            Err(error) if error.message().is_some() => Err(Undelivered::unsent(self.0.wire.fault(error.error()))),
+            Err(error) => Err(Undelivered::lost(self.0.wire.fault(error.error()))),
+        }
+    }
+
+    /// The status of one of our own GETs.
+    pub async fn status_of(&self, path: &str) -> Result<StatusCode, Fault> {
+        let mut sender = self.checkout().await?;
+        let status = self.get(&mut sender, path).await?;
+        self.recycle(sender);
+        Ok(status)
+    }
+
+    pub async fn check_health(&self) -> Result<(), Fault> {
+        self.healthy(self.checkout().await?).await.map(|sender| self.0.offer(sender))
+    }
+
+    async fn healthy(&self, mut sender: Sender) -> Result<Sender, Fault> {
+        match self.get(&mut sender, "/healthz").await? {
+            StatusCode::OK => sender.ready().await.map(|()| sender).map_err(|error| self.0.wire.fault(&error)),
+            status => Err(wire::server_fault(format!("argocd-server's health check answers {status}"))),
+        }
+    }
+
+    async fn get(&self, sender: &mut Sender, path: &str) -> Result<StatusCode, Fault> {
+        let wire = &self.0.wire;
+        let request = Request::get(path).header(header::HOST, "localhost").body(body::empty());
+        let response = sender.send_request(request.map_err(|error| wire.fault(&error))?).await;
+        let (head, content) = response.map_err(|error| wire.fault(&error))?.into_parts();
+        body::read(body::boxed(content), 1 << 20).await.map_err(|error| wire.fault(&*error))?;
+        Ok(head.status)
+    }
+
+    /// Closes what a burst left behind, and replaces the warm connections that streams have taken.
+    pub async fn tend(&self) {
+        let warm = {
+            let mut state = lock(&self.0.state);
+            state.idle.retain(|(sender, _)| sender.is_ready());
+            while state.idle.len() > WARM && state.idle.front().is_some_and(|(_, since)| since.elapsed() > IDLE_FOR) {
+                state.idle.pop_front();
+            }
+            state.idle.len()
+        };
+        if warm < WARM
+            && let Ok(sender) = self.0.open().await
+            && let Ok(sender) = self.healthy(sender).await
+        {
+            self.0.offer(sender);
+        }
+    }
+
+    async fn checkout(&self) -> Result<Sender, Fault> {
+        let next_free = {
+            let mut state = lock(&self.0.state);
+            while let Some((sender, _)) = state.idle.pop_back() {
+                if sender.is_ready() {
+                    return Ok(sender);
+                }
+            }
+            let (slot, next_free) = oneshot::channel();
+            state.waiting.push_back(slot);
+            self.0.open_more(&mut state);
+            next_free
+        };
+        next_free.await.unwrap_or_else(|error| Err(self.0.wire.fault(&error)))
+    }
+
+    /// Takes the connection back once its reply has been read to the end.
+    fn recycle(&self, mut sender: Sender) {
+        if sender.is_ready() {
+            return self.0.offer(sender);
+        }
+        let shared = Arc::downgrade(&self.0);
+        tokio::spawn(async move {
+            if let (Ok(()), Some(shared)) = (sender.ready().await, Weak::upgrade(&shared)) {
+                shared.offer(sender);
+            }
+        });
+    }
+}
+
+impl Shared {
+    fn open_more(self: &Arc<Self>, state: &mut State) {
+        while state.opening < OPENING_LIMIT.min(state.waiting.len()) {
+            state.opening += 1;
+            let shared = self.clone();
+            tokio::spawn(async move {
+                match shared.open().await {
+                    Ok(sender) => shared.offer(sender),
+                    Err(fault) => drop(lock(&shared.state).waiting.pop_front().map(|slot| slot.send(Err(fault)))),
+                }
+                let mut state = lock(&shared.state);
+                state.opening -= 1;
+                state.waiting.retain(|slot| !slot.is_closed());
+                shared.open_more(&mut state);
+            });
+        }
+    }
+
+    async fn open(&self) -> Result<Sender, Fault> {
+        let opened = async {
+            let io = TokioIo::new(self.wire.connect(&wire::HTTP1).await?);
+            let handshake = Builder::new().title_case_headers(true).writev(false).handshake(io).await;
+            let (mut sender, connection) = handshake.map_err(|error| self.wire.fault(&error))?;
+            let pulse = self.wire.pulse.clone();
+            tokio::spawn(async move {
+                tokio::select! {
+                    biased;
+                    _ = connection.with_upgrades() => {}
+                    _ = pulse.failed() => {}
+                }
+            });
+            sender.ready().await.map_err(|error| self.wire.fault(&error))?;
+            Ok(sender)
+        };
+        tokio::select! {
+            opened = timeout(OPEN_DEADLINE, opened) => opened.unwrap_or_else(|elapsed| Err(self.wire.fault(&elapsed))),
+            fault = self.wire.pulse.failed() => Err(fault),
+        }
+    }
+
+    /// Gives a free connection to the call that has waited longest, or keeps it.
+    fn offer(&self, mut sender: Sender) {
+        let mut state = lock(&self.state);
+        while let Some(slot) = state.waiting.pop_front() {
+            match slot.send(Ok(sender)) {
+                Err(Ok(returned)) => sender = returned,
+                _ => return,
+            }
+        }
+        if state.idle.len() < IDLE_LIMIT {
+            state.idle.push_back((sender, Instant::now()));
+        }
+    }
+}
+
+fn to_http1(request: Request<Payload>) -> Request<Body> {
+    let (mut head, payload) = request.into_parts();
+    head.version = Version::HTTP_11;
+    head.headers.entry(header::HOST).or_insert(HeaderValue::from_static("localhost"));
+    let content = match payload {
+        Payload::Whole(bytes) => body::full(bytes),
+        Payload::Stream(content) => content,
+    };
+    Request::from_parts(head, content)
+}

@@ -1,0 +1,192 @@
+//! Keeps one working link to one argocd-server pod, and makes calls wait while there is none.
+
+mod establish;
+mod grpc;
+mod http1;
+mod link;
+mod roster;
+mod supervisor;
+mod wire;
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{
+    sync::{Notify, watch},
+    time::{Instant, timeout_at},
+};
+use tracing::{debug, info, warn};
+
+pub use self::{
+    establish::Plan,
+    link::{DOUBT_AFTER, Link, Payload, Undelivered},
+    supervisor::supervise,
+};
+use crate::{
+    base::{Fault, Kind, text},
+    telemetry::Board,
+};
+
+/// How long a call waits for its one fresh attempt, once waiting has proved pointless.
+const FRESH_ATTEMPT: Duration = Duration::from_secs(5);
+/// An API server that has just started denies everything for a moment. So what worked before has to fail for this
+/// long before calls stop waiting.
+const LASTING_AFTER: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+enum State {
+    Serving(Arc<Link>),
+    Down(Outage),
+}
+
+#[derive(Clone)]
+struct Outage {
+    since: Instant,
+    fault: Fault,
+    is_lasting: bool,
+    /// How many attempts to end it have failed.
+    attempts: u64,
+}
+
+/// The callers' side.
+#[derive(Clone)]
+pub struct Pool {
+    state: watch::Receiver<State>,
+    hurry: Arc<Notify>,
+    board: Arc<Board>,
+}
+
+/// The side of whoever finds the links. It keeps the status board in step.
+pub struct Control {
+    state: watch::Sender<State>,
+    hurry: Arc<Notify>,
+    board: Arc<Board>,
+    has_served: bool,
+    lasting_since: Option<Instant>,
+}
+
+pub fn new(board: Arc<Board>) -> (Pool, Control) {
+    let fault = Fault::new(Kind::Tunnel, "the first connection is still being made", "try again in a moment");
+    board.update(|status| status.fault = Some(fault.clone()));
+    let (state, receiver) =
+        watch::channel(State::Down(Outage { since: Instant::now(), fault, is_lasting: false, attempts: 0 }));
+    let hurry = Arc::new(Notify::new());
+    let pool = Pool { state: receiver, hurry: hurry.clone(), board: board.clone() };
+    (pool, Control { state, hurry, board, has_served: false, lasting_since: None })
+}
+
+impl Pool {
+    pub fn current(&self) -> Option<Arc<Link>> {
+        match &*self.state.borrow() {
+            State::Serving(link) if !link.is_retired() => Some(link.clone()),
+            _ => None,
+        }
+    }
+
+    /// Returns once some link is serving, however long that takes.
+    pub async fn serving(&self) {
+        let is_serving = |state: &State| matches!(state, State::Serving(link) if !link.is_retired());
+        if self.state.clone().wait_for(is_serving).await.is_err() {
+            std::future::pending::<()>().await;
+        }
+    }
+
+    /// Waits for a link until `deadline`. If waiting cannot help, or the outage is already older than `hold`, it
+    /// waits for one fresh attempt only. Cancel safe.
+    pub async fn acquire(&self, mut deadline: Instant, hold: Duration) -> Result<Arc<Link>, Fault> {
+        let _held = self.board.held_calls.enter();
+        let mut state = self.state.clone();
+        let mut on_arrival: Option<(u64, bool)> = None;
+        let mut fault = Fault::new(Kind::Tunnel, "the connection to argocd-server was just lost", "try again");
+        loop {
+            match &*state.borrow_and_update() {
+                State::Serving(link) if !link.is_retired() => return Ok(link.clone()),
+                State::Serving(_) => {}
+                State::Down(outage) => {
+                    let (attempts_before, was_hopeless) = *on_arrival.get_or_insert_with(|| {
+                        let is_hopeless = outage.is_lasting || (outage.attempts > 0 && outage.since.elapsed() > hold);
+                        if is_hopeless {
+                            deadline = deadline.min(Instant::now() + FRESH_ATTEMPT);
+                        }
+                        self.hurry.notify_one();
+                        (outage.attempts, is_hopeless)
+                    });
+                    fault = outage.fault.clone();
+                    if (was_hopeless || outage.is_lasting) && outage.attempts > attempts_before {
+                        break;
+                    }
+                }
+            }
+            if !matches!(timeout_at(deadline, state.changed()).await, Ok(Ok(()))) {
+                break;
+            }
+        }
+        let hint = self.board.snapshot().hint;
+        Err(hint.map_or(fault, |hint| Fault::new(Kind::Credentials, "the credential plugin is waiting for you", hint)))
+    }
+}
+
+impl Control {
+    /// Returns when a call has begun to wait. Cancel safe.
+    pub async fn hurried(&self) {
+        self.hurry.notified().await;
+    }
+
+    pub fn outage(&self) -> Duration {
+        match &*self.state.borrow() {
+            State::Down(outage) => outage.since.elapsed(),
+            State::Serving(_) => Duration::ZERO,
+        }
+    }
+
+    fn serve(&mut self, link: Arc<Link>) {
+        let (pod, about) = (&link.pod.name, &link.about);
+        if self.has_served {
+            info!("serving again from pod {pod}, after {}", text::duration(self.outage()));
+        } else {
+            let security = if about.uses_tls { "TLS" } else { "plaintext" };
+            let root =
+                if about.root_path.is_empty() { String::new() } else { format!(", root path {}", about.root_path) };
+            info!("ready: Argo CD {} in pod {pod}, by {} ({security}{root})", about.version, about.transport);
+        }
+        self.board.update(|status| {
+            (status.ready, status.fault, status.pod) = (true, None, Some(pod.clone()));
+            status.transport = Some(about.transport.to_string());
+            status.upstream_tls = Some(about.uses_tls);
+            status.root_path = Some(about.root_path.clone());
+            status.argocd_version = Some(about.version.clone());
+        });
+        (self.has_served, self.lasting_since) = (true, None);
+        self.state.send_replace(State::Serving(link));
+    }
+
+    fn report_round_trip(&self) {
+        if let State::Serving(link) = &*self.state.borrow() {
+            let milliseconds = link.round_trip().map(|time| (time.as_secs_f64() * 1e4).round() / 10.0);
+            self.board.update(|status| status.round_trip_ms = milliseconds);
+        }
+    }
+
+    /// Records that the link was lost, or that an attempt to make one failed.
+    pub fn fail(&mut self, fault: Fault) {
+        self.lasting_since = fault.is_lasting().then(|| self.lasting_since.unwrap_or_else(Instant::now));
+        let is_lasting = self.lasting_since.is_some_and(|since| !self.has_served || since.elapsed() >= LASTING_AFTER);
+        let previous = match &*self.state.borrow() {
+            State::Down(outage) => Some(outage.clone()),
+            State::Serving(_) => None,
+        };
+        match &previous {
+            None => info!("holding calls: {}", fault.cause),
+            Some(outage) if outage.fault.kind == fault.kind && (outage.attempts > 0 || self.has_served) => {
+                debug!("{fault}")
+            }
+            Some(_) if fault.kind == Kind::NoPod => info!("waiting: {}", fault.cause),
+            Some(_) => warn!("{fault}"),
+        }
+        self.board.update(|status| {
+            (status.ready, status.pod, status.round_trip_ms) = (false, None, None);
+            (status.fault, status.last_fault) = (Some(fault.clone()), Some(fault.clone()));
+        });
+        let (since, attempts) = previous.map_or((Instant::now(), 0), |outage| (outage.since, outage.attempts + 1));
+        self.state.send_replace(State::Down(Outage { since, fault, is_lasting, attempts }));
+    }
+}

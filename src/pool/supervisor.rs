@@ -1,0 +1,172 @@
+//! Carries out the roster's decisions. It is the only owner of a target's links.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use tokio::{
+    sync::{Notify, mpsc, watch},
+    time::{Instant, interval, sleep_until},
+};
+use tracing::{Instrument, debug};
+
+use super::{
+    Control, Link, Plan,
+    roster::{Roster, Step},
+};
+use crate::{
+    base::{self, Fault, Kind, Task, clock},
+    discover::{Found, Pod, pods::Phase},
+};
+
+/// However many calls are waiting, a failing pod is dialled no more often than this.
+const HURRIED_PAUSE: Duration = Duration::from_millis(500);
+
+/// A pod that is being dialled or has a link. Its task reports under `serial`, so that stale reports can be told.
+struct Contact {
+    serial: u64,
+    link: Option<Arc<Link>>,
+    _task: Task,
+}
+
+struct Report {
+    uid: String,
+    serial: u64,
+    news: Result<Arc<Link>, Fault>,
+}
+
+struct Supervisor {
+    control: Control,
+    plan: Arc<Plan>,
+    roster: Roster,
+    contacts: HashMap<String, Contact>,
+    serving: Option<String>,
+    serial: u64,
+    reports: mpsc::Sender<Report>,
+}
+
+/// Runs until `found` is closed. `hurry_discovery` is notified when a call is waiting.
+pub async fn supervise(
+    control: Control,
+    plan: Arc<Plan>,
+    mut found: watch::Receiver<Found>,
+    hurry_discovery: Arc<Notify>,
+) {
+    let (reports, mut inbox) = mpsc::channel(16);
+    let mut this = Supervisor {
+        control,
+        plan,
+        roster: Roster::default(),
+        contacts: HashMap::new(),
+        serving: None,
+        serial: 0,
+        reports,
+    };
+    let mut readings = interval(Duration::from_secs(5));
+    readings.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    loop {
+        let wake = this.act();
+        tokio::select! {
+            changed = found.changed() => {
+                if changed.is_err() {
+                    return;
+                }
+                let found = found.borrow_and_update().clone();
+                this.roster.observe(&found.pods, Instant::now());
+                this.act();
+                if let Some(fault) = found.fault.filter(|_| this.serving.is_none()) {
+                    this.control.fail(fault);
+                }
+            }
+            Some(report) = inbox.recv() => this.hear(report),
+            () = this.control.hurried() => {
+                this.roster.hurry(Instant::now(), HURRIED_PAUSE);
+                hurry_discovery.notify_one();
+                // The watch is live, so there is nothing fresher to try: the answer stands.
+                let standing = found.borrow().fault.clone().filter(|fault| fault.kind == Kind::NoPod);
+                if let Some(fault) = standing.filter(|_| this.serving.is_none()) {
+                    this.control.fail(fault);
+                }
+            }
+            _ = readings.tick() => this.control.report_round_trip(),
+            () = sleep_until(wake.unwrap_or_else(Instant::now)), if wake.is_some() => {}
+        }
+    }
+}
+
+impl Supervisor {
+    fn act(&mut self) -> Option<Instant> {
+        let (steps, wake) = self.roster.plan(Instant::now());
+        for step in steps {
+            match step {
+                Step::Dial(pod) => self.dial(pod),
+                Step::Leave(pod) => self.leave(&pod),
+                Step::Promote(pod) => {
+                    if let Some(link) = self.contacts.get(&pod.uid).and_then(|contact| contact.link.clone()) {
+                        self.control.serve(link);
+                        self.control.report_round_trip();
+                        self.serving = Some(pod.uid);
+                    }
+                }
+            }
+        }
+        wake
+    }
+
+    fn dial(&mut self, pod: Pod) {
+        self.serial += 1;
+        let (plan, reports, serial, uid) = (self.plan.clone(), self.reports.clone(), self.serial, pod.uid.clone());
+        let task = async move {
+            let report = |news| reports.send(Report { uid: pod.uid.clone(), serial, news });
+            let fault = match plan.establish(&pod).await.map(Arc::new) {
+                Ok(link) => {
+                    let _ = report(Ok(link.clone())).await;
+                    link.retired().await
+                }
+                Err(fault) => fault,
+            };
+            let _ = report(Err(fault)).await;
+        };
+        self.contacts.insert(uid, Contact { serial, link: None, _task: base::spawn(task.in_current_span()) });
+    }
+
+    /// Calls in flight keep the link open until they finish.
+    fn leave(&mut self, pod: &Pod) {
+        let state = match pod.phase {
+            Phase::Terminating => "is terminating",
+            Phase::NotRunning => "has stopped",
+            Phase::Starting | Phase::Ready => "is not ready",
+        };
+        let fault = Fault::new(Kind::NoPod, format!("pod {} {state}", pod.name), "wait for a pod to be ready");
+        if let Some(link) = self.contacts.remove(&pod.uid).and_then(|contact| contact.link) {
+            link.retire(fault.clone(), pod.phase == Phase::NotRunning);
+        }
+        if self.serving.take_if(|uid| *uid == pod.uid).is_some() {
+            self.control.fail(fault);
+        }
+    }
+
+    fn hear(&mut self, Report { uid, serial, news }: Report) {
+        let Some(contact) = self.contacts.get_mut(&uid).filter(|contact| contact.serial == serial) else { return };
+        let fault = match news {
+            Ok(link) => {
+                contact.link = Some(link);
+                return self.roster.answered(&uid);
+            }
+            Err(fault) => fault,
+        };
+        debug!("{fault}");
+        let was_serving = self.serving.take_if(|serving| *serving == uid).is_some();
+        // When the serving tunnel breaks, whatever else crosses the network is suspect, the pod watch included.
+        let is_network = was_serving && fault.kind == Kind::Tunnel;
+        let failed: Vec<_> = self.contacts.extract_if(|other, _| is_network || *other == uid).collect();
+        for (uid, _) in failed {
+            self.roster.failed(&uid, Instant::now(), clock::retry_cap(self.control.outage()));
+        }
+        let is_list_stale = fault.kind == Kind::NoPod && self.contacts.is_empty();
+        if is_network || is_list_stale {
+            self.plan.distrust_network();
+        }
+        if was_serving || (self.serving.is_none() && self.roster.has_ready_pod()) {
+            self.control.fail(fault);
+        }
+    }
+}

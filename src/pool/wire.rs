@@ -1,0 +1,110 @@
+//! Connections to argocd-server over a path: plain or TLS, and noting when the pod was last heard.
+
+use std::{
+    io,
+    pin::Pin,
+    sync::{Arc, LazyLock, Mutex},
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use rustls::pki_types::ServerName;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    time::Instant,
+};
+use tokio_rustls::TlsConnector;
+
+use crate::{
+    base::{
+        BoxIo, Fault, Kind,
+        fault::root_cause,
+        lock,
+        tls::{self, Trust},
+    },
+    dial::{Path, Pulse},
+};
+
+/// The certificate is self-signed, and the API server has already vouched for the pod at the end of the tunnel.
+fn connector(alpn: &str) -> TlsConnector {
+    tls::with_alpn(tls::client(Arc::new(Trust::Any)).with_no_client_auth(), &[alpn])
+}
+
+/// Offered both names, argocd-server picks HTTP/1.1, so each kind of connection offers only its own.
+pub static H2: LazyLock<TlsConnector> = LazyLock::new(|| connector("h2"));
+pub static HTTP1: LazyLock<TlsConnector> = LazyLock::new(|| connector("http/1.1"));
+
+#[derive(Clone)]
+pub struct Wire {
+    pub path: Arc<Path>,
+    pub uses_tls: bool,
+    pub pulse: Arc<Pulse>,
+    pub heard: Heard,
+}
+
+/// When the pod last sent anything, on any connection.
+#[derive(Clone)]
+pub struct Heard(Arc<Mutex<Instant>>);
+
+impl Heard {
+    pub fn just_now() -> Self {
+        Self(Arc::new(Mutex::new(Instant::now())))
+    }
+
+    pub fn ago(&self) -> Duration {
+        lock(&self.0).elapsed()
+    }
+}
+
+impl Wire {
+    pub async fn connect(&self, tls: &TlsConnector) -> Result<BoxIo, Fault> {
+        let io = Listening { io: self.path.connect().await?, heard: self.heard.clone() };
+        if !self.uses_tls {
+            return Ok(Box::new(io));
+        }
+        let name = ServerName::try_from("localhost").map_err(|error| self.fault(&error))?;
+        Ok(Box::new(tls.connect(name, io).await.map_err(|error| self.fault(&error))?))
+    }
+
+    /// A broken tunnel explains an error better than the error does.
+    pub fn fault(&self, error: &(dyn std::error::Error + 'static)) -> Fault {
+        self.pulse
+            .failure()
+            .cloned()
+            .unwrap_or_else(|| server_fault(format!("the connection to argocd-server failed: {}", root_cause(error))))
+    }
+}
+
+pub fn server_fault(cause: impl std::fmt::Display) -> Fault {
+    Fault::new(Kind::Server, cause, "argotether keeps trying; if this lasts, read the pod's log")
+}
+
+struct Listening {
+    io: BoxIo,
+    heard: Heard,
+}
+
+impl AsyncRead for Listening {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
+        ready!(Pin::new(&mut self.io).poll_read(cx, buffer))?;
+        if buffer.filled().len() > before {
+            *lock(&self.heard.0) = Instant::now();
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Listening {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write(cx, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_shutdown(cx)
+    }
+}

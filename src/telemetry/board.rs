@@ -1,0 +1,98 @@
+//! One target's state. Each part of the daemon writes its own fields; every reader sees the same ones.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use crate::base::Fault;
+
+/// The fields of `status --json`. They are a promise to users: add, never rename.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Snapshot {
+    pub name: String,
+    pub listen: String,
+    /// A pod has answered a real call, and nothing since says otherwise.
+    pub ready: bool,
+    pub context: String,
+    pub server: String,
+    pub user: String,
+    /// Who the API server says that we are.
+    pub identity: Option<String>,
+    pub namespace: Option<String>,
+    pub service: Option<String>,
+    pub pod: Option<String>,
+    pub transport: Option<String>,
+    pub upstream_tls: Option<bool>,
+    pub root_path: Option<String>,
+    pub argocd_version: Option<String>,
+    pub round_trip_ms: Option<f64>,
+    pub clients: usize,
+    pub calls: usize,
+    pub held_calls: usize,
+    pub tunnels_opened: u64,
+    /// Why no call would succeed now.
+    pub fault: Option<Fault>,
+    pub last_fault: Option<Fault>,
+    /// What a running credential plugin has printed for a person to read.
+    pub hint: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Board {
+    snapshot: watch::Sender<Snapshot>,
+    pub clients: Gauge,
+    pub calls: Gauge,
+    pub held_calls: Gauge,
+}
+
+impl Board {
+    pub fn update(&self, change: impl FnOnce(&mut Snapshot)) {
+        self.snapshot.send_modify(change);
+    }
+
+    pub fn read<T>(&self, pick: impl FnOnce(&Snapshot) -> T) -> T {
+        pick(&self.snapshot.borrow())
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot {
+            clients: self.clients.get(),
+            calls: self.calls.get(),
+            held_calls: self.held_calls.get(),
+            ..self.snapshot.borrow().clone()
+        }
+    }
+}
+
+/// How many of something exist now.
+#[derive(Default)]
+pub struct Gauge(Arc<AtomicUsize>);
+
+/// One of the things that a [`Gauge`] counts, until it is dropped.
+pub struct Count(Arc<AtomicUsize>);
+
+impl Gauge {
+    pub fn get(&self) -> usize {
+        self.0.load(Relaxed)
+    }
+
+    pub fn enter(&self) -> Count {
+        self.0.fetch_add(1, Relaxed);
+        Count(self.0.clone())
+    }
+
+    pub fn enter_below(&self, limit: usize) -> Option<Count> {
+        (self.get() < limit).then(|| self.enter())
+    }
+}
+
+impl Drop for Count {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}

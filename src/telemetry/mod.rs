@@ -1,0 +1,6 @@
+//! What the daemon tells people about itself: logs, and the one snapshot behind every view of its health.
+
+mod board;
+pub mod logs;
+
+pub use board::{Board, Count, Snapshot};
