@@ -12,6 +12,8 @@ mod config;
 mod daemon;
 mod dial;
 mod discover;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod listen;
 mod pool;
 mod route;

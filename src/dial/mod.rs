@@ -2,7 +2,7 @@
 
 mod heartbeat;
 mod legacy;
-mod spdy;
+pub mod spdy;
 mod upgrade;
 
 use std::{

@@ -227,13 +227,6 @@ impl Follower {
                     }
                     Some(Ok(WatchEvent::Deleted(pod))) => pods.retain(|known| Some(&known.uid) != pod.metadata.uid.as_ref()),
                     Some(Ok(WatchEvent::Bookmark(_))) => {}
-                    // kube reports a refused watch as the stream's first item.
-                    Some(Err(kube::Error::Api(status))) if status.code == 403 => {
-                        if std::mem::take(&mut self.may_watch) {
-                            warn!("{}; until then the pods are polled", cluster.denied(Access::to("watch", "pods", &namespace)));
-                        }
-                        return Ok(());
-                    }
                     Some(Ok(WatchEvent::Error(_)) | Err(_)) | None => return Ok(()),
                 },
                 // A new install may come with another selector.

@@ -35,6 +35,8 @@ pub struct Snapshot {
     pub calls: usize,
     pub held_calls: usize,
     pub tunnels_opened: u64,
+    /// Of the whole process. A number that only grows means a leak.
+    pub tasks: usize,
     /// Why no call would succeed now.
     pub fault: Option<Fault>,
     pub last_fault: Option<Fault>,
@@ -64,6 +66,7 @@ impl Board {
             clients: self.clients.get(),
             calls: self.calls.get(),
             held_calls: self.held_calls.get(),
+            tasks: tokio::runtime::Handle::try_current().map_or(0, |runtime| runtime.metrics().num_alive_tasks()),
             ..self.snapshot.borrow().clone()
         }
     }

@@ -175,8 +175,9 @@ impl Relay {
                 Some(answered) = OptionFuture::from(answer.as_mut()) => {
                     answer = None;
                     match answered {
-                        Ok(doc) => if let Err(ending) = sink.send_own(&self.memory.absorb(&doc, &calls.home_namespace())) {
-                            return Outcome::Over(ending);
+                        Ok(doc) => match sink.send_own(&self.memory.absorb(&doc, &calls.home_namespace())) {
+                            Ok(()) => debug!("caught up with {}", request.uri.path()),
+                            Err(ending) => return Outcome::Over(ending),
                         },
                         // Before any fault the read is only a precaution, and no reason to end a sound stream.
                         Err(status) if self.is_resumed && asked >= FAILURE_LIMIT => return Outcome::Over(Ending::ours(cannot_catch_up(&status))),

@@ -5,8 +5,6 @@
 
 pub mod frame;
 mod stream;
-#[cfg(test)]
-mod tests;
 
 use std::{
     collections::{HashMap, VecDeque},

@@ -1,0 +1,6 @@
+//! Scenarios that run on the simulator and in the lab alike.
+
+pub mod faults;
+mod listener;
+pub mod streams;
+pub mod writes;

@@ -1,0 +1,24 @@
+//! Scenarios that only mean something with real Kubernetes, real Argo CD and its own CLI.
+
+mod cli;
+mod permissions;
+mod streams;
+mod writes;
+
+use std::sync::Arc;
+
+use crate::support::{Daemon, Setup, User, World};
+
+async fn lab() -> Arc<World> {
+    World::lab(Setup::default()).await
+}
+
+/// A user whose `argocd` and `curl` go to this daemon.
+pub fn user_of(world: &World, daemon: &Daemon) -> User {
+    world
+        .user
+        .clone()
+        .with("ARGOCD_SERVER", &daemon.address)
+        .with("ARGOCD_AUTH_TOKEN", &world.token)
+        .with("ARGOCD_OPTS", "--insecure")
+}

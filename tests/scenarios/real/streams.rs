@@ -1,0 +1,184 @@
+//! The streams that the simulator does not have: logs, resource trees, application sets and the terminal.
+
+use argotether_sim::{
+    client::Rpc,
+    messages::{LogEntry, LogQuery, SetEvent, Tree},
+};
+use futures_util::{SinkExt, StreamExt, future::join_all};
+use serde_json::json;
+use tokio_tungstenite::tungstenite::{Message, client::IntoClientRequest};
+
+use super::{lab, user_of};
+use crate::{
+    both::streams::in_a_gap,
+    support::{Daemon, Fault, Protocol, Query, World, assert_mentions, eventually},
+};
+
+/// An application with one pod that counts aloud.
+async fn deploy_chatty(world: &World, daemon: &Daemon) {
+    let script = r#"argocd app create chatty --upsert --repo "file://$LAB_DIR/repo" --path chatty --dest-server https://kubernetes.default.svc --dest-namespace default
+        argocd app sync chatty; argocd app wait chatty --health"#;
+    user_of(world, daemon).shell(script).await.ok();
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn followed_logs_lose_and_repeat_no_line() {
+    let world = lab().await;
+    let daemon = world.user.start(&[]).await;
+    deploy_chatty(&world, &daemon).await;
+    let message = LogQuery { name: "chatty".into(), tail_lines: 3, follow: true };
+    let rpc = || Rpc {
+        grpc: "application.ApplicationService/PodLogs",
+        message: message.clone(),
+        rest: "GET /api/v1/applications/chatty/logs?follow=true&tailLines=3".into(),
+        json: None,
+    };
+    let mut streams = join_all(
+        Protocol::ALL
+            .map(async |protocol| world.client(&daemon, protocol).await.stream::<LogEntry>(rpc()).await.unwrap()),
+    )
+    .await;
+    for fault in [Fault::Rollout, Fault::Crash, Fault::Sleep, Fault::RestartInPlace] {
+        world.inflict(fault, &daemon).await;
+    }
+    let latest: u64 = world.admin("kubectl logs -n default chatty --tail 1").await.trim().parse().unwrap();
+    for stream in &mut streams {
+        let first: u64 = stream.next().await.unwrap().unwrap().content.parse().unwrap();
+        for expected in first + 1..latest + 20 {
+            assert_eq!(stream.next().await.unwrap().unwrap().content, expected.to_string());
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn a_tree_that_changed_in_a_gap_is_delivered() {
+    let world = lab().await;
+    let daemon = world.user.start(&[]).await;
+    user_of(&world, &daemon).shell("argocd app sync quick").await.ok();
+    let rpc = |grpc, rest: &str| Rpc {
+        grpc,
+        message: Query::named("quick"),
+        rest: format!("GET /api/v1/{rest}"),
+        json: None,
+    };
+    let watchers = join_all(Protocol::ALL.map(async |protocol| {
+        let mut client = world.client(&daemon, protocol).await;
+        let watch = rpc("application.ApplicationService/WatchResourceTree", "stream/applications/quick/resource-tree");
+        tokio::spawn(async move {
+            let mut trees = client.stream::<Tree>(watch).await.unwrap();
+            while trees.next().await.unwrap().unwrap().has_live_nodes() {}
+        })
+    }))
+    .await;
+    daemon.until("all are watching", |status| status["calls"] == 4).await;
+    in_a_gap(&world, &daemon, async {
+        world.admin("kubectl delete configmap -n default quick").await;
+        let mut direct = world.direct_client(Protocol::Grpc).await;
+        eventually("the tree has changed", async || {
+            !direct.call::<Tree>(rpc("application.ApplicationService/ResourceTree", "")).await.unwrap().has_live_nodes()
+        })
+        .await;
+    })
+    .await;
+    for watcher in watchers {
+        watcher.await.unwrap();
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn an_application_set_watch_hears_what_happened_in_a_gap() {
+    let world = lab().await;
+    let daemon = world.user.start(&["--log-level", "debug"]).await;
+    if daemon.status().await["argocd_version"].as_str().unwrap().starts_with("v2.") {
+        return eprintln!("skipped: Argo CD 2 has no ApplicationSet watch");
+    }
+    let put = async |name: &str, mark: &str| {
+        let metadata = json!({ "name": name, "labels": { "test": "true", "mark": mark } });
+        let spec = json!({ "generators": [], "template": { "metadata": {}, "spec": world.app("").spec } });
+        let manifest = json!({ "apiVersion": "argoproj.io/v1alpha1", "kind": "ApplicationSet", "metadata": metadata, "spec": spec });
+        world.admin(&format!("kubectl apply -f - <<< '{manifest}'")).await;
+    };
+    join_all(["same", "changed", "deleted"].map(|name| put(name, "before"))).await;
+    let watchers = join_all(Protocol::ALL.map(async |protocol| {
+        let mut client = world.client(&daemon, protocol).await;
+        tokio::spawn(async move {
+            let rpc = Rpc {
+                grpc: "applicationset.ApplicationSetService/Watch",
+                message: Query::default(),
+                rest: "GET /api/v1/stream/applicationsets".into(),
+                json: None,
+            };
+            let (mut events, mut heard) = (client.stream::<SetEvent>(rpc).await.unwrap(), Vec::new());
+            for _ in 0..3 {
+                let event = events.next().await.unwrap().unwrap();
+                heard.push(format!("{} {}", event.kind, event.application_set.metadata.name));
+            }
+            heard.sort();
+            heard
+        })
+    }))
+    .await;
+    eventually("it knows what exists", async || daemon.log().matches("caught up").count() == 4).await;
+    in_a_gap(&world, &daemon, async {
+        tokio::join!(
+            put("changed", "after"),
+            put("new", "after"),
+            world.admin("kubectl delete applicationset deleted")
+        );
+    })
+    .await;
+    for watcher in watchers {
+        assert_eq!(watcher.await.unwrap(), ["ADDED new", "DELETED deleted", "MODIFIED changed"]);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn a_watch_with_selected_fields_gets_the_servers_own_bytes() {
+    let world = lab().await;
+    let daemon = world.user.start(&[]).await;
+    for accept in ["application/json", "text/event-stream"] {
+        let first_line = async |server: &str| {
+            let url = format!(
+                "https://{server}/api/v1/stream/applications?name=failing&fields=result.type,result.application.spec"
+            );
+            let script = format!(
+                r#"head -n 1 < <(curl -skN -m 5 -H 'Accept: {accept}' -H "Authorization: Bearer $ARGOCD_AUTH_TOKEN" '{url}' 2>&-)"#
+            );
+            user_of(&world, &daemon).shell(&script).await.ok()
+        };
+        let expected = first_line("10.96.0.10").await;
+        assert_mentions(&expected, &["ADDED"]);
+        assert_eq!(first_line(&daemon.address).await, expected);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn the_web_terminal_runs_a_command_and_closes_with_the_reason() {
+    let world = lab().await;
+    world.admin(r#"kubectl patch configmap argocd-cm --type merge -p '{"data":{"exec.enabled":"true"}}'"#).await;
+    let daemon = world.user.start(&[]).await;
+    deploy_chatty(&world, &daemon).await;
+    let url = format!(
+        "ws://{}/terminal?pod=chatty&container=counter&appName=chatty&projectName=default&namespace=default",
+        daemon.address
+    );
+    let mut request = url.into_client_request().unwrap();
+    request.headers_mut().insert("cookie", format!("argocd.token={}", world.token).parse().unwrap());
+    let (mut socket, _) =
+        tokio_tungstenite::client_async(request, tokio::net::TcpStream::connect(&daemon.address).await.unwrap())
+            .await
+            .unwrap();
+    socket.send(Message::text(json!({ "operation": "stdin", "data": "echo $((6 * 7))\n" }).to_string())).await.unwrap();
+    while !socket.next().await.unwrap().unwrap().to_string().contains("42") {}
+    world.link.cut();
+    loop {
+        if let Message::Close(close) = socket.next().await.unwrap().unwrap() {
+            break assert_mentions(&close.unwrap().reason, &["the tunnel broke"]);
+        }
+    }
+}

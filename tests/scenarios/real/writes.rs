@@ -1,0 +1,63 @@
+//! Lost replies to the real CLI, which repeats any call that it is told was unavailable.
+
+use super::{lab, user_of};
+use crate::{both::writes::losing_replies, support::assert_mentions};
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn each_kind_of_change_is_read_back_for_the_cli() {
+    let world = lab().await;
+    let daemon = world.user.start(&[]).await;
+    let (cli, name) = (user_of(&world, &daemon), format!("lost-{}", world.suffix));
+    let template = serde_json::json!({ "metadata": { "name": "{{name}}" }, "spec": world.app("").spec });
+    let spec = serde_json::json!({ "generators": [{ "list": { "elements": [] } }], "template": template });
+    cli.write("set.json", serde_json::json!({ "apiVersion": "argoproj.io/v1alpha1", "kind": "ApplicationSet", "metadata": { "name": name }, "spec": spec }).to_string());
+    let repositories = "kubectl get secrets -l argocd.argoproj.io/secret-type=repository -o name | grep -q .";
+    let steps = [
+        ("argocd proj create NAME", "kubectl get appproject NAME"),
+        ("argocd proj set NAME --description changed", "kubectl get appproject NAME -o yaml | grep changed"),
+        ("argocd proj delete NAME", "! kubectl get appproject NAME"),
+        (r#"argocd repo add "file://$LAB_DIR/repo" --name NAME"#, repositories),
+        (r#"argocd repo rm "file://$LAB_DIR/repo""#, &format!("! {repositories}")),
+        ("argocd appset create set.json", "kubectl get applicationset NAME"),
+        ("argocd appset delete NAME --yes", "! kubectl get applicationset NAME"),
+        (
+            r#"argocd app create NAME --label test=true --repo "file://$LAB_DIR/repo" --path quick --dest-server https://kubernetes.default.svc"#,
+            "kubectl get application NAME",
+        ),
+        (
+            "argocd app set NAME --path slow",
+            "kubectl get application NAME -o 'jsonpath={.spec.source.path}' | grep slow",
+        ),
+    ];
+    for (done, (command, check)) in steps.iter().enumerate() {
+        let has_arrived = async || world.try_admin(&check.replace("NAME", &name)).await.code == Some(0);
+        losing_replies(&world, has_arrived, cli.shell(&command.replace("NAME", &name))).await.ok();
+        assert_eq!(daemon.log().matches("reading back shows").count(), done + 1, "{command}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn a_lost_token_is_unknown_and_the_cli_does_not_make_a_second() {
+    let world = lab().await;
+    let daemon = world.user.start(&[]).await;
+    let (cli, name) = (user_of(&world, &daemon), format!("token-{}", world.suffix));
+    cli.shell(&format!("argocd proj create {name}; argocd proj role create {name} ci")).await.ok();
+    let tokens = async || {
+        world
+            .admin(&format!("kubectl get appproject {name} -o 'jsonpath={{.spec.roles[0].jwtTokens[*].iat}}'"))
+            .await
+            .split_whitespace()
+            .count()
+    };
+    let finished = losing_replies(
+        &world,
+        async || tokens().await > 0,
+        cli.shell(&format!("argocd proj role create-token {name} ci")),
+    )
+    .await;
+    assert_ne!(finished.code, Some(0));
+    assert_mentions(&finished.stderr, &["code = Unknown", "the outcome of ProjectService/CreateToken is unknown"]);
+    assert_eq!(tokens().await, 1);
+}

@@ -1,0 +1,21 @@
+//! Scenarios that need a stand-in: gateways, plugins, odd installs, and servers that count.
+
+mod credentials;
+mod discovery;
+mod exec;
+mod kubeconfig;
+mod listener;
+mod neighbours;
+pub mod tunnel;
+
+use std::sync::Arc;
+
+use crate::support::{Setup, World};
+
+async fn world() -> Arc<World> {
+    World::simulated(Setup::default()).await
+}
+
+async fn world_without_pods() -> Arc<World> {
+    World::simulated(Setup { replicas: 0, ..Setup::default() }).await
+}

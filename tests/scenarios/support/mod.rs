@@ -1,0 +1,29 @@
+//! What the scenarios share.
+
+pub mod chaos;
+mod faults;
+pub mod traffic;
+mod world;
+
+pub use argotether_sim::{
+    client::{Client, Protocol},
+    daemon::{Daemon, User},
+    eventually,
+    messages::{Failure, Query},
+};
+
+pub use self::{
+    faults::Fault,
+    world::{Setup, World},
+};
+
+pub fn user() -> User {
+    User::new(env!("CARGO_BIN_EXE_argotether"))
+}
+
+#[track_caller]
+pub fn assert_mentions(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in: {text}");
+    }
+}
