@@ -23,12 +23,8 @@ pub mod meta {
 pub mod app {
     use super::Key;
     pub const STATUS: Key = Key(3, "status");
+    pub const PROJECT: Key = Key(3, "project");
     pub const OPERATION: Key = Key(4, "operation");
-    pub const OPERATION_STATE: Key = Key(7, "operationState");
-    pub const STATE_OPERATION: Key = Key(1, "operation");
-    pub const OPERATION_INFO: Key = Key(3, "info");
-    pub const INFO_NAME: Key = Key(1, "name");
-    pub const INFO_VALUE: Key = Key(2, "value");
 }
 
 /// `ApplicationQuery`, for Get, List and Watch. The name is field 1 of nearly every other request too.

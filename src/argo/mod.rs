@@ -5,6 +5,7 @@ mod doc;
 pub mod framing;
 pub mod keys;
 pub mod methods;
+pub mod operation;
 pub mod probe;
 pub mod protobuf;
 pub mod selection;

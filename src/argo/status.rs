@@ -31,6 +31,10 @@ impl Status {
         Self::ours(if fault.is_lasting() { Code::FailedPrecondition } else { Code::Unavailable }, fault)
     }
 
+    pub fn is_ours(&self) -> bool {
+        self.message.starts_with("argotether: ")
+    }
+
     pub fn is_ok(&self) -> bool {
         self.code == Code::Ok
     }

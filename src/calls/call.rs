@@ -6,6 +6,7 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, Request, Uri, header, request::Parts};
 use serde_json::Value;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use super::buffer::Upload;
 use crate::{
@@ -31,6 +32,8 @@ pub struct Call {
     pub uri: Uri,
     pub headers: HeaderMap,
     pub deadline: Option<Instant>,
+    /// Cancelled when the connection that the call came on closes.
+    pub connection: Option<CancellationToken>,
     upload: Upload,
     name_in_path: Option<String>,
 }
@@ -42,6 +45,12 @@ pub struct Question {
     /// After `/api/v1/`. `{}` stands for the first argument.
     pub rest: &'static str,
     pub arguments: Vec<(Key, String)>,
+}
+
+impl Question {
+    pub fn argument(&self, key: Key) -> String {
+        self.arguments.iter().find(|(found, _)| *found == key).map(|(_, value)| value.clone()).unwrap_or_default()
+    }
 }
 
 impl Call {
@@ -62,6 +71,7 @@ impl Call {
             uri: head.uri,
             headers: head.headers,
             deadline,
+            connection: None,
             upload,
             name_in_path,
         })
@@ -105,6 +115,7 @@ impl Call {
             uri: uri.parse().unwrap_or_default(),
             headers,
             deadline: None,
+            connection: None,
             upload,
             name_in_path,
         }

@@ -4,13 +4,14 @@ mod buffer;
 mod call;
 mod flow;
 mod hold;
+mod queue;
 mod reply;
 mod resume;
 mod settle;
 mod splice;
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
     time::Duration,
 };
 
@@ -21,8 +22,13 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::{call::Call, hold::Patience};
 use crate::{
-    argo::{Code, Status, methods::Rpc},
+    argo::{
+        Code, Status,
+        methods::{Rpc, Stream},
+    },
     base::{Body, Fault},
+    config::Settings,
+    discover::Cluster,
     pool::{Pool, Undelivered},
     telemetry::Board,
 };
@@ -36,6 +42,9 @@ pub struct Calls {
     pool: Pool,
     board: Arc<Board>,
     hold: Duration,
+    /// Set once the target has been pinned.
+    pub cluster: OnceLock<Arc<Cluster>>,
+    pub queues: queue::Queues,
     /// Endless streams end, so that a shutdown has only real work to wait for.
     pub draining: CancellationToken,
     /// Calls that are still waiting fail.
@@ -45,11 +54,13 @@ pub struct Calls {
 }
 
 impl Calls {
-    pub fn new(pool: Pool, board: Arc<Board>, hold: Duration) -> Arc<Self> {
+    pub fn new(pool: Pool, board: Arc<Board>, settings: &Settings) -> Arc<Self> {
         Arc::new(Self {
             pool,
             board,
-            hold,
+            hold: settings.hold,
+            cluster: OnceLock::new(),
+            queues: queue::Queues::new(settings.queue),
             draining: CancellationToken::new(),
             stopped: CancellationToken::new(),
             catching_up: Semaphore::new(CATCH_UP_LIMIT),
@@ -59,19 +70,19 @@ impl Calls {
 
     /// Dropping the future abandons the call: if it has not been sent, it never will be.
     pub async fn handle(self: &Arc<Self>, call: Call, upgrade: Option<OnUpgrade>) -> Response<Body> {
-        match call.rpc {
-            Rpc::Stream(stream) => self.stream(call, stream).await,
-            Rpc::Sync | Rpc::Rollback | Rpc::Change(..) | Rpc::Write => {
-                let protocol = call.protocol;
-                Box::pin(settle::write(self, call))
-                    .await
-                    .map_or_else(|status| status.to_response(protocol), reply::Answer::into_response)
-            }
-            _ => self.forward(&call, upgrade).await,
-        }
+        let protocol = call.protocol;
+        let written = match call.rpc {
+            Rpc::Sync | Rpc::Rollback => Box::pin(self.operate(call)).await,
+            Rpc::Change(..) | Rpc::Write => Box::pin(settle::write(self, call)).await,
+            Rpc::GetApplication => return self.get_application(call).await,
+            Rpc::Stream(Stream::Applications) => return self.watch_applications(call).await,
+            Rpc::Stream(stream) => return self.stream(call, stream).await,
+            Rpc::Read | Rpc::OpenRead | Rpc::Unknown => return self.forward(&call, upgrade).await,
+        };
+        written.map_or_else(|status| status.to_response(protocol), reply::Answer::into_response)
     }
 
-    async fn stream(self: &Arc<Self>, call: Call, stream: crate::argo::methods::Stream) -> Response<Body> {
+    async fn stream(self: &Arc<Self>, call: Call, stream: Stream) -> Response<Body> {
         match resume::memory_for(&call, stream) {
             Some(memory) => resume::serve(self.clone(), call, memory).await,
             None => Box::pin(self.forward(&call, None)).await,

@@ -70,7 +70,14 @@ fn describe(target: &Snapshot) -> String {
             target.fault.as_ref().or(target.last_fault.as_ref()).map(Fault::to_string),
         ),
     ];
-    let rows =
-        rows.into_iter().filter_map(|(label, value)| Some(format!("  {label:<12}{}\n", text::one_line(&value?))));
+    let queues = target.queues.iter().map(|queue| {
+        let blocker =
+            queue.blocked_by.as_ref().zip(queue.since).map(|(what, since)| format!(" for {what} (since {since:.0})"));
+        ("queue", Some(format!("{}: {} waiting{}", queue.application, queue.waiting, blocker.unwrap_or_default())))
+    });
+    let rows = rows
+        .into_iter()
+        .chain(queues)
+        .filter_map(|(label, value)| Some(format!("  {label:<12}{}\n", text::one_line(&value?))));
     format!("{} is {}\n{}", target.listen, if target.ready { "ready" } else { "not ready" }, rows.collect::<String>())
 }

@@ -96,7 +96,7 @@ impl Source<'_> {
                 files::resolve(path.as_ref(), self.path.parent().unwrap_or(Path::new(""))).to_string_lossy().into()
             }
             Value::String(host) if key == "allow-host" => vec![host].into(),
-            Value::Number(number) => number.to_string().into(),
+            Value::Number(number) if key != "queue-limit" => number.to_string().into(),
             value => value,
         }
     }

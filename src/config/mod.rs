@@ -28,11 +28,21 @@ pub struct Settings {
     pub root_path: Option<String>,
     pub hold: Duration,
     pub drain: Duration,
+    pub queue: QueueSettings,
     pub listen: Address,
     pub allow_remote: bool,
     pub allowed_hosts: Vec<String>,
+    pub is_plaintext_only: bool,
     /// The user's own certificate and key.
     pub certificate: Option<(PathBuf, PathBuf)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QueueSettings {
+    pub is_on: bool,
+    pub wait: Duration,
+    pub limit: usize,
+    pub uses_lease: bool,
 }
 
 impl Settings {
@@ -48,6 +58,15 @@ impl Settings {
             (None, None) => None,
             _ => return Err(Fault::config("only one of --tls-cert and --tls-key is given", "give both or neither")),
         };
+        let queue = QueueSettings {
+            is_on: calls.queue.unwrap_or(true),
+            wait: calls.queue_wait.map_or(Duration::from_secs(30 * 60), |span| span.0),
+            limit: calls.queue_limit.map_or(500, |limit| limit.get() as usize),
+            uses_lease: calls.queue_lease.unwrap_or(false),
+        };
+        if queue.uses_lease && !queue.is_on {
+            return Err(Fault::config("--queue-lease needs the queue, which is turned off", "drop one of the two"));
+        }
         let service =
             target.service.map(|name| name.trim_start_matches("svc/").trim_start_matches("service/").to_owned());
         Ok(Self {
@@ -61,6 +80,7 @@ impl Settings {
             root_path: target.root_path.map(root_path).transpose()?,
             hold: calls.hold.map_or(Duration::from_secs(60), |span| span.0),
             drain: calls.drain.map_or(Duration::from_secs(25), |span| span.0),
+            queue,
             listen: listener.listen.map_or_else(
                 || DEFAULT_ADDRESS.parse().map_err(|problem| Fault::config(problem, "give --listen")),
                 Ok,
@@ -72,6 +92,7 @@ impl Settings {
                 .iter()
                 .map(|host| allowed_host(host))
                 .collect::<Result<_, _>>()?,
+            is_plaintext_only: listener.plaintext.unwrap_or(false),
             certificate,
         })
     }

@@ -66,6 +66,18 @@ pub struct CallOptions {
     /// How long a shutdown waits for calls in flight [default: 25s]
     #[arg(long, env = "ARGOTETHER_DRAIN", value_name = "DURATION")]
     pub drain: Option<Span>,
+    /// Make syncs and rollbacks of one application take turns [default: true]
+    #[arg(long, env = "ARGOTETHER_QUEUE", switch = ())]
+    pub queue: Option<bool>,
+    /// How long one waits for its turn [default: 30m]
+    #[arg(long, env = "ARGOTETHER_QUEUE_WAIT", value_name = "DURATION")]
+    pub queue_wait: Option<Span>,
+    /// How many may wait for one application [default: 500]
+    #[arg(long, env = "ARGOTETHER_QUEUE_LIMIT", value_name = "COUNT")]
+    pub queue_limit: Option<std::num::NonZeroU32>,
+    /// Also take turns with other machines, through a Kubernetes Lease
+    #[arg(long, env = "ARGOTETHER_QUEUE_LEASE", switch = ())]
+    pub queue_lease: Option<bool>,
 }
 
 #[derive(Args, Clone, Debug, Default, Serialize, Deserialize)]
@@ -81,6 +93,9 @@ pub struct ListenOptions {
     /// Accept this Host or Origin besides localhost; may be repeated
     #[arg(long, env = "ARGOTETHER_ALLOW_HOST", value_name = "HOST", value_delimiter = ',')]
     pub allow_host: Option<Vec<String>>,
+    /// Refuse TLS, so that `argocd login --plaintext` does not ask about the certificate
+    #[arg(long, env = "ARGOTETHER_PLAINTEXT", switch = ())]
+    pub plaintext: Option<bool>,
     /// Your own certificate, as PEM [default: self-signed and kept between runs]
     #[arg(long, env = "ARGOTETHER_TLS_CERT", value_name = "FILE")]
     pub tls_cert: Option<PathBuf>,

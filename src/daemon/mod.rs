@@ -42,13 +42,16 @@ impl Tether {
     pub fn start(settings: &Settings, is_private: bool) -> Result<Self, Fault> {
         let board = Arc::new(Board::default());
         let cluster = Cluster::pin(&settings.cluster, board.clone())?;
-        let tls = certificate::acceptor(settings.certificate.as_ref(), &settings.allowed_hosts)?;
+        let tls = (!settings.is_plaintext_only)
+            .then(|| certificate::acceptor(settings.certificate.as_ref(), &settings.allowed_hosts))
+            .transpose()?;
         let (listener, address) = Listener::bind(&settings.listen, settings.allow_remote)?;
         board.update(|status| (status.name, status.listen) = (settings.name.clone(), address.to_string()));
         info!("listening on {address}");
 
         let (pool, control) = pool::new(board.clone());
-        let calls = Calls::new(pool, board.clone(), settings.hold);
+        let calls = Calls::new(pool, board.clone(), settings);
+        let _ = calls.cluster.set(cluster.clone());
         let router = Router { guard: Guard::new(settings.allowed_hosts.clone()), calls, board: board.clone() };
         let door = Arc::new(Door { router, tls, closing: CancellationToken::new(), clients: TaskTracker::new() });
         let (report, progress) = watch::channel(Progress::Looking(None));
@@ -83,9 +86,16 @@ impl Tether {
                 warn!("giving up on {} calls", board.calls.get());
             }
         }
-        calls.stopped.cancel();
+        self.stop().await;
         self.door.clients.close();
         let _ = timeout(FLUSH, self.door.clients.wait()).await;
+    }
+
+    /// Fails whatever still waits, and gives back the leases.
+    pub async fn stop(&self) {
+        let calls = &self.door.router.calls;
+        calls.stopped.cancel();
+        calls.queues.closed().await;
     }
 }
 

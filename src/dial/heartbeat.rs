@@ -1,7 +1,8 @@
 //! Tells a dead tunnel from a slow one.
 //!
 //! A tunnel is *silent* when nothing at all arrives after a ping, and *wedged* when later pings are answered but an
-//! earlier one is not: the runtime's SPDY code deals frames to five workers, and one of them can block for good.
+//! earlier one is not: the runtime's SPDY code deals frames to five workers, and one of them can block for good. It is
+//! *deaf* when a trickle of data still arrives but no answer does.
 
 use std::{
     collections::VecDeque,
@@ -22,9 +23,11 @@ const PING_EVERY: Duration = Duration::from_secs(5);
 const LEAST_PATIENCE: Duration = Duration::from_secs(3);
 /// While bulk data fills the network's queues, an answer may be this far behind.
 const MOST_PATIENCE: Duration = Duration::from_secs(30);
+const DEAF_DESPITE_BULK: Duration = Duration::from_secs(120);
 /// An upload is interleaved with pings, whose answers show that it is getting through.
 const PING_EVERY_BYTES: usize = 64 << 10;
-const BULK_BYTES: usize = 8 << 10;
+const BULK_BYTES: usize = 16 << 10;
+const BURST_GAP: Duration = Duration::from_millis(50);
 
 /// What the tunnels to one pod know together. They share a network, so one's download explains another's delay.
 #[derive(Default)]
@@ -51,11 +54,14 @@ impl Pulse {
         lock(&self.readings).round_trip
     }
 
+    fn usual_patience(&self) -> Duration {
+        (self.round_trip().unwrap_or_default() * 4).clamp(LEAST_PATIENCE, MOST_PATIENCE)
+    }
+
     /// How long an answer may take, given the round trip and whether bulk data is on its way.
     pub fn patience(&self) -> Duration {
-        let readings = lock(&self.readings);
-        let usual = (readings.round_trip.unwrap_or_default() * 4).clamp(LEAST_PATIENCE, MOST_PATIENCE);
-        if readings.bulk_at.is_some_and(|at| at.elapsed() < usual) { MOST_PATIENCE } else { usual }
+        let usual = self.usual_patience();
+        if lock(&self.readings).bulk_at.is_some_and(|at| at.elapsed() < usual) { MOST_PATIENCE } else { usual }
     }
 
     /// Ends every tunnel. The first reason stands.
@@ -93,13 +99,15 @@ pub struct Heartbeat {
     pulse: Arc<Pulse>,
     open: VecDeque<Asked>,
     heard: Instant,
+    /// Bytes that have arrived back to back.
+    burst: usize,
     next_ping: u32,
     unpinged_bytes: usize,
 }
 
 impl Heartbeat {
     pub fn new(pulse: Arc<Pulse>) -> Self {
-        Self { pulse, open: VecDeque::new(), heard: Instant::now(), next_ping: 1, unpinged_bytes: 0 }
+        Self { pulse, open: VecDeque::new(), heard: Instant::now(), burst: 0, next_ping: 1, unpinged_bytes: 0 }
     }
 
     pub fn ask(&mut self, question: Question) {
@@ -118,15 +126,18 @@ impl Heartbeat {
 
     /// The id of a ping to send after these bytes, if one is due.
     pub fn wrote(&mut self, bytes: usize) -> Option<u32> {
-        if bytes >= BULK_BYTES {
+        if bytes >= BULK_BYTES / 2 {
             self.unpinged_bytes += bytes;
         }
         (self.unpinged_bytes >= PING_EVERY_BYTES).then(|| self.ping())
     }
 
     pub fn heard(&mut self, bytes: usize) {
-        self.heard = Instant::now();
-        if bytes >= BULK_BYTES {
+        let now = Instant::now();
+        self.burst = bytes + if now - self.heard < BURST_GAP { self.burst } else { 0 };
+        self.heard = now;
+        if self.burst >= BULK_BYTES {
+            self.burst = 0;
             lock(&self.pulse.readings).bulk_at = Some(self.heard);
         }
     }
@@ -147,16 +158,25 @@ impl Heartbeat {
         }
     }
 
+    fn start_afresh(&mut self) {
+        for asked in &mut self.open {
+            (asked.at, asked.overtaken) = (Instant::now(), None);
+        }
+    }
+
     fn verdict(&self) -> Option<&'static str> {
         let oldest = self.open.front()?;
-        let patience = self.pulse.patience();
+        let (usual, patience) = (self.pulse.usual_patience(), self.pulse.patience());
         if self.heard.max(oldest.at).elapsed() >= patience {
             return Some("it went silent");
         }
-        oldest
-            .overtaken
-            .filter(|since| since.elapsed() >= patience)
-            .map(|_| "the node stopped serving some of its streams")
+        // A later answer has crossed the same queues, so only a pod that is slow to read an upload excuses this.
+        let is_uploading = self.open.iter().any(|asked| asked.follows_upload);
+        if oldest.overtaken.is_some_and(|since| since.elapsed() >= if is_uploading { MOST_PATIENCE } else { usual }) {
+            return Some("the node stopped serving some of its streams");
+        }
+        let limit = if patience > usual { DEAF_DESPITE_BULK } else { usual + Duration::from_secs(1) };
+        (oldest.at.elapsed() >= limit).then_some("the node still sends, but no longer listens")
     }
 }
 
@@ -181,7 +201,7 @@ pub async fn keep_watch(
             with_heartbeat(&mut |heartbeat| {
                 // After this process was stopped or starved, answers may be waiting unread.
                 if wake.elapsed() > Duration::from_secs(1) {
-                    heartbeat.heard(0);
+                    heartbeat.start_afresh();
                 }
                 (verdict, is_waiting) = (heartbeat.verdict(), !heartbeat.open.is_empty());
             });
@@ -224,6 +244,18 @@ mod tests {
         }
         advance(SECOND * 3).await;
         assert_eq!(waiting.verdict(), Some("it went silent"));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_trickle_of_events_does_not_hide_that_nothing_is_answered() {
+        let mut heartbeat = Heartbeat::new(Arc::default());
+        heartbeat.ping();
+        for _ in 0..4 {
+            assert_eq!(heartbeat.verdict(), None);
+            advance(SECOND).await;
+            heartbeat.heard(2000);
+        }
+        assert_eq!(heartbeat.verdict(), Some("the node still sends, but no longer listens"));
     }
 
     #[tokio::test(start_paused = true)]

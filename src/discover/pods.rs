@@ -211,9 +211,16 @@ impl Follower {
         let (params, version) =
             (&WatchParams::default().labels(&selector).timeout(WATCH_SECONDS), &version.unwrap_or_default());
         let watch = |client| async move { api(client).watch(params, version).await.map(StreamExt::boxed) };
-        let Some(mut events) = cluster.call(Access::to("watch", "pods", &namespace), watch).await? else {
+        let could_watch = self.may_watch;
+        let watched = cluster.call(Access::to("watch", "pods", &namespace), watch).await;
+        self.may_watch = !watched.as_ref().is_err_and(|fault| fault.kind == Kind::Denied);
+        if !self.may_watch {
+            if let (true, Err(denial)) = (could_watch, watched) {
+                warn!("{denial}; until then the pods are polled");
+            }
             return Ok(());
-        };
+        }
+        let Some(mut events) = watched? else { return Ok(()) };
         let renew_at = Instant::now() + Duration::from_secs(u64::from(WATCH_SECONDS) + 10);
         let mut polls = tokio::time::interval_at(Instant::now() + POLL, POLL);
         polls.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);

@@ -59,7 +59,7 @@ impl Listener {
             let _ = socket2::SockRef::from(&stream).set_tcp_keepalive(&keepalive);
         }
         let local = stream.local_addr().map_or(IpAddr::from(Ipv4Addr::LOCALHOST), |address| address.ip());
-        Ok((Box::new(stream), Arrival { local: Some(local) }))
+        Ok((Box::new(stream), Arrival { local: Some(local), ..Arrival::default() }))
     }
 }
 

@@ -36,7 +36,8 @@ const TOO_MANY_CLIENTS: &[u8] = b"HTTP/1.1 429 Too Many Requests\r\nConnection: 
 
 pub struct Door {
     pub router: Router,
-    pub tls: TlsAcceptor,
+    /// Absent if TLS is to be refused.
+    pub tls: Option<TlsAcceptor>,
     /// No more clients are accepted, and those that are connected are asked to finish.
     pub closing: CancellationToken,
     pub clients: TaskTracker,
@@ -69,6 +70,7 @@ impl Door {
     }
 
     async fn serve(self: &Arc<Self>, io: BoxIo, arrival: Arrival) -> Result<(), BoxError> {
+        let _on_close = arrival.closed.clone().drop_guard();
         let handshake = Box::pin(timeout(HANDSHAKE_DEADLINE, self.unwrap_tls(io)));
         let Some(io) = self.closing.run_until_cancelled(handshake).await else { return Ok(()) };
         let service = Client { door: self.clone(), arrival: Arc::new(arrival), span: Span::current() };
@@ -79,7 +81,11 @@ impl Door {
         let first = io.read_u8().await?;
         let (reader, writer) = tokio::io::split(io);
         let io = tokio::io::join(Cursor::new([first]).chain(reader), writer);
-        Ok(if first == TLS_HANDSHAKE { Box::new(self.tls.accept(io).await?) } else { Box::new(io) })
+        match &self.tls {
+            _ if first != TLS_HANDSHAKE => Ok(Box::new(io)),
+            Some(tls) => Ok(Box::new(tls.accept(io).await?)),
+            None => Err(std::io::Error::other("it began with TLS, and --plaintext is set")),
+        }
     }
 }
 

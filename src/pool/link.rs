@@ -9,7 +9,7 @@ use bytes::Bytes;
 use http::{HeaderValue, Request, Response, header};
 use tokio::{
     sync::Notify,
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -28,6 +28,8 @@ use crate::{
 /// A call that has heard nothing for this long has the link checked.
 pub const DOUBT_AFTER: Duration = Duration::from_millis(800);
 const PROBE_IDLE_EVERY: Duration = Duration::from_secs(15);
+/// How many times longer a server may take to answer the probe while it sends other things.
+const BUSY_FACTOR: u32 = 4;
 /// How long writes already sent to a hung pod may wait for it to come round.
 const HUNG_GRACE: Duration = Duration::from_secs(15);
 
@@ -145,7 +147,7 @@ impl Link {
             if root.is_empty() { path.clone().into() } else { format!("{root}{path}").parse().unwrap_or_default() };
     }
 
-    /// Has the tunnels pinged and the server probed, if it has been quiet.
+    /// Has the tunnels pinged and the server probed.
     pub fn doubt(&self) {
         self.health.pulse.nudge();
         self.health.doubted.notify_one();
@@ -245,18 +247,17 @@ impl Health {
         }
     }
 
-    /// A busy server is slow to answer the probe, but sends something meanwhile. A hung one sends nothing at all.
+    /// A busy server is slow to answer the probe, but sends something meanwhile. A hung one sends nothing at all, or
+    /// only feeds the streams that it already has.
     async fn until_hung(&self) -> Fault {
         loop {
-            let is_doubted = timeout(PROBE_IDLE_EVERY, self.doubted.notified()).await.is_ok();
-            if self.heard.ago() < DOUBT_AFTER / 2 && is_doubted {
-                continue;
-            }
+            let _ = timeout(PROBE_IDLE_EVERY, self.doubted.notified()).await;
             // The tunnel's own verdict comes first, as it is the more exact.
             self.pulse.nudge();
             let asked = Instant::now();
             let silence = async {
-                while asked.elapsed().min(self.heard.ago()) < self.pulse.patience() + Duration::from_millis(800) {
+                let patience = || self.pulse.patience() + Duration::from_millis(800);
+                while asked.elapsed().min(self.heard.ago()) < patience() && asked.elapsed() < patience() * BUSY_FACTOR {
                     sleep(Duration::from_millis(200)).await;
                 }
             };
@@ -267,6 +268,7 @@ impl Health {
                 },
                 () = silence => return server_fault("argocd-server stopped answering"),
             }
+            sleep_until(asked + DOUBT_AFTER).await;
         }
     }
 }

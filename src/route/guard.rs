@@ -5,6 +5,8 @@ use std::net::IpAddr;
 
 use http::{header, request::Parts, uri::Authority};
 
+use tokio_util::sync::CancellationToken;
+
 use crate::argo::{Code, Status};
 
 /// What is known of the connection that a request came on.
@@ -12,6 +14,8 @@ use crate::argo::{Code, Status};
 pub struct Arrival {
     /// The address that the client connected to. A Unix socket has none.
     pub local: Option<IpAddr>,
+    /// Cancelled when it closes.
+    pub closed: CancellationToken,
 }
 
 pub struct Guard {
@@ -93,7 +97,7 @@ mod tests {
         ] {
             let request = http::Request::get("/").header("host", host);
             let request = if origin.is_empty() { request } else { request.header("origin", origin) };
-            let arrival = Arrival { local: Some([127, 0, 0, 1].into()) };
+            let arrival = Arrival { local: Some([127, 0, 0, 1].into()), ..Arrival::default() };
             assert_eq!(
                 guard.admit(&request.body(()).unwrap().into_parts().0, &arrival).is_ok(),
                 admitted,

@@ -103,8 +103,9 @@ impl Router {
             }
         }
         let call = Call::receive(head, content).await;
-        let call = call
+        let mut call = call
             .map_err(|error| Status::ours(Code::InvalidArgument, format!("the request's body broke off: {error}")))?;
+        call.connection = Some(arrival.closed.clone());
         Ok(self.calls.handle(call, upgrade).await)
     }
 

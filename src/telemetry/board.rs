@@ -37,11 +37,21 @@ pub struct Snapshot {
     pub tunnels_opened: u64,
     /// Of the whole process. A number that only grows means a leak.
     pub tasks: usize,
+    pub queues: Vec<QueueSnapshot>,
     /// Why no call would succeed now.
     pub fault: Option<Fault>,
     pub last_fault: Option<Fault>,
     /// What a running credential plugin has printed for a person to read.
     pub hint: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct QueueSnapshot {
+    /// As `namespace/name`.
+    pub application: String,
+    pub waiting: usize,
+    pub blocked_by: Option<String>,
+    pub since: Option<jiff::Timestamp>,
 }
 
 #[derive(Default)]

@@ -3,4 +3,4 @@
 mod board;
 pub mod logs;
 
-pub use board::{Board, Count, Snapshot};
+pub use board::{Board, Count, QueueSnapshot, Snapshot};

@@ -1,7 +1,7 @@
 //! Keeps a client's stream going across any number of upstream ones.
 
 mod logs;
-mod objects;
+pub mod objects;
 mod sink;
 mod tree;
 mod upstream;

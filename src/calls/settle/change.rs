@@ -4,7 +4,7 @@ use super::likeness;
 use crate::{
     argo::{
         Code, Doc, Key, Status,
-        keys::{self, ITEMS, METADATA, SPEC, meta, query},
+        keys::{self, ITEMS, METADATA, SPEC, app::PROJECT, meta, query},
         methods::{Change, Resource},
     },
     calls::call::{OBJECT, Question},
@@ -66,6 +66,10 @@ impl Intent {
             Change::Delete => Doc::empty(argument.encoding),
             _ => argument.get(OBJECT).filter(|_| !is_dry_run)?,
         };
+        // The one default that the server fills in.
+        let lacks_project = resource == Resource::Application && wanted.at(&[SPEC]).text(PROJECT).is_empty();
+        let wanted =
+            if lacks_project { wanted.with(SPEC, &wanted.at(&[SPEC]).with_text(PROJECT, "default")) } else { wanted };
         let scope = match (resource, change) {
             (Resource::Repository, Change::Delete) => argument.text(Key(3, "appProject")),
             (Resource::Repository, _) => wanted.text(REPOSITORY_PROJECT),

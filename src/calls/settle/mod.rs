@@ -16,16 +16,10 @@ use super::{
     reply::{Answer, Reply},
 };
 use crate::{
-    argo::{
-        Code, Doc, Key, Status,
-        keys::{app, query},
-        methods::Rpc,
-    },
+    argo::{Code, Doc, Key, Status, keys::query, methods::Rpc, operation},
     base::{Fault, clock},
 };
 
-const SYNC_INFOS: Key = Key(9, "infos");
-const TAG_NAME: &str = "argotether";
 /// The write may still be running in the server, so it is looked for after each of these pauses.
 const LOOK_AFTER_MS: [u64; 6] = [0, 200, 400, 800, 1600, 3200];
 const LOOK_DEADLINE: Duration = Duration::from_secs(10);
@@ -98,13 +92,6 @@ pub fn application_of(rpc: Rpc, argument: &Doc) -> Question {
     Question { grpc: "/application.ApplicationService/Get", rest: "applications/{}", arguments }
 }
 
-/// The tag on an application's running operation, or else on its last.
-pub fn tag_of(application: &Doc) -> Option<String> {
-    let finished = || application.at(&[app::STATUS, app::OPERATION_STATE, app::STATE_OPERATION]);
-    let infos = application.get(app::OPERATION).unwrap_or_else(finished).all(app::OPERATION_INFO);
-    infos.iter().rfind(|info| info.text(app::INFO_NAME) == TAG_NAME).map(|info| info.text(app::INFO_VALUE))
-}
-
 impl Evidence {
     /// Tags a Sync; for a change, notes how things stand before it.
     pub async fn prepare(calls: &Calls, call: &mut Call) -> Result<Self, Status> {
@@ -112,9 +99,7 @@ impl Evidence {
         match call.rpc {
             Rpc::Sync => {
                 let tag = format!("{:016x}", fastrand::u64(..));
-                let info =
-                    Doc::empty(body.encoding).with_text(app::INFO_NAME, TAG_NAME).with_text(app::INFO_VALUE, &tag);
-                call.set_body(&body.appending(SYNC_INFOS, &info));
+                call.set_body(&operation::tagged(&body, &tag));
                 call.headers.remove(ACCEPT_ENCODING);
                 Ok(Self::Tag { tag, application: application_of(call.rpc, &argument) })
             }
@@ -148,7 +133,7 @@ impl Evidence {
                 let Ok(answer) = timeout(LOOK_DEADLINE, calls.ask(call, question)).await else { continue };
                 let proof = match self {
                     Self::Tag { tag, .. } => {
-                        answer.ok().filter(|application| tag_of(application).as_ref() == Some(tag))
+                        answer.ok().filter(|application| operation::tag(application).as_ref() == Some(tag))
                     }
                     Self::State(intent) => intent.proof(&answer),
                     Self::None => None,

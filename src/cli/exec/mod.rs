@@ -67,7 +67,7 @@ pub async fn main(Arguments { command, target, calls, general }: Arguments) -> R
             () = witness.pass_on(&mut signals) => {}
         }
     };
-    witness.dismiss().await;
+    tokio::join!(witness.dismiss(), tether.stop());
     status
         .map(platform::exit_code)
         .map_err(|error| ours(Fault::config(format!("lost track of the command: {error}"), "run it again")))

@@ -2,5 +2,6 @@
 
 pub mod faults;
 mod listener;
+mod queue;
 pub mod streams;
 pub mod writes;

@@ -6,6 +6,10 @@ use tokio::time::Instant;
 
 use crate::{
     both::faults::survives,
+    real::{
+        lab,
+        queue::{self, Contest},
+    },
     simulated::tunnel::stays_up_while_idle,
     support::{Fault, Setup, World, chaos},
 };
@@ -33,4 +37,41 @@ async fn chaos_soak() {
 #[ignore = "takes 5 minutes"]
 async fn five_quiet_minutes() {
     stays_up_while_idle(&*World::start().await, Duration::from_secs(20), Duration::from_secs(300)).await;
+}
+
+#[tokio::test]
+#[ignore = "takes minutes"]
+async fn fifty_distinct_syncs() {
+    queue::fifty_syncs(50).await;
+}
+
+macro_rules! contests {
+    ($($name:ident: $daemons:literal, $uses_lease:literal, $round_trip_ms:literal;)*) => {$(
+        #[tokio::test]
+        #[ignore = "takes minutes"]
+        async fn $name() {
+            let rounds = setting("QUEUE_ROUNDS", 20).try_into().unwrap();
+            queue::own_results(Contest { daemons: $daemons, uses_lease: $uses_lease, round_trip_ms: $round_trip_ms, rounds }).await;
+        }
+    )*};
+}
+
+contests! {
+    own_results_on_one_daemon: 1, false, 0;
+    own_results_on_a_long_link: 1, false, 150;
+    own_results_with_the_lease: 3, true, 0;
+    own_results_without_the_lease: 3, false, 0;
+}
+
+#[tokio::test]
+#[ignore = "a measurement"]
+async fn sharing_against_flock() {
+    let world = lab().await;
+    let (queued, unqueued) = (world.user.start(&[]).await, world.user.start(&["--queue=false"]).await);
+    for _ in 0..3 {
+        let locked = queue::eight_slow_syncs(&world, &unqueued, "flock lock").await;
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        let shared = queue::eight_slow_syncs(&world, &queued, "").await;
+        println!("flock {locked:.1?}, queue {shared:.1?}: {:.1} times sooner", locked.div_duration_f64(shared));
+    }
 }

@@ -16,9 +16,11 @@ async fn every_cli_mode_works_against_every_kind_of_server() {
         let world = World::lab(setup).await;
         let daemon = world.user.start(&[]).await;
         for mode in ["--insecure", "--plaintext", "--insecure --grpc-web", "--plaintext --grpc-web"] {
+            // `login` tries TLS first whatever it is told, and finding it there, asks about the certificate.
+            let unasked = if mode.contains("--plaintext") { "--skip-test-tls" } else { "" };
             let script = format!(
                 r#"rm -rf .config/argocd
-                argocd login {} {mode} --username admin --password "$(cat "$LAB_DIR/password")"
+                argocd login {} {mode} {unasked} --username admin --password "$(cat "$LAB_DIR/password")"
                 argocd app list; argocd app get quick; argocd app sync quick; argocd app wait quick --timeout 60"#,
                 daemon.address
             );
@@ -27,6 +29,18 @@ async fn every_cli_mode_works_against_every_kind_of_server() {
             assert_mentions(&finished.ok(), &["logged in successfully", "argocd/failing", "Succeeded", "Healthy"]);
         }
     }
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn a_plaintext_login_needs_no_further_flag_where_tls_is_refused() {
+    let world = lab().await;
+    let daemon = world.user.start(&["--plaintext"]).await;
+    let script = format!(
+        r#"argocd login {} --plaintext --username admin --password "$(cat "$LAB_DIR/password")""#,
+        daemon.address
+    );
+    assert_mentions(&world.user.shell(&script).await.ok(), &["logged in successfully"]);
 }
 
 #[tokio::test]

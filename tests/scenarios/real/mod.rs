@@ -2,6 +2,7 @@
 
 mod cli;
 mod permissions;
+pub mod queue;
 mod streams;
 mod writes;
 
@@ -9,7 +10,7 @@ use std::sync::Arc;
 
 use crate::support::{Daemon, Setup, User, World};
 
-async fn lab() -> Arc<World> {
+pub async fn lab() -> Arc<World> {
     World::lab(Setup::default()).await
 }
 

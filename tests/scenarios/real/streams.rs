@@ -164,7 +164,7 @@ async fn the_web_terminal_runs_a_command_and_closes_with_the_reason() {
     let daemon = world.user.start(&[]).await;
     deploy_chatty(&world, &daemon).await;
     let url = format!(
-        "ws://{}/terminal?pod=chatty&container=counter&appName=chatty&projectName=default&namespace=default",
+        "ws://{}/terminal?pod=chatty&container=counter&appName=chatty&appNamespace=argocd&projectName=default&namespace=default",
         daemon.address
     );
     let mut request = url.into_client_request().unwrap();

@@ -6,6 +6,7 @@ mod exec;
 mod kubeconfig;
 mod listener;
 mod neighbours;
+mod queue;
 pub mod tunnel;
 
 use std::sync::Arc;

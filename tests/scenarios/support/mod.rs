@@ -17,8 +17,9 @@ pub use self::{
     world::{Setup, World},
 };
 
+/// `ARGOTETHER_UNDER_TEST` names another build, such as a release.
 pub fn user() -> User {
-    User::new(env!("CARGO_BIN_EXE_argotether"))
+    User::new(std::env::var_os("ARGOTETHER_UNDER_TEST").unwrap_or(env!("CARGO_BIN_EXE_argotether").into()))
 }
 
 #[track_caller]

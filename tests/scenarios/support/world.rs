@@ -95,8 +95,8 @@ impl World {
     pub(super) async fn install_server(&self) {
         let Setup { replicas, is_plaintext, root_path } = self.setup;
         self.admin(&format!(
-            "kubectl set env --local -f argocd/server.yaml -o yaml ARGOCD_SERVER_INSECURE={is_plaintext} ARGOCD_SERVER_ROOTPATH={root_path} | kubectl apply -f -
-             kubectl get service argocd-server || kubectl create -f argocd/server.yaml || kubectl get service argocd-server
+            "kubectl apply -f argocd/server.yaml
+             kubectl set env deployment/argocd-server ARGOCD_SERVER_INSECURE={is_plaintext} ARGOCD_SERVER_ROOTPATH={root_path}
              kubectl scale deployment/argocd-server --replicas {replicas}"
         ))
         .await;

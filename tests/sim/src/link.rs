@@ -108,9 +108,10 @@ async fn carry(mut client: TcpStream, state: Arc<Mutex<State>>) -> std::io::Resu
         std::future::pending::<()>().await;
     };
     tokio::select! {
+        biased;
+        () = cut.cancelled() => {}
         () = connection.pump(from_client, to_server, false) => {}
         () = replies => {}
-        () = cut.cancelled() => {}
     }
     Ok(())
 }

@@ -1,0 +1,130 @@
+//! The queue's rules, with a controller that can be paused.
+
+use std::sync::Arc;
+
+use argotether_sim::{
+    argocd::VIEWER_TOKEN,
+    messages::{App, Info},
+};
+use tokio::task::JoinHandle;
+
+use super::world;
+use crate::support::{Daemon, Failure, Protocol, Query, World, assert_mentions, eventually};
+
+type Sync = JoinHandle<Result<App, Failure>>;
+
+fn start_outside(world: &World, note: &str) {
+    world.cluster().apps.sync("quick", vec![Info { name: "note".into(), value: note.into() }]).unwrap();
+}
+
+/// A daemon, and an operation from outside that runs until [`resume`].
+async fn blocked(arguments: &[&str]) -> (Arc<World>, Daemon) {
+    let world = world().await;
+    world.cluster().apps.is_paused.send_replace(true);
+    start_outside(&world, "outside");
+    let daemon = world.user.clone().with("ARGOTETHER_TIME_SCALE", "0.05").start(arguments).await;
+    (world, daemon)
+}
+
+fn resume(world: &World) {
+    world.cluster().apps.is_paused.send_replace(false);
+}
+
+/// Returns once the sync has its place.
+async fn enqueue(world: &World, daemon: &Daemon, note: &'static str) -> Sync {
+    let before = daemon.status().await["queues"][0]["waiting"].as_u64().unwrap_or(0);
+    let mut client = world.client(daemon, Protocol::Rest).await;
+    let sync = tokio::spawn(async move { client.sync("quick", note).await });
+    daemon.until("it has its place", |status| status["queues"][0]["waiting"] == before + 1).await;
+    sync
+}
+
+fn operations(world: &World) -> Vec<String> {
+    world.cluster().apps.journal().iter().filter_map(|entry| Some(entry.strip_prefix("quick: ")?.to_owned())).collect()
+}
+
+#[tokio::test]
+async fn neighbours_that_are_identical_share_and_one_that_left_never_runs() {
+    let (world, daemon) = blocked(&[]).await;
+    let mut syncs = Vec::new();
+    for note in ["a", "a", "b", "a", "left", "c"] {
+        syncs.push(enqueue(&world, &daemon, note).await);
+    }
+    syncs.remove(4).abort();
+    daemon.until("it has left", |status| status["queues"][0]["waiting"] == 5).await;
+    assert_mentions(&daemon.log(), &["a sync of argocd/quick waits for an operation started elsewhere", "in place 3"]);
+    assert_mentions(&world.user.run(&["status"]).await.ok(), &["argocd/quick", "5 waiting"]);
+    resume(&world);
+    for sync in syncs {
+        sync.await.unwrap().unwrap();
+    }
+    assert_eq!(operations(&world), ["outside", "a", "b", "a", "c"]);
+}
+
+#[tokio::test]
+async fn reads_other_applications_and_callers_without_permission_never_wait() {
+    let (world, daemon) = blocked(&[]).await;
+    let _waiting = enqueue(&world, &daemon, "a").await;
+    world.put_app("other", "").await;
+    for protocol in Protocol::ALL {
+        let mut client = world.client(&daemon, protocol).await;
+        client.get("quick").await.unwrap();
+        client.token = VIEWER_TOKEN.into();
+        assert_eq!(
+            client.sync("quick", "a").await.unwrap_err(),
+            Failure::new(Failure::PERMISSION_DENIED, "permission denied")
+        );
+        client.token = "wrong".into();
+        assert_eq!(client.sync("quick", "a").await.unwrap_err().code, Failure::UNAUTHENTICATED);
+    }
+    world.client(&daemon, Protocol::Grpc).await.sync("other", "a").await.unwrap();
+    assert_eq!(operations(&world), ["outside"]);
+}
+
+#[tokio::test]
+async fn the_wait_and_the_length_are_bounded_and_the_error_names_the_blocker() {
+    let (world, daemon) = blocked(&["--queue-wait", "3s", "--queue-limit", "1"]).await;
+    let waiting = enqueue(&world, &daemon, "a").await;
+    let turned_away = world.client(&daemon, Protocol::Grpc).await.sync("quick", "b").await.unwrap_err();
+    assert_mentions(&turned_away.message, &["already waiting", "--queue-limit"]);
+    assert_mentions(
+        &waiting.await.unwrap().unwrap_err().message,
+        &["was not run", "an operation started elsewhere (since 20", "terminate-op"],
+    );
+    resume(&world);
+    daemon.until("the queue is gone", |status| status["queues"][0].is_null()).await;
+    assert_eq!(operations(&world), ["outside"]);
+}
+
+#[tokio::test]
+async fn with_the_queue_off_the_refusal_passes() {
+    let (world, daemon) = blocked(&["--queue=false"]).await;
+    let refusal = world.client(&daemon, Protocol::Grpc).await.sync("quick", "a").await.unwrap_err();
+    assert_eq!(refusal, Failure::new(Failure::FAILED_PRECONDITION, "another operation is already in progress"));
+}
+
+#[tokio::test]
+async fn a_caller_reads_its_own_failure_though_an_outside_operation_has_replaced_it() {
+    for protocol in Protocol::ALL {
+        let world = world().await;
+        let daemon = world.user.start(&[]).await;
+        let mut client = world.client(&daemon, protocol).await;
+        client.sync("quick", "fail").await.unwrap();
+        let phase = |app: App| app.status.operation_state.map(|state| state.phase).unwrap_or_default();
+        let truth = async |wanted| {
+            eventually("the operation ends", async || phase(world.cluster().apps.get("quick").unwrap()) == wanted).await
+        };
+        truth("Failed").await;
+        start_outside(&world, "outside");
+        truth("Succeeded").await;
+
+        assert_eq!(phase(client.get("quick").await.unwrap()), "Failed");
+        assert_eq!(
+            phase(client.watch(Query::named("quick")).await.unwrap().next().await.unwrap().unwrap().application),
+            "Failed"
+        );
+        let mut bystander = world.client(&daemon, protocol).await;
+        bystander.token = VIEWER_TOKEN.into();
+        assert_eq!(phase(bystander.get("quick").await.unwrap()), "Succeeded");
+    }
+}
