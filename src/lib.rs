@@ -9,12 +9,14 @@ mod base;
 mod calls;
 mod cli;
 mod config;
+mod core_server;
 mod daemon;
 mod dial;
 mod discover;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod listen;
+mod login;
 mod pool;
 mod route;
 mod telemetry;

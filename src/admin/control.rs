@@ -8,25 +8,27 @@ use std::{
     time::Duration,
 };
 
+use futures_util::FutureExt;
 use http::{Request, Response, StatusCode};
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
+use serde::de::DeserializeOwned;
+use serde_json::json;
 use tokio::time::timeout;
 
-use super::Report;
+use super::{Report, Target};
 use crate::{
     base::{
-        BoxError, Fault, body, files,
+        Body, BoxError, Fault, body, files,
         platform::{self, LocalListener},
         text,
     },
     config::Address,
-    telemetry::Board,
 };
 
 /// Set for the command under `exec`, so that `argotether status` there means that daemon.
 pub const VARIABLE: &str = "ARGOTETHER_CONTROL";
-const DEADLINE: Duration = Duration::from_secs(5);
+const DEADLINE: Duration = Duration::from_secs(10);
 const EXTENSION: &str = "sock";
 /// Daemons that belong to one command are left out when `status` looks for what is running.
 const PRIVATE_EXTENSION: &str = "exec";
@@ -42,26 +44,20 @@ pub fn path_for(address: &Address, is_private: bool) -> Result<PathBuf, Fault> {
 /// The sockets of all of this user's daemons, some perhaps stale.
 pub fn all_paths() -> Result<Vec<PathBuf>, Fault> {
     let entries = files::runtime_folder()?.read_dir().into_iter().flatten().flatten();
-    let mut paths: Vec<_> =
-        entries.map(|entry| entry.path()).filter(|path| path.extension().is_some_and(|end| end == EXTENSION)).collect();
-    paths.sort();
-    Ok(paths)
+    Ok(entries.map(|entry| entry.path()).filter(|path| path.extension().is_some_and(|end| end == EXTENSION)).collect())
 }
 
-pub async fn serve(listener: LocalListener, board: Arc<Board>) {
+pub async fn serve(listener: LocalListener, target: Arc<Target>) {
     loop {
         let Ok(io) = listener.accept().await else {
             tokio::time::sleep(Duration::from_secs(1)).await;
             continue;
         };
-        let board = board.clone();
+        let target = target.clone();
         let service = service_fn(move |request: Request<_>| {
-            let mut response = Response::new(body::empty());
-            match (request.uri().path(), serde_json::to_vec(&Report::new(vec![board.snapshot()]))) {
-                ("/status", Ok(json)) => *response.body_mut() = body::full(json),
-                _ => *response.status_mut() = StatusCode::NOT_FOUND,
-            }
-            std::future::ready(Ok::<_, Infallible>(response))
+            answer(target.clone(), format!("{} {}", request.method(), request.uri().path()))
+                .map(Ok::<_, Infallible>)
+                .boxed()
         });
         tokio::spawn(timeout(
             DEADLINE,
@@ -70,22 +66,45 @@ pub async fn serve(listener: LocalListener, board: Arc<Board>) {
     }
 }
 
-/// `None` if no daemon is there.
-pub async fn status(path: &Path) -> Result<Option<Report>, Fault> {
+async fn answer(target: Arc<Target>, request: String) -> Response<Body> {
+    let outcome = match request.as_str() {
+        "GET /status" => Ok(json!(Report::new(vec![target.board.snapshot()]))),
+        "GET /handout" => Ok(json!(target.handout())),
+        "POST /invite" => target.invite().map(|path| json!(path)),
+        _ => Err(Fault::config(
+            "the running daemon does not know that command",
+            "restart it, so that it is of this version",
+        )),
+    };
+    let status = if outcome.is_ok() { StatusCode::OK } else { StatusCode::BAD_REQUEST };
+    let mut response = Response::new(body::full(outcome.unwrap_or_else(|fault| json!(fault)).to_string()));
+    *response.status_mut() = status;
+    response
+}
+
+/// Sends a request such as `GET /status`. `None` if no daemon is there.
+pub async fn ask<T: DeserializeOwned>(path: &Path, request: &str) -> Result<Option<T>, Fault> {
     let io = match platform::connect_local(path).await {
         Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {
             return Ok(None);
         }
         other => other,
     };
-    let ask = async {
+    let exchange = async {
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(io?)).await?;
         tokio::spawn(connection);
-        let response = sender.send_request(Request::get("/status").body(body::empty())?).await?;
-        Ok::<_, BoxError>(serde_json::from_slice(&body::read(body::boxed(response.into_body()), 16 << 20).await?)?)
+        let (method, uri) = request.split_once(' ').unwrap_or_default();
+        let (head, content) =
+            sender.send_request(Request::builder().method(method).uri(uri).body(body::empty())?).await?.into_parts();
+        let json = body::read(body::boxed(content), 16 << 20).await?;
+        Ok::<_, BoxError>(if head.status.is_success() {
+            Ok(Some(serde_json::from_slice(&json)?))
+        } else {
+            Err(serde_json::from_slice(&json)?)
+        })
     };
-    let answer = timeout(DEADLINE, ask).await.unwrap_or_else(|_| Err("no answer within 5 s".into()));
-    answer.map(Some).map_err(|error| {
+    let answer = timeout(DEADLINE, exchange).await.unwrap_or_else(|_| Err("no answer within 10 s".into()));
+    answer.map_err(|error| {
         Fault::config(format!("the daemon at {} does not answer: {error}", path.display()), "restart it")
-    })
+    })?
 }

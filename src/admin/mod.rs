@@ -2,9 +2,54 @@
 
 pub mod control;
 
+use std::{path::PathBuf, sync::Arc};
+
 use serde::{Deserialize, Serialize};
 
-use crate::telemetry::Snapshot;
+use crate::{
+    base::Fault,
+    calls::Calls,
+    config::Address,
+    login::LocalAccess,
+    route::borrowers::INVITATION_PATH,
+    telemetry::{Board, Snapshot},
+};
+
+/// What may be asked about one running target.
+pub struct Target {
+    /// With the real port.
+    pub address: Address,
+    pub is_plaintext_only: bool,
+    pub board: Arc<Board>,
+    pub calls: Arc<Calls>,
+    pub local: Option<Arc<LocalAccess>>,
+}
+
+/// What a client of a target needs. It holds a secret, so it goes only over the control socket.
+#[derive(Serialize, Deserialize)]
+pub struct Handout {
+    pub address: Address,
+    pub is_plaintext_only: bool,
+    pub local_token: Option<String>,
+    /// The CLI's config folder for this target.
+    pub logins: Option<PathBuf>,
+}
+
+impl Target {
+    pub fn handout(&self) -> Handout {
+        Handout {
+            address: self.address.clone(),
+            is_plaintext_only: self.is_plaintext_only,
+            local_token: self.local.as_ref().map(|access| access.token.clone()),
+            logins: self.calls.logins.get().map(|logins| logins.folder.clone()),
+        }
+    }
+
+    /// The path at which a browser should begin.
+    fn invite(&self) -> Result<String, Fault> {
+        self.local.as_ref().map_or(Ok("/".to_owned()), |access| Ok(format!("{INVITATION_PATH}?{}", access.invite()?)))
+    }
+}
 
 /// What `status --json` prints.
 #[derive(Default, Serialize, Deserialize)]

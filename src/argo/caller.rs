@@ -32,3 +32,10 @@ pub fn as_metadata(headers: &HeaderMap) -> HeaderMap {
     };
     credentials(headers).iter().filter_map(|(name, value)| Some((renamed(name)?, value.clone()))).collect()
 }
+
+/// The token in a header of its own, or in the one cookie that we set ourselves.
+pub fn token(headers: &HeaderMap) -> Option<String> {
+    let sources =
+        [(TOKEN, ""), (REST_TOKEN, ""), (header::AUTHORIZATION, "Bearer "), (header::COOKIE, "argocd.token=")];
+    sources.iter().find_map(|(name, prefix)| Some(headers.get(name)?.to_str().ok()?.strip_prefix(prefix)?.to_owned()))
+}

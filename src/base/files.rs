@@ -49,6 +49,11 @@ pub fn resolve(path: &Path, folder: &Path) -> PathBuf {
     }
 }
 
+/// A path from a flag or a variable.
+pub fn absolute(path: &Path) -> PathBuf {
+    resolve(path, &std::env::current_dir().unwrap_or_default())
+}
+
 /// Replaces a file in one step, so that a reader sees the old content or the new.
 pub fn write_private(path: &Path, content: &[u8]) -> io::Result<()> {
     staged(path, content)?.persist(path).map(drop).map_err(|error| error.error)

@@ -41,6 +41,14 @@ pub fn hex(bytes: &[u8]) -> String {
     })
 }
 
+/// 192 random bits.
+pub fn secret() -> Result<String, super::Fault> {
+    let random = ring::rand::generate::<[u8; 24]>(&ring::rand::SystemRandom::new());
+    random
+        .map(|bytes| hex(&bytes.expose()))
+        .map_err(|_| super::Fault::config("the system gives no random numbers", "check its sandbox"))
+}
+
 /// A short, stable name for anything, fit for a file name.
 pub fn digest(text: &str) -> String {
     hex(&ring::digest::digest(&ring::digest::SHA256, text.as_bytes()).as_ref()[..8])

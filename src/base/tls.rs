@@ -1,7 +1,9 @@
-//! TLS pieces that both the API server's connection and argocd-server's need.
+//! The TLS pieces that our clients and listeners share.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
+use jiff::{Timestamp, tz::TimeZone};
+use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, KeyPair};
 use rustls::{
     CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, Error, SignatureScheme,
     client::{
@@ -12,6 +14,10 @@ use rustls::{
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
     sign::CertifiedKey,
 };
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+/// Apple's systems refuse a certificate that lasts longer than 825 days.
+const LIFETIME_DAYS: u32 = 820;
 
 /// Which server certificates to accept.
 #[derive(Debug)]
@@ -86,10 +92,13 @@ pub fn install_provider() {
     let _ = default_provider().install_default();
 }
 
-pub fn server(pair: CertifiedKey) -> Result<rustls::ServerConfig, Error> {
+pub fn acceptor(pair: CertifiedKey) -> Result<tokio_rustls::TlsAcceptor, Error> {
     let builder =
         rustls::ServerConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions()?;
-    Ok(builder.with_no_client_auth().with_cert_resolver(Arc::new(rustls::sign::SingleCertAndKey::from(pair))))
+    let mut config =
+        builder.with_no_client_auth().with_cert_resolver(Arc::new(rustls::sign::SingleCertAndKey::from(pair)));
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    Ok(Arc::new(config).into())
 }
 
 #[expect(deprecated, reason = "the installed provider is ring, and this way of saying so cannot fail")]
@@ -122,4 +131,20 @@ pub fn certified_key(certificate_pem: &[u8], key_pem: &[u8]) -> Result<Certified
         }
         _ => Ok(pair),
     }
+}
+
+/// A certificate and its key, as PEM.
+pub fn self_signed(names: Vec<String>) -> Result<(String, String), rcgen::Error> {
+    let date = |time: Timestamp| {
+        let day = time.to_zoned(TimeZone::UTC).date();
+        rcgen::date_time_ymd(day.year().into(), day.month().cast_unsigned(), day.day().cast_unsigned())
+    };
+    let mut params = CertificateParams::new(names)?;
+    params.distinguished_name = rcgen::DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, "argotether");
+    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+    params.not_before = date(Timestamp::now() - DAY);
+    params.not_after = date(Timestamp::now() + DAY * LIFETIME_DAYS);
+    let key = KeyPair::generate()?;
+    Ok((params.self_signed(&key)?.pem(), key.serialize_pem()))
 }

@@ -52,8 +52,8 @@ impl Calls {
             };
             attempts += 1;
             lost += u32::from(failure.may_have_arrived);
-            let is_final =
-                (failure.may_have_arrived && !call.rpc.is_safe_to_repeat()) || failure.fault.kind == Kind::Config;
+            let is_final = (failure.may_have_arrived && !call.rpc.is_safe_to_repeat())
+                || failure.fault.is_lasting() && !link.is_retired();
             if is_final
                 || lost >= LOST_LIMIT
                 || (attempts > 1 && Instant::now() >= self.limit(&mut patience, call.deadline))
@@ -73,7 +73,7 @@ impl Calls {
         let exchange = async {
             let response = tokio::select! {
                 biased;
-                response = link.send(call.protocol, request, is_safe) => response?,
+                response = self.exchange(link, call, request) => response?,
                 fault = self.superseded(link), if is_safe => return Err(Undelivered::lost(fault)),
             };
             let mut reply = Reply::new(response, link.clone());

@@ -2,6 +2,7 @@
 
 mod buffer;
 mod call;
+mod credentials;
 mod flow;
 mod hold;
 mod queue;
@@ -28,7 +29,7 @@ use crate::{
     },
     base::{Body, Fault},
     config::Settings,
-    discover::Cluster,
+    login::{Lender, saved::Logins},
     pool::{Pool, Undelivered},
     telemetry::Board,
 };
@@ -42,8 +43,9 @@ pub struct Calls {
     pool: Pool,
     board: Arc<Board>,
     hold: Duration,
-    /// Set once the target has been pinned.
-    pub cluster: OnceLock<Arc<Cluster>>,
+    lender: Option<Lender>,
+    /// Set once the target has been found, where clients bring their own tokens.
+    pub logins: OnceLock<Logins>,
     pub queues: queue::Queues,
     /// Endless streams end, so that a shutdown has only real work to wait for.
     pub draining: CancellationToken,
@@ -54,12 +56,13 @@ pub struct Calls {
 }
 
 impl Calls {
-    pub fn new(pool: Pool, board: Arc<Board>, settings: &Settings) -> Arc<Self> {
+    pub fn new(pool: Pool, board: Arc<Board>, settings: &Settings, lender: Option<Lender>) -> Arc<Self> {
         Arc::new(Self {
             pool,
             board,
             hold: settings.hold,
-            cluster: OnceLock::new(),
+            lender,
+            logins: OnceLock::new(),
             queues: queue::Queues::new(settings.queue),
             draining: CancellationToken::new(),
             stopped: CancellationToken::new(),

@@ -1,8 +1,12 @@
 //! The command line: one file for each subcommand.
 
+mod env;
 mod exec;
+mod open;
 mod run;
+mod running;
 mod status;
+mod variables;
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -28,10 +32,20 @@ enum Command {
     Run(run::Arguments),
     /// Run one command with a private tether to Argo CD
     Exec(exec::Arguments),
+    /// Print the variables that send the CLI and Terraform to a running daemon
+    Env(env::Arguments),
+    /// Open Argo CD in a browser, signed in where the daemon lends its access
+    Open(open::Arguments),
     /// Show what the running daemons are doing
     Status(status::Arguments),
     #[command(hide = true)]
     Witness,
+    #[command(hide = true)]
+    Guard {
+        folder: PathBuf,
+        #[arg(last = true)]
+        command: Vec<std::ffi::OsString>,
+    },
 }
 
 /// What every command that starts a daemon takes.
@@ -76,6 +90,12 @@ pub fn main() -> ExitCode {
             Command::Run(arguments) => run::main(arguments).await,
             Command::Exec(arguments) => exec::main(arguments).await,
             Command::Status(arguments) => status::main(arguments).await,
+            Command::Env(arguments) => env::main(arguments).await,
+            Command::Open(arguments) => open::main(arguments).await,
+            Command::Guard { folder, command } => {
+                let guarded = crate::core_server::child::guard(&folder, &command).await;
+                guarded.map(|()| 0).map_err(|error| Failure(Fault::config(error, "check --argocd-bin"), 1))
+            }
             Command::Witness => exec::witness::main().await,
         }
     });

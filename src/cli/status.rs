@@ -1,44 +1,26 @@
 //! `argotether status`
 
-use std::path::PathBuf;
-
 use clap::Args;
 
-use super::Failure;
+use super::{Failure, running::Which};
 use crate::{
-    admin::{Report, control},
+    admin::Report,
     base::{Fault, text},
-    config::Address,
     telemetry::Snapshot,
 };
 
 #[derive(Args)]
 #[command(after_help = "Exits with 0 when every target is ready, 1 when one is not, and 3 when no daemon is running.")]
 pub struct Arguments {
-    /// Only the daemon on this address [default: all of yours]
-    #[arg(long, env = "ARGOTETHER_LISTEN", value_name = "ADDRESS")]
-    listen: Option<Address>,
     /// Print JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    which: Which,
 }
 
 pub async fn main(arguments: Arguments) -> Result<u8, Failure> {
-    let absent = |fault| Failure(fault, 3);
-    let paths = match (&arguments.listen, std::env::var_os(control::VARIABLE)) {
-        (Some(address), _) => vec![control::path_for(address, false).map_err(absent)?],
-        (None, Some(path)) => vec![PathBuf::from(path)],
-        (None, None) => control::all_paths().map_err(absent)?,
-    };
-    let mut targets = Vec::new();
-    for path in paths {
-        targets.extend(control::status(&path).await.map_err(absent)?.into_iter().flat_map(|report| report.targets));
-    }
-    if targets.is_empty() {
-        let place = arguments.listen.map(|address| format!(" on {address}")).unwrap_or_default();
-        return Err(absent(Fault::config(format!("no daemon is running{place}"), "start one with `argotether run`")));
-    }
-    let report = Report::new(targets);
+    let report = Report::new(arguments.which.all().await?.into_iter().map(|running| running.status).collect());
     if arguments.json {
         super::print(&format!("{}\n", serde_json::to_string_pretty(&report).unwrap_or_default()));
     } else {

@@ -11,7 +11,7 @@ use super::{Options, Settings};
 use crate::base::{Fault, files, text};
 
 /// Keys whose values are paths, which start at the file's own folder.
-const PATH_KEYS: [&str; 3] = ["kubeconfig", "tls-cert", "tls-key"];
+const PATH_KEYS: [&str; 6] = ["kubeconfig", "token-file", "password-file", "local-token-file", "tls-cert", "tls-key"];
 
 type Layer = Map<String, Value>;
 
@@ -43,7 +43,7 @@ fn merge(layers: &[Layer]) -> Result<Options, Fault> {
 }
 
 fn read(path: &Path) -> Result<Layer, Fault> {
-    let path = &files::resolve(path, &std::env::current_dir().unwrap_or_default());
+    let path = &files::absolute(path);
     let text = files::read_text(path)
         .map_err(|error| Fault::config(format!("cannot read {}: {error}", path.display()), "check --config"))?;
     let source = Source { path, text: &text };
@@ -92,7 +92,9 @@ impl Source<'_> {
 
     fn as_meant(&self, key: &str, value: Value) -> Value {
         match value {
-            Value::String(path) if PATH_KEYS.contains(&key) => {
+            Value::String(path)
+                if PATH_KEYS.contains(&key) || (key == "argocd-bin" && path.contains(std::path::is_separator)) =>
+            {
                 files::resolve(path.as_ref(), self.path.parent().unwrap_or(Path::new(""))).to_string_lossy().into()
             }
             Value::String(host) if key == "allow-host" => vec![host].into(),

@@ -1,6 +1,7 @@
 //! Settings, from flags, then `ARGOTETHER_*` variables, then the TOML file.
 
 mod file;
+mod lending;
 mod options;
 mod values;
 
@@ -8,6 +9,7 @@ use std::{path::PathBuf, time::Duration};
 
 pub use self::{
     file::load,
+    lending::{Lending, Origin},
     options::{CallOptions, ListenOptions, Options, TargetOptions},
     values::{Address, Span, Transport},
 };
@@ -26,6 +28,10 @@ pub struct Settings {
     pub wanted: Wanted,
     pub transport: Transport,
     pub root_path: Option<String>,
+    pub is_lazy: bool,
+    pub core: Option<CoreSettings>,
+    pub lending: Option<Lending>,
+    pub local_token_file: Option<PathBuf>,
     pub hold: Duration,
     pub drain: Duration,
     pub queue: QueueSettings,
@@ -35,6 +41,13 @@ pub struct Settings {
     pub is_plaintext_only: bool,
     /// The user's own certificate and key.
     pub certificate: Option<(PathBuf, PathBuf)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CoreSettings {
+    pub program: Option<PathBuf>,
+    pub account: Option<String>,
+    pub allows_anonymous: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,8 +60,7 @@ pub struct QueueSettings {
 
 impl Settings {
     fn new(name: &str, Options { target, calls, listener }: Options) -> Result<Self, Fault> {
-        let here = std::env::current_dir().unwrap_or_default();
-        let path = |path: Option<PathBuf>| path.map(|path| files::resolve(&path, &here));
+        let path = |path: Option<PathBuf>| path.map(|path| files::absolute(&path));
         let in_cluster = target.in_cluster.unwrap_or(false);
         if in_cluster && (target.kubeconfig.is_some() || target.context.is_some()) {
             return Err(Fault::config("--in-cluster and --kubeconfig or --context name two clusters", "give only one"));
@@ -67,6 +79,26 @@ impl Settings {
         if queue.uses_lease && !queue.is_on {
             return Err(Fault::config("--queue-lease needs the queue, which is turned off", "drop one of the two"));
         }
+        let is_lazy = target.lazy.unwrap_or(false);
+        if is_lazy && target.kubeconfig.is_none() && target.context.is_none() {
+            return Err(Fault::config(
+                "--lazy would use whichever context is current at the first call",
+                "say which with --kubeconfig or --context",
+            ));
+        }
+        let core = (target.core == Some(true)).then(|| CoreSettings {
+            program: target
+                .argocd_bin
+                .map(|name| if name.components().count() > 1 { files::absolute(&name) } else { name }),
+            account: target.lending.username.clone(),
+            allows_anonymous: target.core_allow_anonymous.unwrap_or(false),
+        });
+        if core.is_some() && target.service.is_some() {
+            return Err(Fault::config(
+                "--core uses no argocd-server in the cluster, so --service has nothing to name",
+                "drop one of the two",
+            ));
+        }
         let service =
             target.service.map(|name| name.trim_start_matches("svc/").trim_start_matches("service/").to_owned());
         Ok(Self {
@@ -78,6 +110,10 @@ impl Settings {
             },
             transport: target.transport.unwrap_or(Transport::Auto),
             root_path: target.root_path.map(root_path).transpose()?,
+            is_lazy,
+            lending: Lending::chosen(&target.lending, core.is_some())?,
+            core,
+            local_token_file: path(target.lending.local_token_file),
             hold: calls.hold.map_or(Duration::from_secs(60), |span| span.0),
             drain: calls.drain.map_or(Duration::from_secs(25), |span| span.0),
             queue,

@@ -54,6 +54,48 @@ pub struct TargetOptions {
     /// argocd-server's --rootpath [default: detected]
     #[arg(long, env = "ARGOTETHER_ROOT_PATH", value_name = "PATH")]
     pub root_path: Option<String>,
+    /// Run a local argocd-server, so that a kubeconfig is all it takes
+    #[arg(long, env = "ARGOTETHER_CORE", switch = ())]
+    pub core: Option<bool>,
+    /// The argocd binary for --core [default: from PATH]
+    #[arg(long, env = "ARGOTETHER_ARGOCD_BIN", value_name = "FILE")]
+    pub argocd_bin: Option<PathBuf>,
+    /// Run --core even though anonymous access lets other local users in
+    #[arg(long, env = "ARGOTETHER_CORE_ALLOW_ANONYMOUS", switch = ())]
+    pub core_allow_anonymous: Option<bool>,
+    /// Look for the target at the first call; needs --kubeconfig or --context
+    #[arg(long, env = "ARGOTETHER_LAZY", switch = ())]
+    pub lazy: Option<bool>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub lending: LendingOptions,
+}
+
+#[derive(Args, Clone, Debug, Default, Serialize, Deserialize)]
+#[command(next_help_heading = "Lent credentials (by default, clients bring their own)")]
+#[serde(rename_all = "kebab-case")]
+pub struct LendingOptions {
+    /// Lend the Argo CD token in this file, which may rotate
+    #[arg(long, env = "ARGOTETHER_TOKEN_FILE", value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
+    /// Lend the token in this key of a Secret in Argo CD's namespace
+    #[arg(long, env = "ARGOTETHER_TOKEN_SECRET", value_name = "NAME/KEY")]
+    pub token_secret: Option<String>,
+    /// The account to log in as, or to act as with --core [default: admin]
+    #[arg(long, env = "ARGOTETHER_USERNAME", value_name = "NAME")]
+    pub username: Option<String>,
+    /// Log in with the password in this file
+    #[arg(long, env = "ARGOTETHER_PASSWORD_FILE", value_name = "FILE")]
+    pub password_file: Option<PathBuf>,
+    /// Log in with the password in this key of a Secret in Argo CD's namespace
+    #[arg(long, env = "ARGOTETHER_PASSWORD_SECRET", value_name = "NAME/KEY")]
+    pub password_secret: Option<String>,
+    /// Log in as admin, with the password in argocd-initial-admin-secret
+    #[arg(long, env = "ARGOTETHER_INITIAL_ADMIN", switch = ())]
+    pub initial_admin: Option<bool>,
+    /// Keep the local token in this file, for another container
+    #[arg(long, env = "ARGOTETHER_LOCAL_TOKEN_FILE", value_name = "FILE")]
+    pub local_token_file: Option<PathBuf>,
 }
 
 #[derive(Args, Clone, Debug, Default, Serialize, Deserialize)]

@@ -80,10 +80,7 @@ impl FromStr for Address {
             .or(text.strip_prefix("unix:"))
             .or(text.starts_with(['/', '.', '~']).then_some(text));
         if let Some(path) = path.filter(|path| !path.is_empty()) {
-            return Ok(Self::Unix(crate::base::files::resolve(
-                path.as_ref(),
-                &std::env::current_dir().unwrap_or_default(),
-            )));
+            return Ok(Self::Unix(crate::base::files::absolute(path.as_ref())));
         }
         let (host, port) = text.rsplit_once(':').unwrap_or(("", text));
         match (host.trim_matches(['[', ']']).parse::<IpAddr>(), port.parse()) {

@@ -12,13 +12,16 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{Instrument, info, warn};
 
 pub use self::upstream::Progress;
+use self::upstream::Upstream;
 use crate::{
-    admin::control,
+    admin::{Target, control},
     base::{self, Fault, Task, platform::LocalListener, text},
     calls::Calls,
     config::{Address, Settings},
+    core_server::child,
     discover::Cluster,
     listen::{Door, Listener, certificate},
+    login::{Lender, LocalAccess},
     pool,
     route::{Router, guard::Guard},
     telemetry::Board,
@@ -28,8 +31,7 @@ use crate::{
 const FLUSH: Duration = Duration::from_millis(500);
 
 pub struct Tether {
-    /// With the real port.
-    pub address: Address,
+    pub target: Arc<Target>,
     pub control_socket: Option<PathBuf>,
     pub progress: watch::Receiver<Progress>,
     door: Arc<Door>,
@@ -41,29 +43,48 @@ impl Tether {
     /// Fails on anything that is wrong locally. What the cluster has to say arrives through `progress`.
     pub fn start(settings: &Settings, is_private: bool) -> Result<Self, Fault> {
         let board = Arc::new(Board::default());
-        let cluster = Cluster::pin(&settings.cluster, board.clone())?;
+        let cluster = (!settings.is_lazy).then(|| Cluster::pin(&settings.cluster, board.clone())).transpose()?;
+        settings.core.as_ref().map(|core| child::find_program(core.program.as_deref())).transpose()?;
+        let lender =
+            settings.lending.clone().map(|source| Lender::new(source, board.clone(), settings.is_lazy)).transpose()?;
         let tls = (!settings.is_plaintext_only)
             .then(|| certificate::acceptor(settings.certificate.as_ref(), &settings.allowed_hosts))
             .transpose()?;
         let (listener, address) = Listener::bind(&settings.listen, settings.allow_remote)?;
+        let local = lender
+            .as_ref()
+            .map(|_| LocalAccess::new(settings.local_token_file.as_deref(), &address.to_string()).map(Arc::new))
+            .transpose()?;
         board.update(|status| (status.name, status.listen) = (settings.name.clone(), address.to_string()));
-        info!("listening on {address}");
 
         let (pool, control) = pool::new(board.clone());
-        let calls = Calls::new(pool, board.clone(), settings);
-        let _ = calls.cluster.set(cluster.clone());
-        let router = Router { guard: Guard::new(settings.allowed_hosts.clone()), calls, board: board.clone() };
+        let calls = Calls::new(pool, board.clone(), settings, lender);
+        let router = Router {
+            guard: Guard::new(settings.allowed_hosts.clone()),
+            local: local.clone(),
+            calls: calls.clone(),
+            board: board.clone(),
+        };
         let door = Arc::new(Door { router, tls, closing: CancellationToken::new(), clients: TaskTracker::new() });
         let (report, progress) = watch::channel(Progress::Looking(None));
+        let upstream = Upstream {
+            settings: settings.clone(),
+            cluster,
+            board: board.clone(),
+            calls: calls.clone(),
+            progress: report,
+        };
+        let target = Arc::new(Target { address, is_plaintext_only: settings.is_plaintext_only, board, calls, local });
         let mut tasks = vec![
-            base::spawn(upstream::run(cluster, settings.clone(), board.clone(), control, report).in_current_span()),
+            base::spawn(upstream.run(control).in_current_span()),
             base::spawn(door.clone().accept_all(listener).in_current_span()),
         ];
-        let control_socket = open_control_socket(&address, is_private).map(|(path, listener)| {
-            tasks.push(base::spawn(control::serve(listener, board)));
+        let control_socket = open_control_socket(&target.address, is_private).map(|(path, listener)| {
+            tasks.push(base::spawn(control::serve(listener, target.clone())));
             path
         });
-        Ok(Self { address, control_socket, progress, door, drain: settings.drain, _tasks: tasks })
+        info!("listening on {}", target.address);
+        Ok(Self { target, control_socket, progress, door, drain: settings.drain, _tasks: tasks })
     }
 
     /// Stops accepting, ends the endless streams, and lets the other calls finish. The tunnels close on drop.

@@ -1,23 +1,29 @@
-//! The cluster's side of a target: find the Service, then follow its pods and keep a link to one.
+//! The cluster's side of a target: pin it, find Argo CD in it, and keep a link to that.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use tokio::{
     sync::{Notify, watch},
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tracing::info;
 
 use crate::{
-    base::{Fault, clock},
-    config::Settings,
+    base::{Fault, Kind, clock},
+    calls::Calls,
+    config::{Settings, Transport},
+    core_server::{CoreServer, Install},
     dial::Dialer,
-    discover::{Cluster, Found, pods, service},
+    discover::{
+        Cluster, Found, pods,
+        service::{self, Service},
+    },
+    login::saved::Logins,
     pool::{self, Control, Plan},
     telemetry::Board,
 };
 
-/// How far the search for the Service has come.
+/// How far the search for Argo CD has come.
 #[derive(Clone, Debug)]
 pub enum Progress {
     /// With what went wrong in the last attempt.
@@ -25,33 +31,96 @@ pub enum Progress {
     Found,
 }
 
-pub async fn run(
-    cluster: Arc<Cluster>,
-    settings: Settings,
-    board: Arc<Board>,
-    mut control: Control,
-    progress: watch::Sender<Progress>,
-) {
-    let mut failures = 0;
-    let service = loop {
-        let fault = match service::find_server(&cluster, &settings.wanted).await {
-            Ok(service) => break service,
-            Err(fault) => fault,
-        };
-        progress.send_replace(Progress::Looking(Some(fault.clone())));
-        // Whoever waits for `progress` may be about to stop with this very fault, which should then be printed once.
-        tokio::time::sleep(std::time::Duration::from_millis(1)).await;
-        control.fail(fault);
-        failures += 1;
-        let _ = timeout(clock::backoff(failures + 2, clock::retry_cap(control.outage())), control.hurried()).await;
-    };
-    info!("found Service {service}");
-    board.update(|status| {
-        (status.namespace, status.service) = (Some(service.namespace.clone()), Some(service.name.clone()))
-    });
-    progress.send_replace(Progress::Found);
+pub struct Upstream {
+    pub settings: Settings,
+    /// Absent until it has been pinned.
+    pub cluster: Option<Arc<Cluster>>,
+    pub board: Arc<Board>,
+    pub calls: Arc<Calls>,
+    pub progress: watch::Sender<Progress>,
+}
 
-    let plan = Plan::new(Dialer::new(cluster.clone(), settings.transport, board), settings.root_path.as_deref());
-    let ((publish, found), hurry) = (watch::channel(Found::default()), Arc::new(Notify::new()));
-    tokio::join!(pods::follow(cluster, service, publish, hurry.clone()), pool::supervise(control, plan, found, hurry));
+enum Server {
+    InCluster(Service),
+    Local(Box<CoreServer>),
+}
+
+impl Upstream {
+    pub async fn run(mut self, mut control: Control) {
+        if self.settings.is_lazy {
+            control.idle(Fault::new(
+                Kind::Config,
+                "the target is not looked for until the first call, because of --lazy",
+                "make a call",
+            ));
+            control.hurried().await;
+            control.begin();
+        }
+        let mut failures = 0;
+        let (cluster, server) = loop {
+            let fault = match self.find(&mut control).await {
+                Ok(found) => break found,
+                Err(fault) => fault,
+            };
+            self.progress.send_replace(Progress::Looking(Some(fault.clone())));
+            // Whoever waits for `progress` may be about to stop with this very fault, which should be printed once.
+            sleep(Duration::from_millis(1)).await;
+            control.fail(fault);
+            failures += 1;
+            if self.settings.is_lazy && self.cluster.is_none() {
+                control.hurried().await;
+            } else {
+                let _ =
+                    timeout(clock::backoff(failures + 2, clock::retry_cap(control.outage())), control.hurried()).await;
+            }
+        };
+        if failures > 0 {
+            control.begin();
+        }
+        self.progress.send_replace(Progress::Found);
+
+        let ((publish, found), hurry) = (watch::channel(Found::default()), Arc::new(Notify::new()));
+        let (transport, root_path) = match server {
+            Server::InCluster(_) => (self.settings.transport, self.settings.root_path.as_deref()),
+            Server::Local(_) => (Transport::Direct, Some("")),
+        };
+        let plan = Plan::new(Dialer::new(cluster.clone(), transport, self.board.clone()), root_path);
+        let discover = async {
+            match server {
+                Server::InCluster(service) => pods::follow(cluster, service, publish, hurry.clone()).await,
+                Server::Local(server) => server.run(&publish).await,
+            }
+        };
+        tokio::join!(discover, pool::supervise(control, plan, found, hurry.clone()), self.calls.keep_logged_in());
+    }
+
+    async fn find(&mut self, control: &mut Control) -> Result<(Arc<Cluster>, Server), Fault> {
+        let cluster = if let Some(pinned) = &self.cluster {
+            pinned.clone()
+        } else {
+            let pinned = Cluster::pin(&self.settings.cluster, self.board.clone())?;
+            control.begin();
+            self.cluster.insert(pinned).clone()
+        };
+        if let Some(core) = &self.settings.core {
+            let install = Install::inspect(&cluster, &self.settings.wanted, core).await?;
+            let namespace = install.repo_server.namespace.clone();
+            info!("found Services {} and {}", install.repo_server, install.redis);
+            let dialer = Dialer::new(cluster.clone(), self.settings.transport, self.board.clone());
+            let server = CoreServer::prepare(install, dialer, &self.settings, core)?;
+            self.board.update(|status| (status.namespace, status.core) = (Some(namespace), true));
+            return Ok((cluster, Server::Local(Box::new(server))));
+        }
+        let service = service::find(&cluster, &self.settings.wanted, &service::SERVER).await?;
+        info!("found Service {service}");
+        self.board.update(|status| {
+            (status.namespace, status.service) = (Some(service.namespace.clone()), Some(service.name.clone()))
+        });
+        if self.settings.lending.is_none()
+            && let Ok(logins) = Logins::open(&format!("{} {service}", cluster.fingerprint))
+        {
+            let _ = self.calls.logins.set(logins);
+        }
+        Ok((cluster, Server::InCluster(service)))
+    }
 }

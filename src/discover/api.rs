@@ -36,6 +36,8 @@ type KubeRequest = Request<kube::client::Body>;
 
 pub struct Cluster {
     pub pinned: Pinned,
+    /// Its address and its authority. Two clusters behind one SSH tunnel differ in the second.
+    pub fingerprint: String,
     connector: Arc<Connector>,
     board: Arc<Board>,
     session: Mutex<Option<Shared<BoxFuture<'static, Result<Session, Fault>>>>>,
@@ -94,7 +96,10 @@ impl Cluster {
             status.server = pinned.server_text();
             status.user.clone_from(&pinned.user_name);
         });
-        Ok(Arc::new(Self { pinned, connector, board, session: Mutex::default(), memory: Arc::default() }))
+        let authority = super::connect::authority(&pinned)?
+            .map_or(pinned.context.clone(), |pem| String::from_utf8_lossy(&pem).into_owned());
+        let fingerprint = base::text::digest(&format!("{} {authority}", pinned.server_text()));
+        Ok(Arc::new(Self { pinned, fingerprint, connector, board, session: Mutex::default(), memory: Arc::default() }))
     }
 
     /// Runs one API call under a deadline. A missing object is `None`.
@@ -112,6 +117,19 @@ impl Cluster {
                 Err(kube::Error::Api(status)) if status.code == 403 => return Err(self.denied(access)),
                 Err(kube::Error::Api(status)) if status.code == 401 && may_renew => may_renew = false,
                 Err(error) => return Err(describe(error, &self.pinned, &self.connector)),
+            }
+        }
+    }
+
+    /// Sends someone else's request as ours, with no deadline, and returns whatever comes back.
+    pub async fn pass(&self, request: Request<bytes::Bytes>) -> Result<Response<Incoming>, Fault> {
+        let mut may_renew = true;
+        loop {
+            let wire = self.session().await?.wire;
+            let sent = wire.broken.run_until_cancelled(wire.send(request.clone().map(Into::into), true)).await;
+            let response = sent.unwrap_or_else(|| Err(self.connector.unreachable("the connection was lost")))?;
+            if response.status() != StatusCode::UNAUTHORIZED || !std::mem::take(&mut may_renew) {
+                return Ok(response);
             }
         }
     }

@@ -147,8 +147,7 @@ impl Merged {
             }
             None => (listed, "named by KUBECONFIG"),
         };
-        let here = std::env::current_dir().unwrap_or_default();
-        let paths = paths.iter().map(|path| files::resolve(path, &here));
+        let paths = paths.iter().map(|path| files::absolute(path));
         let (mut present, mut missing): (Vec<_>, Vec<_>) = paths.partition(|path| path.try_exists().unwrap_or(true));
         if present.is_empty() {
             present.append(&mut missing);

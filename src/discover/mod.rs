@@ -7,6 +7,7 @@ mod identity;
 pub mod kubeconfig;
 mod plugin;
 pub mod pods;
+pub mod resources;
 pub mod service;
 
 pub use api::{Access, Cluster};

@@ -1,12 +1,9 @@
 //! Follows the pods behind a Service.
 
-use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use futures_util::StreamExt;
-use k8s_openapi::{
-    api::core::v1::{Container, Pod as KubePod},
-    apimachinery::pkg::util::intstr::IntOrString,
-};
+use k8s_openapi::{api::core::v1::Pod as KubePod, apimachinery::pkg::util::intstr::IntOrString};
 use kube::{
     Api, ResourceExt,
     api::{ListParams, WatchEvent, WatchParams},
@@ -19,6 +16,7 @@ use tracing::{debug, warn};
 
 use super::{
     Access, Cluster,
+    resources::Settings,
     service::{self, Service},
 };
 use crate::base::{Fault, Kind, clock};
@@ -51,72 +49,12 @@ pub enum Phase {
     Terminating,
 }
 
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Settings {
-    pub arguments: Vec<String>,
-    pub variables: BTreeMap<String, Variable>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Variable {
-    Literal(String),
-    ConfigMap { name: String, key: String },
-}
-
 /// The last known pods, and what keeps us from knowing better, if anything.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Found {
     pub pods: Vec<Pod>,
     /// Always set while no pod is ready.
     pub fault: Option<Fault>,
-}
-
-impl Settings {
-    /// The value of `--flag VALUE` or `--flag=VALUE`; `true` for a flag that has none.
-    pub fn argument(&self, flag: &str) -> Option<&str> {
-        let at = self.arguments.iter().rposition(|word| word.split('=').next() == Some(flag))?;
-        let next = self.arguments.get(at + 1).map(String::as_str).filter(|word| !word.starts_with('-'));
-        Some(self.arguments[at].split_once('=').map(|(_, value)| value).or(next).unwrap_or("true"))
-    }
-
-    /// A setting given as a flag or else as a variable, which may come from a ConfigMap.
-    pub async fn resolve(
-        &self,
-        cluster: &Cluster,
-        namespace: &str,
-        flag: &str,
-        variable: &str,
-    ) -> Result<Option<String>, Fault> {
-        if let Some(value) = self.argument(flag) {
-            return Ok(Some(value.to_owned()));
-        }
-        match self.variables.get(variable) {
-            Some(Variable::ConfigMap { name, key }) => Ok(cluster.config_map(namespace, name).await?.remove(key)),
-            Some(Variable::Literal(value)) => Ok(Some(value.clone())),
-            None => Ok(None),
-        }
-    }
-
-    fn of(container: &Container) -> Self {
-        let variable = |entry: &k8s_openapi::api::core::v1::EnvVar| {
-            let reference = entry.value_from.as_ref().and_then(|source| source.config_map_key_ref.clone());
-            let from_map = reference.map(|to| Variable::ConfigMap { name: to.name, key: to.key });
-            Some((entry.name.clone(), entry.value.clone().map(Variable::Literal).or(from_map)?))
-        };
-        Self {
-            arguments: container.command.iter().chain(&container.args).flatten().cloned().collect(),
-            variables: container.env.iter().flatten().filter_map(variable).collect(),
-        }
-    }
-}
-
-impl Cluster {
-    pub async fn config_map(&self, namespace: &str, name: &str) -> Result<BTreeMap<String, String>, Fault> {
-        let found = self.call(Access::to("get", "configmaps", namespace), |client| async move {
-            Api::<k8s_openapi::api::core::v1::ConfigMap>::namespaced(client, namespace).get(name).await
-        });
-        Ok(found.await?.and_then(|map| map.data).unwrap_or_default())
-    }
 }
 
 impl Pod {

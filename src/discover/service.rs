@@ -10,8 +10,15 @@ use super::{Access, Cluster};
 use crate::base::{Fault, Kind, text};
 
 const USUAL_NAMESPACE: &str = "argocd";
-const USUAL_NAME: &str = "argocd-server";
-const SERVER_LABELS: &str = "app.kubernetes.io/component=server,app.kubernetes.io/part-of=argocd";
+
+/// A part of Argo CD, as the plain manifests name and label it. Every installer keeps the label.
+pub struct Component {
+    usual_name: &'static str,
+    label: &'static str,
+}
+
+pub const SERVER: Component = Component { usual_name: "argocd-server", label: "server" };
+pub const REPO_SERVER: Component = Component { usual_name: "argocd-repo-server", label: "repo-server" };
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Service {
@@ -36,7 +43,7 @@ pub struct Wanted {
 }
 
 /// Looks in the context's namespace, then in `argocd`, then everywhere. An explicit namespace is the only place.
-pub async fn find_server(cluster: &Cluster, wanted: &Wanted) -> Result<Service, Fault> {
+pub async fn find(cluster: &Cluster, wanted: &Wanted, component: &Component) -> Result<Service, Fault> {
     let mut places = match &wanted.namespace {
         Some(namespace) => vec![Some(namespace.as_str())],
         None => vec![Some(cluster.pinned.namespace.as_deref().unwrap_or("default")), Some(USUAL_NAMESPACE), None],
@@ -44,7 +51,7 @@ pub async fn find_server(cluster: &Cluster, wanted: &Wanted) -> Result<Service, 
     places.dedup();
     let mut denials = Vec::new();
     for &place in &places {
-        match candidates(cluster, place, wanted.service.as_deref()).await {
+        match candidates(cluster, place, wanted.service.as_deref(), component).await {
             Ok(found) if found.is_empty() => {}
             Ok(found) => return only_one(&found),
             Err(fault) if fault.kind == Kind::Denied => denials.push(fault),
@@ -63,16 +70,24 @@ pub async fn find_server(cluster: &Cluster, wanted: &Wanted) -> Result<Service, 
     }
     let searched: Vec<_> =
         places.iter().map(|place| place.map_or("any other".into(), |name| format!("namespace {name}"))).collect();
-    let what = wanted.service.as_ref().map_or("argocd-server Service".to_owned(), |name| format!("Service {name}"));
+    let what =
+        wanted.service.as_ref().map_or(format!("{} Service", component.usual_name), |name| format!("Service {name}"));
     let unseen: String = denials.iter().flat_map(|fault| [", though ", &fault.cause]).collect();
     let cause = format!("context {} has no {what} in {}{unseen}", cluster.pinned.context, searched.join(" or "));
-    Err(Fault::new(Kind::NoService, cause, suggestion(cluster, places[0], wanted).await))
+    Err(Fault::new(Kind::NoService, cause, suggestion(cluster, places[0], wanted, component).await))
 }
 
-async fn suggestion(cluster: &Cluster, namespace: Option<&str>, wanted: &Wanted) -> String {
+async fn suggestion(cluster: &Cluster, namespace: Option<&str>, wanted: &Wanted, component: &Component) -> String {
     let present = list(cluster, namespace, &ListParams::default()).await.unwrap_or_default();
     let names: Vec<_> = present.iter().map(ResourceExt::name_any).filter(|name| name != "kubernetes").collect();
-    let near = text::nearest(wanted.service.as_deref().unwrap_or(USUAL_NAME), names.iter().map(String::as_str), 3);
+    let near =
+        text::nearest(wanted.service.as_deref().unwrap_or(component.usual_name), names.iter().map(String::as_str), 3);
+    if names.iter().any(|name| name.ends_with("-repo-server"))
+        && wanted.service.is_none()
+        && component.label == SERVER.label
+    {
+        return "this looks like a core install, so add --core; or name the Service with --service".into();
+    }
     let nearby = if near.is_empty() { String::new() } else { format!(" (nearest there: {})", near.join(", ")) };
     format!("check --context, or name it with -n and --service{nearby}")
 }
@@ -89,19 +104,25 @@ fn only_one(found: &[KubeService]) -> Result<Service, Fault> {
     Err(Fault::new(Kind::NoService, cause, format!("choose one: {}", choices.join(", or "))))
 }
 
-async fn candidates(cluster: &Cluster, namespace: Option<&str>, name: Option<&str>) -> Result<Vec<KubeService>, Fault> {
+async fn candidates(
+    cluster: &Cluster,
+    namespace: Option<&str>,
+    name: Option<&str>,
+    component: &Component,
+) -> Result<Vec<KubeService>, Fault> {
     match (namespace, name) {
         (Some(namespace), Some(name)) => Ok(get(cluster, namespace, name).await?.into_iter().collect()),
         (None, Some(name)) => {
             list(cluster, None, &ListParams::default().fields(&format!("metadata.name={name}"))).await
         }
         (_, None) => {
-            let labelled = list(cluster, namespace, &ListParams::default().labels(SERVER_LABELS)).await;
+            let labels = format!("app.kubernetes.io/component={},app.kubernetes.io/part-of=argocd", component.label);
+            let labelled = list(cluster, namespace, &ListParams::default().labels(&labels)).await;
             let labelled = labelled.map(|all| all.into_iter().filter(serves_the_api).collect::<Vec<_>>());
             // A Role written for `kubectl port-forward` allows only `get`, and some installs drop the labels.
             let try_name = labelled.as_ref().map_or_else(|fault| fault.kind == Kind::Denied, Vec::is_empty);
             if let Some(namespace) = namespace.filter(|_| try_name)
-                && let Ok(Some(service)) = get(cluster, namespace, USUAL_NAME).await
+                && let Ok(Some(service)) = get(cluster, namespace, component.usual_name).await
             {
                 return Ok(vec![service]);
             }
@@ -116,6 +137,10 @@ async fn list(cluster: &Cluster, namespace: Option<&str>, params: &ListParams) -
         api.list(params).await
     });
     Ok(listed.await?.map(|list| list.items).unwrap_or_default())
+}
+
+pub async fn all_in(cluster: &Cluster, namespace: &str) -> Result<Vec<KubeService>, Fault> {
+    list(cluster, Some(namespace), &ListParams::default()).await
 }
 
 async fn get(cluster: &Cluster, namespace: &str, name: &str) -> Result<Option<KubeService>, Fault> {
@@ -146,7 +171,7 @@ fn serves_the_api(service: &KubeService) -> bool {
     !name.ends_with("-metrics") && !name.ends_with("-server-grpc") && describe(service).is_ok()
 }
 
-fn describe(service: &KubeService) -> Result<Service, Fault> {
+pub fn describe(service: &KubeService) -> Result<Service, Fault> {
     let (namespace, name) = (service.namespace().unwrap_or_default(), service.name_any());
     let unfit = |problem: &str| {
         let cause = format!("the Service {namespace}/{name} {problem}");

@@ -2,32 +2,24 @@
 
 use std::{
     path::{Path, PathBuf},
-    sync::Arc,
     time::Duration,
 };
 
-use jiff::{Timestamp, tz::TimeZone};
-use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, KeyPair};
 use rustls::sign::CertifiedKey;
 use tokio_rustls::TlsAcceptor;
 use tracing::warn;
 
 use crate::base::{Fault, files, text, tls};
 
-const DAY: Duration = Duration::from_secs(24 * 3600);
-/// Apple's systems refuse a certificate that lasts longer than 825 days.
-const LIFETIME_DAYS: u32 = 820;
-const RENEW_AFTER_DAYS: u32 = 730;
+/// Three months before it expires.
+const RENEW_AFTER: Duration = Duration::from_secs(730 * 24 * 3600);
 
 pub fn acceptor(own: Option<&(PathBuf, PathBuf)>, allowed_hosts: &[String]) -> Result<TlsAcceptor, Fault> {
     let pair = match own {
         Some((certificate, key)) => users_own(certificate, key)?,
         None => self_signed(allowed_hosts)?,
     };
-    let mut config =
-        tls::server(pair).map_err(|error| Fault::config(error, "give another certificate with --tls-cert"))?;
-    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-    Ok(Arc::new(config).into())
+    tls::acceptor(pair).map_err(|error| Fault::config(error, "give another certificate with --tls-cert"))
 }
 
 fn users_own(certificate: &Path, key: &Path) -> Result<CertifiedKey, Fault> {
@@ -62,7 +54,7 @@ fn self_signed(allowed_hosts: &[String]) -> Result<CertifiedKey, Fault> {
     let unusable = |problem: String| {
         Fault::config(format!("cannot make a certificate: {problem}"), "give your own with --tls-cert and --tls-key")
     };
-    let (certificate, key) = generate(names).map_err(|error| unusable(error.to_string()))?;
+    let (certificate, key) = tls::self_signed(names).map_err(|error| unusable(error.to_string()))?;
     match path.and_then(|path| keep(&path, &certificate, &key)) {
         Ok(Some(kept)) => return Ok(kept),
         Ok(None) => {}
@@ -75,7 +67,7 @@ fn self_signed(allowed_hosts: &[String]) -> Result<CertifiedKey, Fault> {
 
 fn read_kept(path: &Path) -> Option<CertifiedKey> {
     let age = path.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default();
-    let pem = files::read_text(path).ok().filter(|_| age < DAY * RENEW_AFTER_DAYS)?;
+    let pem = files::read_text(path).ok().filter(|_| age < RENEW_AFTER)?;
     tls::certified_key(pem.as_bytes(), pem.as_bytes()).ok()
 }
 
@@ -91,19 +83,4 @@ fn keep(path: &Path, certificate: &str, key: &str) -> std::io::Result<Option<Cer
     // The copy without the key is the one to hand to clients.
     files::write_private(&path.with_extension("crt"), certificate.as_bytes())?;
     Ok(None)
-}
-
-fn generate(names: Vec<String>) -> Result<(String, String), rcgen::Error> {
-    let date = |time: Timestamp| {
-        let day = time.to_zoned(TimeZone::UTC).date();
-        rcgen::date_time_ymd(day.year().into(), day.month().cast_unsigned(), day.day().cast_unsigned())
-    };
-    let mut params = CertificateParams::new(names)?;
-    params.distinguished_name = rcgen::DistinguishedName::new();
-    params.distinguished_name.push(DnType::CommonName, "argotether");
-    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-    params.not_before = date(Timestamp::now() - DAY);
-    params.not_after = date(Timestamp::now() + DAY * LIFETIME_DAYS);
-    let key = KeyPair::generate()?;
-    Ok((params.self_signed(&key)?.pem(), key.serialize_pem()))
 }

@@ -71,7 +71,7 @@ impl Plan {
             () = sleep(ANSWER_DEADLINE) => Err(lock(&last_failure).clone()),
         };
         let (about, grpc, http) = answered.inspect_err(|fault| pulse.fail(fault.clone()))?;
-        Ok(Link::new(pod.clone(), about, grpc, http, pulse, heard))
+        Ok(Link::new(self.dialer.cluster().clone(), pod.clone(), about, grpc, http, pulse, heard))
     }
 
     async fn ask(

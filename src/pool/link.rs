@@ -22,7 +22,7 @@ use crate::{
     base::{self, Body, Fault, Task, clock},
     config::Transport,
     dial::Pulse,
-    discover::Pod,
+    discover::{Cluster, Pod},
 };
 
 /// A call that has heard nothing for this long has the link checked.
@@ -67,6 +67,7 @@ pub struct About {
 }
 
 pub struct Link {
+    pub cluster: Arc<Cluster>,
     pub pod: Pod,
     pub about: About,
     health: Arc<Health>,
@@ -90,6 +91,7 @@ struct Health {
 
 impl Link {
     pub(super) fn new(
+        cluster: Arc<Cluster>,
         pod: Pod,
         about: About,
         grpc: grpc::Connection,
@@ -109,7 +111,7 @@ impl Link {
             retired: stalled.child_token(),
             stalled,
         });
-        Self { pod, about, _monitor: base::spawn(health.clone().monitor()), health }
+        Self { cluster, pod, about, _monitor: base::spawn(health.clone().monitor()), health }
     }
 
     /// Sends one request, whose path has no root path yet. Unless it is safe to repeat, the link first has to prove

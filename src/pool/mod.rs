@@ -65,13 +65,19 @@ pub struct Control {
 }
 
 pub fn new(board: Arc<Board>) -> (Pool, Control) {
-    let fault = Fault::new(Kind::Tunnel, "the first connection is still being made", "try again in a moment");
-    board.update(|status| status.fault = Some(fault.clone()));
-    let (state, receiver) =
-        watch::channel(State::Down(Outage { since: Instant::now(), fault, is_lasting: false, attempts: 0 }));
+    let (state, receiver) = watch::channel(State::Down(Outage::before_first_link()));
     let hurry = Arc::new(Notify::new());
     let pool = Pool { state: receiver, hurry: hurry.clone(), board: board.clone() };
-    (pool, Control { state, hurry, board, has_served: false, lasting_since: None })
+    let mut control = Control { state, hurry, board, has_served: false, lasting_since: None };
+    control.begin();
+    (pool, control)
+}
+
+impl Outage {
+    fn before_first_link() -> Self {
+        let fault = Fault::new(Kind::Tunnel, "the first connection is still being made", "try again in a moment");
+        Self { since: Instant::now(), fault, is_lasting: false, attempts: 0 }
+    }
 }
 
 impl Pool {
@@ -92,31 +98,33 @@ impl Pool {
 
     /// Waits for a link until `deadline`. If waiting cannot help, or the outage is already older than `hold`, it
     /// waits for one fresh attempt only. Cancel safe.
-    pub async fn acquire(&self, mut deadline: Instant, hold: Duration) -> Result<Arc<Link>, Fault> {
+    pub async fn acquire(&self, deadline: Instant, hold: Duration) -> Result<Arc<Link>, Fault> {
         let _held = self.board.held_calls.enter();
-        let mut state = self.state.clone();
-        let mut on_arrival: Option<(u64, bool)> = None;
+        let (mut state, arrived) = (self.state.clone(), Instant::now());
+        // The outage as this call first found it, and whether it was hopeless then.
+        let mut first_seen: Option<(Outage, bool)> = None;
         let mut fault = Fault::new(Kind::Tunnel, "the connection to argocd-server was just lost", "try again");
         loop {
+            let mut until = deadline;
             match &*state.borrow_and_update() {
                 State::Serving(link) if !link.is_retired() => return Ok(link.clone()),
                 State::Serving(_) => {}
                 State::Down(outage) => {
-                    let (attempts_before, was_hopeless) = *on_arrival.get_or_insert_with(|| {
-                        let is_hopeless = outage.is_lasting || (outage.attempts > 0 && outage.since.elapsed() > hold);
-                        if is_hopeless {
-                            deadline = deadline.min(Instant::now() + FRESH_ATTEMPT);
-                        }
+                    first_seen.take_if(|(seen, _)| seen.since != outage.since);
+                    let (seen, was_hopeless) = first_seen.get_or_insert_with(|| {
                         self.hurry.notify_one();
-                        (outage.attempts, is_hopeless)
+                        (outage.clone(), outage.is_lasting || (outage.attempts > 0 && outage.since.elapsed() > hold))
                     });
                     fault = outage.fault.clone();
-                    if (was_hopeless || outage.is_lasting) && outage.attempts > attempts_before {
+                    if (*was_hopeless || outage.is_lasting) && outage.attempts > seen.attempts {
                         break;
+                    }
+                    if *was_hopeless {
+                        until = deadline.min(arrived + FRESH_ATTEMPT);
                     }
                 }
             }
-            if !matches!(timeout_at(deadline, state.changed()).await, Ok(Ok(()))) {
+            if !matches!(timeout_at(until, state.changed()).await, Ok(Ok(()))) {
                 break;
             }
         }
@@ -129,6 +137,19 @@ impl Control {
     /// Returns when a call has begun to wait. Cancel safe.
     pub async fn hurried(&self) {
         self.hurry.notified().await;
+    }
+
+    /// Starts the wait for a first link anew: whatever stood in its way has gone.
+    pub fn begin(&mut self) {
+        let outage = Outage::before_first_link();
+        self.idle(outage.fault.clone());
+        self.lasting_since = None;
+        self.state.send_replace(State::Down(outage));
+    }
+
+    /// Says why nothing is being tried.
+    pub fn idle(&self, reason: Fault) {
+        self.board.update(|status| status.fault = Some(reason));
     }
 
     pub fn outage(&self) -> Duration {

@@ -1,5 +1,6 @@
 //! Guards the door, then hands each request to `calls` in the form that argocd-server expects.
 
+pub mod borrowers;
 pub mod guard;
 
 use std::{
@@ -20,6 +21,7 @@ use crate::{
     argo::{Code, Protocol, Status},
     base::{Body, BoxError, body},
     calls::{Call, Calls, Patience},
+    login::LocalAccess,
     telemetry::{Board, Count},
 };
 
@@ -30,6 +32,8 @@ pub const HEADER_LIMIT: usize = 128 << 10;
 
 pub struct Router {
     pub guard: Guard,
+    /// Present while the daemon lends its access.
+    pub local: Option<Arc<LocalAccess>>,
     pub calls: Arc<Calls>,
     pub board: Arc<Board>,
 }
@@ -94,6 +98,11 @@ impl Router {
                 Code::InvalidArgument,
                 "this is not a forward proxy; use it as Argo CD's own address",
             ));
+        }
+        if let Some(answer) =
+            self.local.as_ref().map(|access| borrowers::admit(access, &mut head)).transpose()?.flatten()
+        {
+            return Ok(answer);
         }
         let upgrade = head.extensions.remove::<OnUpgrade>().filter(|_| wants_upgrade(&head.headers));
         if protocol != Protocol::Grpc {

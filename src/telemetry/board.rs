@@ -25,6 +25,11 @@ pub struct Snapshot {
     pub identity: Option<String>,
     pub namespace: Option<String>,
     pub service: Option<String>,
+    /// It runs a local argocd-server.
+    pub core: bool,
+    /// Clients use its access, as `argocd_user`, and need the local token.
+    pub lends: bool,
+    pub argocd_user: Option<String>,
     pub pod: Option<String>,
     pub transport: Option<String>,
     pub upstream_tls: Option<bool>,
@@ -40,6 +45,9 @@ pub struct Snapshot {
     pub queues: Vec<QueueSnapshot>,
     /// Why no call would succeed now.
     pub fault: Option<Fault>,
+    /// Why the lent credentials do not work. Readers get it as `fault`.
+    #[serde(skip)]
+    pub login_fault: Option<Fault>,
     pub last_fault: Option<Fault>,
     /// What a running credential plugin has printed for a person to read.
     pub hint: Option<String>,
@@ -72,12 +80,15 @@ impl Board {
     }
 
     pub fn snapshot(&self) -> Snapshot {
+        let written = self.snapshot.borrow().clone();
         Snapshot {
+            ready: written.ready && written.login_fault.is_none() && written.lends == written.argocd_user.is_some(),
+            fault: written.fault.clone().or(written.login_fault.clone()),
             clients: self.clients.get(),
             calls: self.calls.get(),
             held_calls: self.held_calls.get(),
             tasks: tokio::runtime::Handle::try_current().map_or(0, |runtime| runtime.metrics().num_alive_tasks()),
-            ..self.snapshot.borrow().clone()
+            ..written
         }
     }
 }

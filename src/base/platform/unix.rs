@@ -143,3 +143,29 @@ pub fn own_program() -> io::Result<PathBuf> {
     let link = Path::new("/proc/self/exe");
     if link.exists() { Ok(link.to_owned()) } else { std::env::current_exe() }
 }
+
+/// Opens a link in the user's browser.
+pub const OPENER: &str = if cfg!(target_os = "macos") { "open" } else { "xdg-open" };
+
+pub fn in_own_group(command: &mut tokio::process::Command) {
+    command.process_group(0);
+}
+
+pub fn kill_group(leader: u32) {
+    if let Some(group) = pid(leader) {
+        let _ = signal::killpg(group, signal::SIGKILL);
+    }
+}
+
+/// A secret that another user put there is no secret from them.
+pub fn require_trusted_owner(path: &Path) -> io::Result<()> {
+    let is_trusted = [0, Uid::effective().as_raw()].contains(&fs::metadata(path)?.uid());
+    if is_trusted { Ok(()) } else { Err(io::Error::other("it belongs to another user")) }
+}
+
+/// A pod's `fsGroup` makes its volumes set-group-ID, for its containers to share. Elsewhere a group can be everyone.
+pub fn share_with_pod(path: &Path) -> io::Result<()> {
+    let is_shared_volume =
+        path.parent().and_then(|folder| folder.metadata().ok()).is_some_and(|folder| folder.mode() & 0o2000 != 0);
+    if is_shared_volume { fs::set_permissions(path, fs::Permissions::from_mode(0o640)) } else { Ok(()) }
+}

@@ -21,8 +21,8 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, warn};
 
 use crate::{
-    base::{self, Fault, Kind, Task, clock, lock, text},
-    calls::Calls,
+    base::{self, Fault, Task, clock, lock, text},
+    calls::{Calls, Patience},
     discover::{Access, Cluster},
 };
 
@@ -66,9 +66,8 @@ fn holder_of(lease: &KubeLease) -> Option<&str> {
 impl Leases {
     /// `on_wait` is told each new holder that we have to wait for.
     pub async fn acquire(&self, calls: &Calls, application: &str, on_wait: impl Fn(&str)) -> Result<Lease, Fault> {
-        let no_cluster = || Fault::new(Kind::Unreachable, "the cluster has not been found yet", "try again");
-        let store =
-            Store { cluster: calls.cluster.get().cloned().ok_or_else(no_cluster)?, namespace: calls.home_namespace() };
+        let cluster = calls.link(&mut Patience::default(), None).await?.cluster.clone();
+        let store = Store { cluster, namespace: calls.home_namespace() };
         let name = format!("argotether-{}", text::digest(application));
         let (mut unchanged, mut waited_for, mut denied_since) = (None::<(Option<String>, Instant)>, None, None);
         loop {

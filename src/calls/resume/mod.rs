@@ -161,9 +161,10 @@ impl Relay {
     /// Relays one upstream stream. It is left the moment that its link is: argocd-server does not listen again
     /// while any stream is open.
     async fn leg(&mut self, link: &Link, request: &Call, sink: &Sink) -> Outcome {
-        let mut upstream = Upstream::open(link, request);
+        let calls = self.calls.clone();
+        let mut upstream = Upstream::open(&calls, link, request);
         let mut splitter = Splitter::new(Framing::of(request.protocol, &request.headers));
-        let (opened, calls) = (Instant::now(), self.calls.clone());
+        let opened = Instant::now();
         let quiet = QUIET + link.round_trip().unwrap_or_default() * 2;
         let mut answer: Option<BoxFuture<'_, Result<Doc, Status>>> = None;
         let (mut ask_at, mut asked, mut is_doubted) = (Some(opened + quiet), 0, false);

@@ -10,7 +10,7 @@ use super::sink::Ending;
 use crate::{
     argo::{Code, Protocol, Status},
     base::{Body, body},
-    calls::{Call, reply::Answer},
+    calls::{Call, Calls, reply::Answer},
     pool::Link,
 };
 
@@ -35,11 +35,11 @@ enum State<'a> {
 }
 
 impl<'a> Upstream<'a> {
-    pub fn open(link: &'a Link, call: &'a Call) -> Self {
+    pub fn open(calls: &'a Calls, link: &'a Link, call: &'a Call) -> Self {
         let lost = |fault| Event::Lost(Status::undelivered(&fault));
         let opening = async move {
             let Some(request) = call.request() else { return std::future::pending().await };
-            let response = link.send(call.protocol, request, true).await.map_err(|failure| lost(failure.fault))?;
+            let response = calls.exchange(link, call, request).await.map_err(|failure| lost(failure.fault))?;
             if response.status() == StatusCode::OK && Status::from_headers(response.headers()).is_none() {
                 return Ok(response);
             }

@@ -37,7 +37,7 @@ pub enum Evidence {
 
 pub async fn write(calls: &Calls, mut call: Call) -> Result<Answer, Status> {
     let evidence = Evidence::prepare(calls, &mut call).await?;
-    send(calls, &call, &evidence).await
+    send(calls, &call, &evidence).await.inspect(|answer| calls.note_issued(&call, answer))
 }
 
 pub async fn send(calls: &Calls, call: &Call, evidence: &Evidence) -> Result<Answer, Status> {

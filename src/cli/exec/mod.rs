@@ -11,7 +11,10 @@ use tokio::{
 };
 
 use self::witness::Witness;
-use super::{Failure, General};
+use super::{
+    Failure, General,
+    variables::{self, Variables},
+};
 use crate::{
     admin::control,
     base::{
@@ -54,12 +57,17 @@ pub async fn main(Arguments { command, target, calls, general }: Arguments) -> R
     let listener = ListenOptions { listen: Some(Address::Ip(([127, 0, 0, 1], 0).into())), ..ListenOptions::default() };
     let settings = config::load(general.config.as_deref(), &Options { target, calls, listener }).map_err(ours)?;
     let tether = Tether::start(&settings, true).map_err(ours)?;
+    let is_found = async { if settings.is_lazy { Ok(()) } else { found(&tether, settings.hold).await } };
     let mut witness = tokio::select! {
-        started = async { tokio::try_join!(Witness::start(), found(&tether, settings.hold)) } => started.map_err(ours)?.0,
+        started = async { tokio::try_join!(Witness::start(), is_found) } => started.map_err(ours)?.0,
         signal = signals.next() => return Ok(platform::exit_code_for(signal)),
     };
 
-    let mut child = start(&command, &tether)?;
+    let scratch = tempfile::tempdir().map_err(|error| {
+        ours(Fault::config(format!("cannot make a folder: {error}"), "set TMPDIR to a writable one"))
+    })?;
+    let variables = variables::for_clients(&tether.target.handout(), scratch.path()).map_err(ours)?;
+    let mut child = start(&command, &tether, variables)?;
     witness.watch_over(child.id()).await;
     let status = loop {
         tokio::select! {
@@ -85,17 +93,17 @@ async fn found(tether: &Tether, hold: Duration) -> Result<(), Fault> {
     }
 }
 
-fn start(words: &[OsString], tether: &Tether) -> Result<Child, Failure> {
+fn start(words: &[OsString], tether: &Tether, variables: Variables) -> Result<Child, Failure> {
     let (program, arguments) =
         words.split_first().map_or((OsString::new(), words), |(first, rest)| (first.clone(), rest));
-    // The provider has no variable for plaintext, so both use TLS; on loopback there is nothing to verify.
-    let options = format!("{} --insecure", std::env::var("ARGOCD_OPTS").unwrap_or_default());
     let mut command = Command::new(&program);
-    command
-        .args(arguments)
-        .env("ARGOCD_SERVER", tether.address.to_string())
-        .env("ARGOCD_INSECURE", "true")
-        .env("ARGOCD_OPTS", options.trim());
+    command.args(arguments);
+    for (name, value) in variables {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
     command.envs(tether.control_socket.as_ref().map(|path| (control::VARIABLE, path)));
     command.spawn().map_err(|error| {
         let code = if error.kind() == io::ErrorKind::NotFound { NO_SUCH_COMMAND } else { CANNOT_RUN };

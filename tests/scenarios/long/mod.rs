@@ -9,6 +9,7 @@ use crate::{
     real::{
         lab,
         queue::{self, Contest},
+        terraform,
     },
     simulated::tunnel::stays_up_while_idle,
     support::{Fault, Setup, World, chaos},
@@ -74,4 +75,16 @@ async fn sharing_against_flock() {
         let shared = queue::eight_slow_syncs(&world, &queued, "").await;
         println!("flock {locked:.1?}, queue {shared:.1?}: {:.1} times sooner", locked.div_duration_f64(shared));
     }
+}
+
+#[tokio::test]
+#[ignore = "takes minutes, and needs the provider"]
+async fn terraform_ten_times_on_core() {
+    terraform::applies_and_destroys_on_a_core_install(10).await;
+}
+
+#[tokio::test]
+#[ignore = "takes minutes, and needs the provider"]
+async fn terraform_ten_times_through_faults() {
+    terraform::applies_and_destroys_through_faults(10).await;
 }

@@ -1,9 +1,11 @@
 //! Scenarios that only mean something with real Kubernetes, real Argo CD and its own CLI.
 
 mod cli;
+mod core;
 mod permissions;
 pub mod queue;
 mod streams;
+pub mod terraform;
 mod writes;
 
 use std::sync::Arc;

@@ -4,6 +4,7 @@ mod credentials;
 mod discovery;
 mod exec;
 mod kubeconfig;
+mod lending;
 mod listener;
 mod neighbours;
 mod queue;

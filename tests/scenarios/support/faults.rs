@@ -67,7 +67,10 @@ impl World {
             },
         }
         let mended = Instant::now();
-        noticed().await;
+        // Argo CD 2.12 keeps its port and its connections when it restarts in place, so there is nothing to notice.
+        if fault != Fault::RestartInPlace || !status["argocd_version"].as_str().unwrap().starts_with("v2.12") {
+            noticed().await;
+        }
         if self.is_lab() {
             self.until_pods_settle().await;
         }

@@ -86,7 +86,9 @@ impl World {
         let world =
             Self { user, link, token, setup, simulator: None, suffix: format!("{:05x}", fastrand::u32(..1 << 20)) };
         world.admin("lab node unstall; kubectl delete applications,applicationsets -l test --wait=false").await;
-        if !world.token.is_empty() {
+        if setup.replicas == 0 {
+            world.admin("kubectl delete -f argocd/server.yaml --ignore-not-found").await;
+        } else {
             world.install_server().await;
         }
         Arc::new(world)

@@ -86,6 +86,10 @@ messages! {
     Create {
         #[prost(message, required, tag = "1")] application: App,
     }
+    UserInfo {
+        #[prost(bool, tag = "1")] logged_in: bool,
+        #[prost(string, tag = "2")] username: String,
+    }
     LogQuery {
         #[prost(string, tag = "1")] name: String,
         #[prost(int64, tag = "7")] tail_lines: i64,

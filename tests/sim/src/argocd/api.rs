@@ -13,7 +13,7 @@ use serde_json::json;
 use super::{Server, TOKEN, VIEWER_TOKEN};
 use crate::{
     Body, full,
-    messages::{Create, Event, Failure, Message, Nothing, Query, SyncRequest, Text, frame},
+    messages::{Create, Event, Failure, Message, Nothing, Query, SyncRequest, Text, UserInfo, frame},
     parameter, streamed,
 };
 
@@ -104,6 +104,7 @@ async fn run(
     let (store, name) = (&server.store, query.name.clone().unwrap_or_default());
     match (method, token) {
         ("Version", _) => return Ok(wire.reply(&Text { value: "v0.0.0+simulated".into() })),
+        ("GetUserInfo", _) => return Ok(wire.reply(&UserInfo { logged_in: token == TOKEN, username: "ci".into() })),
         ("CanI", _) => return Ok(wire.reply(&Text { value: if token == TOKEN { "yes" } else { "no" }.into() })),
         (_, TOKEN) | ("List" | "Get" | "Watch", VIEWER_TOKEN) => {}
         (_, VIEWER_TOKEN) => return Err(Failure::new(Failure::PERMISSION_DENIED, "permission denied")),

@@ -1,0 +1,95 @@
+//! `argotether env`
+
+use clap::{Args, ValueEnum};
+
+use super::{Failure, running::Which, variables};
+use crate::base::Fault;
+
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  eval \"$(argotether env)\"
+  argotether env --format fish | source
+  argotether env --format powershell | Invoke-Expression
+  argotether env --format github >> \"$GITHUB_ENV\"")]
+pub struct Arguments {
+    /// The syntax to print
+    #[arg(long, visible_alias = "shell", value_name = "FORMAT", default_value = "sh", ignore_case = true)]
+    format: Format,
+    #[command(flatten)]
+    which: Which,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Format {
+    #[value(aliases = ["bash", "zsh"])]
+    Sh,
+    Fish,
+    #[value(alias = "pwsh")]
+    Powershell,
+    Dotenv,
+    #[value(alias = "github-actions")]
+    Github,
+}
+
+pub async fn main(Arguments { format, which }: Arguments) -> Result<u8, Failure> {
+    let handout = which.only_one().await?.handout().await?;
+    let wrong = |fault| Failure(fault, 2);
+    let variables = variables::for_clients(&handout, &variables::lasting_scratch().map_err(wrong)?).map_err(wrong)?;
+    let lines = variables.iter().map(|(name, value)| format.line(name, value.as_deref()));
+    let text = lines.collect::<Result<String, _>>().map_err(wrong)?;
+    if let Some(token) = handout.local_token.filter(|_| format == Format::Github) {
+        // The runner obeys this on stderr too, and stdout is going to a file.
+        eprintln!("::add-mask::{token}");
+    }
+    super::print(&text);
+    Ok(0)
+}
+
+impl Format {
+    fn line(self, name: &str, value: Option<&str>) -> Result<String, Fault> {
+        let unquotable = || {
+            Fault::config(
+                format!("{name} would hold characters that this format cannot"),
+                "use --format sh, or a plainer path",
+            )
+        };
+        Ok(match (self, value) {
+            (_, Some(value)) if value.contains(char::is_control) => return Err(unquotable()),
+            (Self::Sh, Some(value)) => format!("export {name}='{}'\n", value.replace('\'', r"'\''")),
+            (Self::Sh, None) => format!("unset {name}\n"),
+            (Self::Fish, Some(value)) => {
+                format!("set -gx {name} '{}';\n", value.replace('\\', r"\\").replace('\'', r"\'"))
+            }
+            (Self::Fish, None) => format!("set -e {name};\n"),
+            (Self::Powershell, value) => {
+                // PowerShell takes the typographic single quotes for plain ones.
+                let doubled =
+                    |c| std::iter::repeat_n(c, if matches!(c, '\'' | '\u{2018}'..='\u{201b}') { 2 } else { 1 });
+                format!("$Env:{name} = '{}'\n", value.unwrap_or_default().chars().flat_map(doubled).collect::<String>())
+            }
+            (Self::Dotenv, Some(value)) if value.contains('\'') => return Err(unquotable()),
+            (Self::Dotenv, Some(value))
+                if value.contains([' ', '#', '$', '"', '\\', '`', ';', '&', '|', '(', ')', '<', '>']) =>
+            {
+                format!("{name}='{value}'\n")
+            }
+            (Self::Dotenv | Self::Github, value) => format!("{name}={}\n", value.unwrap_or_default()),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_stays_text_in_every_format() {
+        let line = |format: Format, value| format.line("A", Some(value)).ok();
+        assert_eq!(line(Format::Sh, "it's $x").unwrap(), "export A='it'\\''s $x'\n");
+        assert_eq!(line(Format::Fish, r"it's \").unwrap(), "set -gx A 'it\\'s \\\\';\n");
+        assert_eq!(line(Format::Powershell, "it’s 'x").unwrap(), "$Env:A = 'it’’s ''x'\n");
+        assert_eq!(line(Format::Dotenv, "a $b").unwrap(), "A='a $b'\n");
+        assert_eq!(line(Format::Github, "a\nPATH=/evil"), None);
+    }
+}

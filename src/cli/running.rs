@@ -1,0 +1,118 @@
+//! Finds the running daemon that a command is about. Among several, it never guesses.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::Failure;
+use crate::{
+    admin::{Handout, Report, control},
+    base::{Fault, text},
+    config::Address,
+    telemetry::Snapshot,
+};
+
+pub const NOT_RUNNING: u8 = 3;
+
+#[derive(Args)]
+#[command(next_help_heading = "Daemon")]
+pub struct Which {
+    /// The target with this name
+    #[arg(long, env = "ARGOTETHER_TARGET", value_name = "NAME")]
+    pub target: Option<String>,
+    /// The daemon on this address
+    #[arg(long, env = "ARGOTETHER_LISTEN", value_name = "ADDRESS")]
+    listen: Option<Address>,
+}
+
+pub struct Running {
+    pub socket: PathBuf,
+    pub status: Snapshot,
+}
+
+fn not_running(fault: Fault) -> Failure {
+    Failure(fault, NOT_RUNNING)
+}
+
+impl Which {
+    /// Every running target that fits; at least one.
+    pub async fn all(&self) -> Result<Vec<Running>, Failure> {
+        let sockets = match (std::env::var_os(control::VARIABLE), &self.listen) {
+            (_, Some(address)) => vec![control::path_for(address, false).map_err(not_running)?],
+            (Some(paths), None) => std::env::split_paths(&paths).collect(),
+            (None, None) => control::all_paths().map_err(not_running)?,
+        };
+        let (mut found, mut silent) = (Vec::new(), None);
+        for socket in sockets {
+            match control::ask::<Report>(&socket, "GET /status").await {
+                Ok(report) => found.extend(
+                    report
+                        .into_iter()
+                        .flat_map(|it| it.targets)
+                        .map(|status| Running { socket: socket.clone(), status }),
+                ),
+                Err(fault) => silent = Some(fault),
+            }
+        }
+        let names: Vec<_> = found.iter().map(|running| running.status.name.clone()).collect();
+        found.retain(|running| self.target.as_ref().is_none_or(|name| *name == running.status.name));
+        found.sort_by(|a, b| a.status.name.cmp(&b.status.name));
+        // A daemon that does not answer might be the one that is meant.
+        if let Some(fault) = silent.filter(|_| found.is_empty() || self.target.is_none()) {
+            return Err(not_running(fault));
+        }
+        if found.is_empty() {
+            return Err(not_running(self.absent(&names)));
+        }
+        Ok(found)
+    }
+
+    fn absent(&self, names: &[String]) -> Fault {
+        match &self.target {
+            Some(name) if !names.is_empty() => {
+                let near = text::nearest(name, names.iter().map(String::as_str), 10);
+                Fault::config(
+                    format!("no running target is called {name}"),
+                    format!("choose one of: {}", near.join(", ")),
+                )
+            }
+            _ => {
+                let place = self.listen.as_ref().map(|address| format!(" on {address}")).unwrap_or_default();
+                Fault::config(format!("no daemon is running{place}"), "start one with `argotether run`")
+            }
+        }
+    }
+
+    pub async fn only_one(&self) -> Result<Running, Failure> {
+        <[Running; 1]>::try_from(self.all().await?).map(|[only]| only).map_err(|several| several_fit(&several))
+    }
+}
+
+pub fn several_fit(several: &[Running]) -> Failure {
+    let flag = |Running { status, .. }: &Running| match several
+        .iter()
+        .filter(|other| other.status.name == status.name)
+        .count()
+    {
+        1 => format!("--target {}", status.name),
+        _ => format!("--listen {}", status.listen),
+    };
+    let choices = several.iter().map(flag).collect::<Vec<_>>().join(", or ");
+    Failure(Fault::config(format!("{} targets are running", several.len()), format!("choose one: {choices}")), 2)
+}
+
+impl Running {
+    pub async fn ask<T: serde::de::DeserializeOwned>(&self, request: &str) -> Result<T, Failure> {
+        let stopped = || not_running(Fault::config("the daemon has just stopped", "start it again"));
+        control::ask(&self.socket, request).await.map_err(|fault| Failure(fault, 1))?.ok_or_else(stopped)
+    }
+
+    pub async fn handout(&self) -> Result<Handout, Failure> {
+        self.ask("GET /handout").await
+    }
+
+    /// The path of a link for a browser.
+    pub async fn invite(&self) -> Result<String, Failure> {
+        self.ask("POST /invite").await
+    }
+}

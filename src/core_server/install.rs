@@ -1,0 +1,214 @@
+//! What a local argocd-server has to know about the install that it joins.
+
+use std::collections::BTreeMap;
+
+use kube::ResourceExt;
+use tracing::warn;
+
+use crate::{
+    base::{Fault, Kind},
+    config::CoreSettings,
+    discover::{
+        Cluster,
+        resources::{Settings, Variable},
+        service::{self, Service, Wanted},
+    },
+    login::mint,
+};
+
+/// The child's variable, the flag that a pod may have in its place, and the key in `argocd-cmd-params-cm`. They are
+/// passed as variables, which a binary too old to know them ignores.
+const MIRRORED: [(&str, &str, &str); 8] = [
+    ("ARGOCD_APPLICATION_NAMESPACES", "--application-namespaces", "application.namespaces"),
+    ("REDIS_COMPRESSION", "--redis-compress", "redis.compression"),
+    ("REDISDB", "--redisdb", "redis.db"),
+    ("REDIS_USERNAME", "", ""),
+    ("ARGOCD_HYDRATOR_ENABLED", "--hydrator-enabled", "hydrator.enabled"),
+    ("ARGOCD_SYNC_WITH_REPLACE_ALLOWED", "--sync-with-replace-allowed", "server.sync.replace.allowed"),
+    ("ARGOCD_SERVER_REPO_SERVER_PLAINTEXT", "--repo-server-plaintext", "reposerver.disable.tls"),
+    (
+        "ARGOCD_SERVER_REPO_SERVER_TIMEOUT_SECONDS",
+        "--repo-server-timeout-seconds",
+        "server.repo.server.timeout.seconds",
+    ),
+];
+
+pub struct Install {
+    pub repo_server: Service,
+    pub redis: Service,
+    pub redis_uses_tls: bool,
+    pub variables: BTreeMap<&'static str, String>,
+    /// The certificate and key that repo-server asks of its clients, if it does.
+    pub client_certificate: Option<(Vec<u8>, Vec<u8>)>,
+    /// From repo-server's image, where its tag is one.
+    pub version: Option<String>,
+}
+
+impl Install {
+    /// Only reads. Everything that should stop core mode is found here, before the child can write anything.
+    pub async fn inspect(cluster: &Cluster, wanted: &Wanted, core: &CoreSettings) -> Result<Self, Fault> {
+        let repo_server = service::find(cluster, wanted, &service::REPO_SERVER).await?;
+        let namespace = &repo_server.namespace;
+        let (services, containers, parameters, secret, ()) = tokio::try_join!(
+            service::all_in(cluster, namespace),
+            cluster.containers(namespace),
+            cluster.config_map(namespace, "argocd-cmd-params-cm"),
+            cluster.secret(namespace, "argocd-secret"),
+            check_access(cluster, namespace, core),
+        )?;
+        let runs = |component: &'static str| containers.iter().filter(move |container| container.runs(component));
+        let models: Vec<_> =
+            runs("argocd-server").take(1).chain(runs("argocd-application-controller").take(1)).collect();
+        let mirror = Mirror { cluster, namespace, models: &models, parameters: &parameters };
+
+        let mut variables = BTreeMap::new();
+        for (variable, flag, key) in MIRRORED {
+            variables.extend(mirror.setting(flag, variable, key).await?.map(|value| (variable, value)));
+        }
+        let redis = find_redis(
+            &services,
+            mirror.setting("--redis", "REDIS_SERVER", "redis.server").await?.as_deref(),
+            namespace,
+        )?;
+        variables.extend(mirror.redis_password(&redis.name).await?.map(|password| ("REDIS_PASSWORD", password)));
+        let mut mutual_tls = cluster.secret(namespace, "argocd-repo-server-mtls").await.unwrap_or_default();
+        if !secret.contains_key(mint::SIGNING_KEY) {
+            warn!(
+                "no argocd-server has run here before, so its first start writes to namespace {namespace}: a signing key and an admin \
+                 password in the Secret argocd-secret, the Secret argocd-initial-admin-secret, and the project `default` if it is missing"
+            );
+        }
+        Ok(Self {
+            redis_uses_tls: models.iter().any(|model| model.argument("--redis-use-tls") == Some("true")),
+            client_certificate: mutual_tls.remove("client.crt").zip(mutual_tls.remove("client.key")),
+            version: runs("argocd-repo-server")
+                .find_map(|container| Some(container.image.split('@').next()?.rsplit_once(':')?.1.to_owned())),
+            repo_server,
+            redis,
+            variables,
+        })
+    }
+}
+
+/// The child's port is open to every local user, and only Argo CD's own login guards it.
+pub async fn check_access(cluster: &Cluster, namespace: &str, core: &CoreSettings) -> Result<(), Fault> {
+    let settings = cluster.config_map(namespace, "argocd-cm").await?;
+    mint::account(&settings, core.account.as_deref())?;
+    if settings.get("users.anonymous.enabled").is_none_or(|value| value != "true") || core.allows_anonymous {
+        return Ok(());
+    }
+    let policy = cluster.config_map(namespace, "argocd-rbac-cm").await?;
+    let Some(role) = policy.get("policy.default").filter(|role| !role.trim().is_empty()) else { return Ok(()) };
+    Err(Fault::new(
+        Kind::Denied,
+        format!(
+            "anonymous access is on, so any user of this machine would get {role} through the local argocd-server's port"
+        ),
+        "turn `users.anonymous.enabled` off in argocd-cm, or add --core-allow-anonymous if you share this machine with nobody",
+    ))
+}
+
+struct Mirror<'a> {
+    cluster: &'a Cluster,
+    namespace: &'a str,
+    /// The install's own argocd-server if it has one, then its controller.
+    models: &'a [&'a Settings],
+    parameters: &'a BTreeMap<String, String>,
+}
+
+impl Mirror<'_> {
+    async fn setting(&self, flag: &str, variable: &str, key: &str) -> Result<Option<String>, Fault> {
+        let for_controller = variable.replace("ARGOCD_SERVER_", "ARGOCD_APPLICATION_CONTROLLER_");
+        for model in self.models {
+            let name = if model.variables.contains_key(variable) { variable } else { &for_controller };
+            let value = match model.variables.get(name) {
+                Some(Variable::ConfigMap { name, key }) if name == "argocd-cmd-params-cm" => {
+                    model.argument(flag).map(str::to_owned).or(self.parameters.get(key).cloned())
+                }
+                _ => model.resolve(self.cluster, self.namespace, flag, name).await?,
+            };
+            if value.as_ref().is_some_and(|value| !value.is_empty()) {
+                return Ok(value);
+            }
+        }
+        Ok(self.parameters.get(key).cloned().filter(|value| !value.is_empty()))
+    }
+
+    /// Where the pods get theirs, or else where the plain manifests and the operator keep it.
+    async fn redis_password(&self, service: &str) -> Result<Option<String>, Fault> {
+        if let Some(password) = self.setting("", "REDIS_PASSWORD", "").await? {
+            return Ok(Some(password));
+        }
+        for name in ["argocd-redis".to_owned(), format!("{}-initial-password", service.trim_end_matches("-ha-haproxy"))]
+        {
+            let mut secret = self.cluster.secret(self.namespace, &name).await?;
+            if let Some(password) = secret.remove("auth").or(secret.remove("admin.password")) {
+                return Ok(Some(String::from_utf8_lossy(&password).into_owned()));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// The Service that the install itself names, or else HA's proxy, or else the plain one.
+fn find_redis(
+    services: &[k8s_openapi::api::core::v1::Service],
+    configured: Option<&str>,
+    namespace: &str,
+) -> Result<Service, Fault> {
+    let named = configured.and_then(|address| address.split([':', '.']).next());
+    let rank = |service: &k8s_openapi::api::core::v1::Service| {
+        let (name, component) = (service.name_any(), service.labels().get("app.kubernetes.io/component"));
+        let is_plain =
+            component.is_some_and(|it| it == "redis") && !name.contains("-redis-ha") && !name.ends_with("-metrics");
+        [Some(name.as_str()) == named, name.ends_with("-redis-ha-haproxy"), is_plain, name.ends_with("-redis")]
+            .iter()
+            .position(|fits| *fits)
+    };
+    let best = services.iter().filter_map(|service| Some((rank(service)?, service))).min_by_key(|(rank, _)| *rank);
+    let absent = || {
+        let elsewhere = configured.map(|address| format!(" (the install uses {address})")).unwrap_or_default();
+        Fault::new(
+            Kind::NoService,
+            format!("namespace {namespace} has no Service for Redis{elsewhere}"),
+            "--core can only reach a Redis that runs beside Argo CD",
+        )
+    };
+    service::describe(best.ok_or_else(absent)?.1)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn redis_is_found_under_every_installs_names() {
+        let service = |name: &&str| {
+            let metadata =
+                json!({ "name": name, "namespace": "argocd", "labels": { "app.kubernetes.io/component": "redis" } });
+            serde_json::from_value(
+                json!({ "metadata": metadata, "spec": { "selector": { "a": "b" }, "ports": [{ "port": 6379 }] } }),
+            )
+            .unwrap()
+        };
+        for (names, configured, expected) in [
+            (&["cd-argocd-redis-metrics", "cd-argocd-redis"][..], None, "cd-argocd-redis"),
+            (
+                &["argocd-redis-ha", "argocd-redis-ha-announce-0", "argocd-redis-ha-haproxy"],
+                None,
+                "argocd-redis-ha-haproxy",
+            ),
+            (&["argocd-redis", "cache"], Some("cache.argocd.svc:6379"), "cache"),
+        ] {
+            assert_eq!(
+                find_redis(&names.iter().map(service).collect::<Vec<_>>(), configured, "argocd").unwrap().name,
+                expected
+            );
+        }
+        assert!(
+            find_redis(&[], Some("redis.example.com:6379"), "argocd").unwrap_err().cause.contains("redis.example.com")
+        );
+    }
+}

@@ -1,0 +1,116 @@
+//! A local socket that always leads to a ready pod of one Service.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{
+    sync::{Notify, watch},
+    time::{Instant, sleep, timeout},
+};
+
+use crate::{
+    base::{BoxIo, Fault, Kind, clock, platform::LocalListener},
+    dial::{Dialer, Path, Pulse},
+    discover::{
+        Found,
+        pods::{self, Phase},
+        service::Service,
+    },
+};
+
+pub struct Relay {
+    dialer: Arc<Dialer>,
+    hold: Duration,
+    open: watch::Sender<Option<Arc<(Path, Arc<Pulse>)>>>,
+    /// Set while there is no path.
+    pub fault: watch::Sender<Option<Fault>>,
+}
+
+impl Relay {
+    pub fn new(dialer: Arc<Dialer>, hold: Duration) -> Arc<Self> {
+        let starting = Fault::new(
+            Kind::Tunnel,
+            "the tunnels to Redis and repo-server are still being opened",
+            "try again in a moment",
+        );
+        Arc::new(Self { dialer, hold, open: watch::Sender::new(None), fault: watch::Sender::new(Some(starting)) })
+    }
+
+    /// Has the tunnel pinged, since something is taking long.
+    pub fn doubt(&self) {
+        if let Some(open) = &*self.open.borrow() {
+            open.1.nudge();
+        }
+    }
+
+    pub async fn run(self: Arc<Self>, service: Service, listener: LocalListener) {
+        let (publish, found) = watch::channel(Found::default());
+        let accept = async {
+            loop {
+                match listener.accept().await {
+                    Ok(io) => drop(tokio::spawn(self.clone().carry(io))),
+                    Err(_) => sleep(Duration::from_secs(1)).await,
+                }
+            }
+        };
+        tokio::join!(
+            pods::follow(self.dialer.cluster().clone(), service, publish, Arc::new(Notify::new())),
+            self.keep_open(found),
+            accept
+        );
+    }
+
+    async fn keep_open(&self, mut found: watch::Receiver<Found>) {
+        let (mut failures, mut since) = (0, Instant::now());
+        loop {
+            let Found { pods, fault } = found.borrow_and_update().clone();
+            let ready: Vec<_> = pods.into_iter().filter(|pod| pod.phase == Phase::Ready).collect();
+            // Each failure moves on to the next replica.
+            let Some(pod) = ready.iter().cycle().nth(failures as usize % 64) else {
+                if fault.is_some() {
+                    self.fault.send_replace(fault);
+                }
+                let _ = found.changed().await;
+                continue;
+            };
+            let pulse = Arc::new(Pulse::default());
+            let fault = match self.dialer.open(pod, &pulse).await {
+                Ok(path) => {
+                    self.open.send_replace(Some(Arc::new((path, pulse.clone()))));
+                    self.fault.send_replace(None);
+                    let has_left =
+                        |found: &Found| !found.pods.iter().any(|now| now.uid == pod.uid && now.phase == Phase::Ready);
+                    let failure = tokio::select! {
+                        fault = pulse.failed() => Some(fault),
+                        _ = found.wait_for(has_left) => None,
+                    };
+                    self.open.send_replace(None);
+                    since = Instant::now();
+                    let Some(fault) = failure else { continue };
+                    self.dialer.cluster().distrust_session();
+                    failures %= 2;
+                    fault
+                }
+                Err(fault) => fault,
+            };
+            self.fault.send_replace(Some(fault));
+            failures += 1;
+            sleep(clock::backoff(failures, clock::retry_cap(since.elapsed()))).await;
+        }
+    }
+
+    /// The child's connection waits for a path just as a client's call waits for a link.
+    async fn carry(self: Arc<Self>, mut local: BoxIo) -> Option<()> {
+        let mut paths = self.open.subscribe();
+        let open = timeout(self.hold, paths.wait_for(Option::is_some)).await.ok()?.ok()?.clone()?;
+        let (path, pulse) = &*open;
+        let (mut from_pod, mut to_pod) = tokio::io::split(path.connect().await.ok()?);
+        let (mut from_child, mut to_child) = tokio::io::split(&mut local);
+        // Port-forward has no half-close, so the end of either direction is the end.
+        tokio::select! {
+            _ = tokio::io::copy(&mut from_pod, &mut to_child) => {}
+            _ = tokio::io::copy(&mut from_child, &mut to_pod) => {}
+            _ = pulse.failed() => {}
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,102 @@
+//! The few other things that we read from Argo CD's namespace. What is missing reads as empty.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{ConfigMap, Container, EnvVar, Pod, Secret};
+use kube::{Api, api::ListParams};
+
+use super::{Access, Cluster};
+use crate::base::Fault;
+
+/// How a container was started.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Settings {
+    pub image: String,
+    pub arguments: Vec<String>,
+    pub variables: BTreeMap<String, Variable>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Variable {
+    Literal(String),
+    ConfigMap { name: String, key: String },
+    Secret { name: String, key: String },
+}
+
+impl Settings {
+    pub(super) fn of(container: &Container) -> Self {
+        let variable = |entry: &EnvVar| {
+            let source = entry.value_from.clone().unwrap_or_default();
+            let from_map = source.config_map_key_ref.map(|to| Variable::ConfigMap { name: to.name, key: to.key });
+            let from_secret = source.secret_key_ref.map(|to| Variable::Secret { name: to.name, key: to.key });
+            Some((entry.name.clone(), entry.value.clone().map(Variable::Literal).or(from_map).or(from_secret)?))
+        };
+        Self {
+            image: container.image.clone().unwrap_or_default(),
+            arguments: container.command.iter().chain(&container.args).flatten().cloned().collect(),
+            variables: container.env.iter().flatten().filter_map(variable).collect(),
+        }
+    }
+
+    /// Whether its command is this Argo CD component, whatever the installer has called the container.
+    pub fn runs(&self, component: &str) -> bool {
+        self.arguments.iter().take(3).any(|word| word.rsplit('/').next() == Some(component))
+    }
+
+    /// The value of `--flag VALUE` or `--flag=VALUE`; `true` for a flag that has none.
+    pub fn argument(&self, flag: &str) -> Option<&str> {
+        let at = self.arguments.iter().rposition(|word| !word.is_empty() && word.split('=').next() == Some(flag))?;
+        let next = self.arguments.get(at + 1).map(String::as_str).filter(|word| !word.starts_with('-'));
+        Some(self.arguments[at].split_once('=').map(|(_, value)| value).or(next).unwrap_or("true"))
+    }
+
+    /// A setting given as a flag or else as a variable, wherever that gets its value.
+    pub async fn resolve(
+        &self,
+        cluster: &Cluster,
+        namespace: &str,
+        flag: &str,
+        variable: &str,
+    ) -> Result<Option<String>, Fault> {
+        if let Some(value) = self.argument(flag) {
+            return Ok(Some(value.to_owned()));
+        }
+        Ok(match self.variables.get(variable) {
+            Some(Variable::Literal(value)) => Some(value.clone()),
+            Some(Variable::ConfigMap { name, key }) => cluster.config_map(namespace, name).await?.remove(key),
+            Some(Variable::Secret { name, key }) => cluster
+                .secret(namespace, name)
+                .await?
+                .remove(key)
+                .map(|bytes| String::from_utf8_lossy(&bytes).into_owned()),
+            None => None,
+        })
+    }
+}
+
+impl Cluster {
+    pub async fn config_map(&self, namespace: &str, name: &str) -> Result<BTreeMap<String, String>, Fault> {
+        let get = |client| async move { Api::<ConfigMap>::namespaced(client, namespace).get(name).await };
+        Ok(self
+            .call(Access::to("get", "configmaps", namespace), get)
+            .await?
+            .and_then(|map| map.data)
+            .unwrap_or_default())
+    }
+
+    pub async fn secret(&self, namespace: &str, name: &str) -> Result<BTreeMap<String, Vec<u8>>, Fault> {
+        let get = |client| async move { Api::<Secret>::namespaced(client, namespace).get(name).await };
+        let found = self.call(Access::to("get", &format!("secrets/{name}"), namespace), get).await?;
+        Ok(found.and_then(|secret| secret.data).into_iter().flatten().map(|(key, value)| (key, value.0)).collect())
+    }
+
+    /// Of every pod that is not on its way out.
+    pub async fn containers(&self, namespace: &str) -> Result<Vec<Settings>, Fault> {
+        let list = |client| async move {
+            Api::<Pod>::namespaced(client, namespace).list(&ListParams::default().limit(500)).await
+        };
+        let pods = self.call(Access::to("list", "pods", namespace), list).await?.into_iter().flatten();
+        let specs = pods.filter(|pod| pod.metadata.deletion_timestamp.is_none()).filter_map(|pod| pod.spec);
+        Ok(specs.flat_map(|spec| spec.containers).map(|container| Settings::of(&container)).collect())
+    }
+}

@@ -1,0 +1,110 @@
+//! The real Terraform provider, with an empty `provider` block.
+//!
+//! These need `ARGOCD_PROVIDER_DIR`, a folder that holds `terraform-provider-argocd`.
+
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::{core::core_install, lab};
+use crate::support::{User, World, assert_mentions, eventually};
+
+const APPLY: &str = "terraform apply -auto-approve -no-color";
+const DESTROY: &str = "terraform destroy -auto-approve -no-color";
+
+/// A user in a copy of `examples/terraform`, set up for two repositories and 20 applications.
+async fn in_example_project(world: &World) -> Option<User> {
+    let Ok(provider) = std::env::var("ARGOCD_PROVIDER_DIR") else {
+        eprintln!("SKIPPED: set ARGOCD_PROVIDER_DIR to the folder that holds terraform-provider-argocd");
+        return None;
+    };
+    let user = world.user.clone().with("CHECKPOINT_DISABLE", "1");
+    user.write(
+        ".terraformrc",
+        format!("provider_installation {{\n dev_overrides {{\n \"argoproj-labs/argocd\" = {provider:?}\n }}\n}}\n"),
+    );
+    let repository = |name| format!("file://{}", user.path(name).display());
+    let settings = json!({ "team": format!("tf{}", world.suffix), "application_count": 20, "path": "quick", "repositories": { "one": repository("one"), "two": repository("two") } });
+    user.write("terraform.tfvars.json", settings.to_string());
+    user.shell(&format!(
+        r#"cp {}/examples/terraform/*.tf .; for name in one two; do git clone -q "$LAB_DIR/repo" $name; done"#,
+        env!("CARGO_MANIFEST_DIR")
+    ))
+    .await
+    .ok();
+    Some(user)
+}
+
+async fn team_size(world: &World) -> usize {
+    world.apps().await.keys().filter(|name| name.starts_with(&format!("tf{}-", world.suffix))).count()
+}
+
+pub async fn applies_and_destroys_on_a_core_install(rounds: u64) {
+    let world = core_install().await;
+    let Some(user) = in_example_project(&world).await else { return };
+    for round in 1..=rounds {
+        assert_mentions(&user.shell(&format!(r#""$ARGOTETHER" exec --core -- {APPLY}"#)).await.ok(), &["24 added"]);
+        assert_eq!(team_size(&world).await, 20);
+        assert_mentions(
+            &user.shell(&format!(r#""$ARGOTETHER" exec --core -- {DESTROY}"#)).await.ok(),
+            &["24 destroyed"],
+        );
+        println!("round {round}: applied and destroyed");
+    }
+}
+
+/// Rolls argocd-server once the first applications have changed, and kills it further on.
+async fn disturb(world: &Arc<World>, from: usize) {
+    let changed = async |count| {
+        eventually("Terraform has come that far", async || team_size(world).await.abs_diff(from) >= count).await
+    };
+    changed(1).await;
+    world
+        .admin("kubectl rollout restart deployment/argocd-server; kubectl rollout status deployment/argocd-server")
+        .await;
+    changed(11).await;
+    eventually("it is killed", async || world.try_admin("lab signal KILL argocd-server").await.code == Some(0)).await;
+}
+
+pub async fn applies_and_destroys_through_faults(rounds: u64) {
+    let world = lab().await;
+    let Some(user) = in_example_project(&world).await else { return };
+    let run = async |command: &str| user.shell(&format!(r#""$ARGOTETHER" exec --initial-admin -- {command}"#)).await;
+    for round in 1..=rounds {
+        let mut unknown = 0;
+        for (command, from) in [(APPLY, 0), (DESTROY, 20)] {
+            let (finished, ()) = tokio::join!(run(command), disturb(&world, from));
+            assert_mentions(&finished.stderr, &["holding calls"]);
+            // Only a write that the kill caught before it took effect may fail. The next run makes up for it.
+            let errors = finished.stderr.matches("\nError: ").count();
+            assert_eq!(
+                errors,
+                finished.stderr.matches("code = Unknown desc = argotether: the outcome").count(),
+                "{}",
+                finished.stderr
+            );
+            if errors > 0 {
+                run(command).await.ok()
+            } else {
+                finished.ok()
+            };
+            unknown += errors;
+            if command == APPLY {
+                run("terraform plan -detailed-exitcode -no-color").await.ok();
+            }
+        }
+        println!("round {round}: applied, planned without changes and destroyed; {unknown} writes were unknown");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the lab and the provider"]
+async fn terraform_works_on_a_core_install() {
+    applies_and_destroys_on_a_core_install(1).await;
+}
+
+#[tokio::test]
+#[ignore = "needs the lab and the provider"]
+async fn terraform_outlives_a_rollout_and_a_kill() {
+    applies_and_destroys_through_faults(1).await;
+}
