@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::time::timeout;
 
-use super::{Report, Target};
+use super::{Order, Report, Target};
 use crate::{
     base::{
         Body, BoxError, Fault, body, files,
@@ -68,7 +68,16 @@ pub async fn serve(listener: LocalListener, target: Arc<Target>) {
 
 async fn answer(target: Arc<Target>, request: String) -> Response<Body> {
     let outcome = match request.as_str() {
-        "GET /status" => Ok(json!(Report::new(vec![target.board.snapshot()]))),
+        "GET /status" => {
+            // A target that could not start has no socket of its own, so its siblings speak for it.
+            let boards = std::iter::once(target.board.clone()).chain(target.hub.unstarted());
+            Ok(json!(Report::new(boards.map(|board| board.snapshot()).collect())))
+        }
+        "POST /reload" => target.hub.order(Order::Reload).await.map(|summary| json!(summary)),
+        stop if stop.starts_with("POST /stop/") => {
+            let only = stop.rsplit('/').next().filter(|name| !name.is_empty());
+            target.hub.order(Order::Stop(only.map(str::to_owned))).await.map(|summary| json!(summary))
+        }
         "GET /handout" => Ok(json!(target.handout())),
         "POST /invite" => target.invite().map(|path| json!(path)),
         _ => Err(Fault::config(

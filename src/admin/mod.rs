@@ -1,11 +1,15 @@
 //! How other programs ask a running daemon about itself.
 
 pub mod control;
+mod hub;
+mod metrics;
+pub mod port;
 
 use std::{path::PathBuf, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::hub::{Hub, Order, Ordered};
 use crate::{
     base::Fault,
     calls::Calls,
@@ -22,6 +26,7 @@ pub struct Target {
     pub is_plaintext_only: bool,
     pub board: Arc<Board>,
     pub calls: Arc<Calls>,
+    pub hub: Arc<Hub>,
     pub local: Option<Arc<LocalAccess>>,
 }
 

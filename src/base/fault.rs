@@ -56,5 +56,11 @@ impl Fault {
 
 /// The innermost message of an error, which is the one that says what happened.
 pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+    std::iter::successors(Some(error), |error| error.source())
+        .last()
+        .unwrap_or(error)
+        .to_string()
+        .split(": https://docs.rs")
+        .take(1)
+        .collect()
 }

@@ -30,7 +30,10 @@ impl Calls {
         }
         let until = self.limit(patience, deadline);
         let stopped = || Fault::new(Kind::Tunnel, "it is shutting down", "start it again");
-        self.stopped.run_until_cancelled(self.pool.acquire(until, self.hold)).await.unwrap_or_else(|| Err(stopped()))
+        let acquired = self.stopped.run_until_cancelled(self.pool.acquire(until, self.hold)).await;
+        acquired
+            .unwrap_or_else(|| Err(stopped()))
+            .inspect_err(|_| self.board.update(|status| status.calls_undelivered += 1))
     }
 
     /// Just short of the call's own deadline, so that its client hears the cause rather than a bare timeout.

@@ -60,11 +60,17 @@ impl Reply {
             self.trailers.as_ref().and_then(Status::from_headers).or_else(|| Status::from_headers(&self.head.headers));
         let cut_short = || Some(Status { code: Code::Unavailable, message: "its reply had no status".into() });
         let status = match protocol {
-            Protocol::Rest if !self.head.status.is_server_error() && self.head.status.as_u16() != 499 => None,
+            // Going by the HTTP status, since the body may be compressed. 408 is the gateway's word for Cancelled.
             Protocol::Rest => {
+                let code = match self.head.status.as_u16() {
+                    408 | 499 => Code::Cancelled,
+                    503 => Code::Unavailable,
+                    500 => Code::Unknown,
+                    _ => return None,
+                };
                 let bytes = self.spool.take_all().ok()?;
                 self.spool.push(bytes.clone()).ok()?;
-                Some(Status::from_json(&Doc::new(Encoding::Json, bytes)))
+                Some(Status { code, ..Status::from_json(&Doc::new(Encoding::Json, bytes)) })
             }
             _ if in_headers.is_some() || self.head.status != StatusCode::OK => in_headers,
             Protocol::GrpcWeb if !self.spool.is_empty() => None,

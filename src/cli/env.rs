@@ -34,10 +34,9 @@ enum Format {
 
 pub async fn main(Arguments { format, which }: Arguments) -> Result<u8, Failure> {
     let handout = which.only_one().await?.handout().await?;
-    let wrong = |fault| Failure(fault, 2);
-    let variables = variables::for_clients(&handout, &variables::lasting_scratch().map_err(wrong)?).map_err(wrong)?;
+    let variables = variables::for_clients(&handout, &variables::lasting_scratch()?)?;
     let lines = variables.iter().map(|(name, value)| format.line(name, value.as_deref()));
-    let text = lines.collect::<Result<String, _>>().map_err(wrong)?;
+    let text = lines.collect::<Result<String, _>>()?;
     if let Some(token) = handout.local_token.filter(|_| format == Format::Github) {
         // The runner obeys this on stderr too, and stdout is going to a file.
         eprintln!("::add-mask::{token}");

@@ -1,12 +1,19 @@
 //! The command line: one file for each subcommand.
 
+mod detach;
 mod env;
 mod exec;
+mod init;
+mod manual;
 mod open;
+mod reload;
 mod run;
 mod running;
+mod service;
 mod status;
+mod stop;
 mod variables;
+mod wait;
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -14,7 +21,8 @@ use clap::{Args, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
 use crate::{
-    base::{Fault, platform, tls},
+    base::{Fault, Kind, platform, tls},
+    config::{Options, Sources},
     telemetry::logs::{self, Format, Prefix},
 };
 
@@ -38,6 +46,20 @@ enum Command {
     Open(open::Arguments),
     /// Show what the running daemons are doing
     Status(status::Arguments),
+    /// Wait until a running daemon is ready
+    Wait(wait::Arguments),
+    /// Drain and stop a running daemon
+    Stop(stop::Arguments),
+    /// Have a running daemon read its config file again
+    Reload(reload::Arguments),
+    /// Write a config file with a target for each of your contexts
+    Init(init::Arguments),
+    /// Install or remove the background service
+    Service(service::Arguments),
+    /// Print shell completions
+    Completions(manual::Completions),
+    /// Print the man page
+    Man(manual::Manual),
     #[command(hide = true)]
     Witness,
     #[command(hide = true)]
@@ -52,9 +74,12 @@ enum Command {
 #[derive(Args)]
 #[command(next_help_heading = "General")]
 struct General {
-    /// A TOML file with the same settings as the flags
+    /// The config file [default: ~/.config/argotether/config.toml, unless a flag names a cluster]
     #[arg(long, env = "ARGOTETHER_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Only this one of the file's targets
+    #[arg(long = "target", env = "ARGOTETHER_TARGET", value_name = "NAME")]
+    target_name: Option<String>,
     /// How logs are written to stderr
     #[arg(long, env = "ARGOTETHER_LOG_FORMAT", value_name = "FORMAT", default_value = "text", ignore_case = true)]
     log_format: Format,
@@ -64,6 +89,10 @@ struct General {
 }
 
 impl General {
+    fn sources(&self, flags: Options) -> Sources {
+        Sources { file: self.config.clone(), target: self.target_name.clone(), flags }
+    }
+
     /// An error that stops the program is printed at every level.
     fn start_logs(&self, prefix: Prefix) {
         logs::start(self.log_format, self.log_level.max(LevelFilter::ERROR), prefix);
@@ -72,6 +101,13 @@ impl General {
 
 /// Why a command stops, and with which exit code.
 struct Failure(Fault, u8);
+
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        let code = if fault.kind == Kind::Config { 2 } else { 1 };
+        Self(fault, code)
+    }
+}
 
 pub fn main() -> ExitCode {
     let command = CommandLine::parse().command;
@@ -92,6 +128,13 @@ pub fn main() -> ExitCode {
             Command::Status(arguments) => status::main(arguments).await,
             Command::Env(arguments) => env::main(arguments).await,
             Command::Open(arguments) => open::main(arguments).await,
+            Command::Wait(arguments) => wait::main(arguments).await,
+            Command::Stop(arguments) => stop::main(arguments).await,
+            Command::Reload(arguments) => reload::main(arguments).await,
+            Command::Init(arguments) => init::main(&arguments),
+            Command::Service(arguments) => service::main(arguments),
+            Command::Completions(arguments) => Ok(manual::completions(&arguments)),
+            Command::Man(arguments) => Ok(manual::manual(&arguments)),
             Command::Guard { folder, command } => {
                 let guarded = crate::core_server::child::guard(&folder, &command).await;
                 guarded.map(|()| 0).map_err(|error| Failure(Fault::config(error, "check --argocd-bin"), 1))

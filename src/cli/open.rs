@@ -23,7 +23,7 @@ pub async fn main(Arguments { print, which }: Arguments) -> Result<u8, Failure> 
     let daemon = which.only_one().await?;
     let (handout, path) = (daemon.handout().await?, daemon.invite().await?);
     let scheme = if handout.is_plaintext_only { "http" } else { "https" };
-    let link = format!("{scheme}://{}{path}", variables::server(&handout).map_err(|fault| Failure(fault, 2))?);
+    let link = format!("{scheme}://{}{path}", variables::server(&handout)?);
     super::print(&format!("{link}\n"));
     let browser = std::env::var_os("BROWSER").filter(|name| !name.is_empty()).unwrap_or(platform::OPENER.into());
     if !print

@@ -1,25 +1,43 @@
 //! `argotether run`
 
-use clap::Args;
-use tracing::info;
+use std::time::Duration;
 
-use super::{Failure, General};
+use clap::Args;
+use tokio::sync::mpsc;
+use tracing::{error, info, warn};
+
+use super::{Failure, General, detach};
 use crate::{
+    admin::{self, Hub, Order, Ordered},
     base::{
-        Fault, Kind,
-        platform::{Signal, Signals},
+        self, Fault, Kind,
+        platform::{self, Signal, Signals},
     },
-    config::{self, CallOptions, ListenOptions, Options, TargetOptions},
-    daemon::{Progress, Tether},
+    config::{Address, CallOptions, ListenOptions, Options, Sources, TargetOptions},
+    daemon::{Fleet, Progress, Purpose},
+    listen::Listener,
     telemetry::logs::Prefix,
 };
+
+/// How often a target that could not start, say for a taken port, is tried again.
+const RETRY_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 #[command(after_help = "\
 Examples:
-  argotether run                              in place of kubectl port-forward svc/argocd-server -n argocd 8080:443
-  argotether run --context prod -n gitops --listen localhost:9090")]
+  argotether run                     in place of kubectl port-forward svc/argocd-server -n argocd 8080:443
+  argotether run --context prod -n gitops --listen localhost:9090
+  argotether run --detach --core     as a pipeline's first step")]
 pub struct Arguments {
+    /// Serve probes, metrics and the status page on this address
+    #[arg(long, env = "ARGOTETHER_ADMIN", value_name = "ADDRESS")]
+    admin: Option<Address>,
+    /// Go into the background, and return once every target is ready
+    #[arg(long)]
+    detach: bool,
+    /// Do not stop when the kubeconfig or the cluster's first answer is wrong; report it in status
+    #[arg(long, env = "ARGOTETHER_KEEP_TRYING")]
+    keep_trying: bool,
     #[command(flatten)]
     target: TargetOptions,
     #[command(flatten)]
@@ -30,32 +48,115 @@ pub struct Arguments {
     general: General,
 }
 
-pub async fn main(Arguments { target, listener, calls, general }: Arguments) -> Result<u8, Failure> {
-    general.start_logs(Prefix::Time);
-    let failure = |fault: Fault| {
-        let code = if fault.kind == Kind::Config { 2 } else { 1 };
-        Failure(fault, code)
-    };
-    let mut signals =
-        Signals::listen(&[Signal::Interrupt, Signal::Terminate]).map_err(|error| failure(super::no_signals(&error)))?;
-    let settings = config::load(general.config.as_deref(), &Options { target, calls, listener }).map_err(failure)?;
-    let tether = Tether::start(&settings, false).map_err(failure)?;
-    tokio::select! {
-        Some(fault) = refusal_at_start(&tether) => return Err(failure(fault)),
-        _ = signals.next() => {}
+impl Arguments {
+    pub fn sources(&self) -> Sources {
+        self.general.sources(Options {
+            target: self.target.clone(),
+            calls: self.calls.clone(),
+            listener: self.listener.clone(),
+        })
     }
+}
+
+pub async fn main(arguments: Arguments) -> Result<u8, Failure> {
+    arguments.general.start_logs(Prefix::Time);
+    let sources = arguments.sources();
+    let loaded = sources.load()?;
+    if arguments.detach && !detach::is_in_background() {
+        return detach::start(&loaded.targets).await;
+    }
+    let mut signals = Signals::listen(&[Signal::Interrupt, Signal::Terminate, Signal::Hangup])
+        .map_err(|error| super::no_signals(&error))?;
+    let admin =
+        arguments.admin.as_ref().or(loaded.admin.as_ref()).map(|address| Listener::bind(address, true)).transpose();
+    let admin = admin
+        .map_err(|fault| Fault::config(fault.cause, "stop what is there, or choose another address with --admin"))?;
+    let is_strict = matches!(loaded.targets.as_slice(), [only] if !only.is_lazy) && !arguments.keep_trying;
+    let (hub, mut orders) = Hub::new();
+    let _admin = admin.map(|(listener, address)| {
+        info!("status page, probes and metrics on http://{address}");
+        base::spawn(admin::port::serve(listener, hub.clone()))
+    });
+    let mut fleet = Fleet::start(loaded.targets, hub, Purpose::Shared, arguments.keep_trying)?;
+    platform::tell_service_manager(true);
+
+    let first_answer = fleet.tethers().next().filter(|_| is_strict).map(|tether| tether.progress.clone());
+    let reload = Reload { sources, admin: loaded.admin };
+    tokio::select! {
+        Some(fault) = refusal_at_start(first_answer) => return Err(fault.into()),
+        () = serve(&mut fleet, &reload, &mut signals, &mut orders) => {}
+    }
+    drop(orders);
+    platform::tell_service_manager(false);
     info!("stopping");
     tokio::select! {
-        () = tether.drain() => Ok(0),
-        _ = signals.next() => Ok(1),
+        // The pause lets the answer to `stop` or `/quitquitquit` out first.
+        _ = async { tokio::join!(fleet.drain(), tokio::time::sleep(Duration::from_millis(50))) } => Ok(0),
+        () = async { while signals.next().await == Signal::Hangup {} } => Ok(1),
+    }
+}
+
+/// Returns when it is time to stop.
+async fn serve(fleet: &mut Fleet, reload: &Reload, signals: &mut Signals, orders: &mut mpsc::Receiver<Ordered>) {
+    loop {
+        let (order, answer) = tokio::select! {
+            signal = signals.next() => (if signal == Signal::Hangup { Order::Reload } else { Order::Stop(None) }, None),
+            Some((order, answer)) = orders.recv() => (order, Some(answer)),
+            () = tokio::time::sleep(base::clock::scaled(RETRY_EVERY)) => {
+                fleet.retry_broken();
+                continue;
+            }
+        };
+        let (outcome, is_over) = match order {
+            Order::Reload => (reload.apply_to(fleet).await, false),
+            Order::Stop(Some(name)) if fleet.len() > 1 => {
+                fleet.remove(|settings| settings.name == name).await;
+                (Ok(format!("stopping {name}")), false)
+            }
+            Order::Stop(_) => (Ok("stopping".to_owned()), true),
+        };
+        drop(answer.map(|answer| answer.send(outcome)));
+        if is_over {
+            return;
+        }
+    }
+}
+
+struct Reload {
+    sources: Sources,
+    /// As the file had it at start.
+    admin: Option<Address>,
+}
+
+impl Reload {
+    async fn apply_to(&self, fleet: &mut Fleet) -> Result<String, Fault> {
+        let applied = async {
+            let loaded = self.sources.load()?;
+            // A file that has vanished must not turn into whichever context is current.
+            loaded.file.as_ref().ok_or_else(|| {
+                Fault::config(
+                    "there is no config file to read again",
+                    "restart with --config, or write one with `argotether init`",
+                )
+            })?;
+            if loaded.admin != self.admin {
+                warn!("a change to `admin` takes a restart");
+            }
+            fleet.apply(loaded.targets).await
+        };
+        applied
+            .await
+            .map_err(|fault| {
+                Fault::new(fault.kind, format!("the old settings stay, because {}", fault.cause), fault.remedy)
+            })
+            .inspect_err(|fault| error!("{fault}"))
     }
 }
 
 /// Only the cluster's first answer can stop the daemon. One that started offline keeps trying, and a credential
 /// plugin may be failing for the same reason.
-async fn refusal_at_start(tether: &Tether) -> Option<Fault> {
-    let mut progress = tether.progress.clone();
-    let first = progress.wait_for(|progress| !matches!(progress, Progress::Looking(None))).await.ok()?.clone();
+async fn refusal_at_start(progress: Option<tokio::sync::watch::Receiver<Progress>>) -> Option<Fault> {
+    let first = progress?.wait_for(|progress| !matches!(progress, Progress::Looking(None))).await.ok()?.clone();
     match first {
         Progress::Looking(Some(fault)) if fault.is_lasting() && fault.kind != Kind::Credentials => Some(fault),
         _ => None,

@@ -19,7 +19,7 @@ pub const NOT_RUNNING: u8 = 3;
 pub struct Which {
     /// The target with this name
     #[arg(long, env = "ARGOTETHER_TARGET", value_name = "NAME")]
-    pub target: Option<String>,
+    target: Option<String>,
     /// The daemon on this address
     #[arg(long, env = "ARGOTETHER_LISTEN", value_name = "ADDRESS")]
     listen: Option<Address>,
@@ -27,6 +27,8 @@ pub struct Which {
 
 pub struct Running {
     pub socket: PathBuf,
+    /// If not, the socket is a sibling's.
+    has_started: bool,
     pub status: Snapshot,
 }
 
@@ -34,7 +36,38 @@ fn not_running(fault: Fault) -> Failure {
     Failure(fault, NOT_RUNNING)
 }
 
+/// The targets behind these sockets, and why one of them did not answer, if one did not.
+pub async fn at(sockets: Vec<PathBuf>) -> (Vec<Running>, Option<Fault>) {
+    let (mut found, mut silent) = (Vec::<Running>::new(), None);
+    for socket in sockets {
+        let report = control::ask::<Report>(&socket, "GET /status").await.unwrap_or_else(|fault| {
+            silent = Some(fault);
+            None
+        });
+        for (place, status) in report.into_iter().flat_map(|report| report.targets).enumerate() {
+            if !found.iter().any(|known| (known.status.pid, &known.status.name) == (status.pid, &status.name)) {
+                found.push(Running { socket: socket.clone(), has_started: place == 0, status });
+            }
+        }
+    }
+    (found, silent)
+}
+
 impl Which {
+    pub fn is_narrowed(&self) -> bool {
+        self.target.is_some() || self.listen.is_some()
+    }
+
+    /// One of the targets that fit, which must all be in one process, and how many they are.
+    pub async fn one_process(&self) -> Result<(Running, usize), Failure> {
+        let mut found = self.all().await?;
+        let count = found.len();
+        if found.iter().any(|running| running.status.pid != found[0].status.pid) {
+            return Err(several_fit(&found));
+        }
+        Ok((found.swap_remove(0), count))
+    }
+
     /// Every running target that fits; at least one.
     pub async fn all(&self) -> Result<Vec<Running>, Failure> {
         let sockets = match (std::env::var_os(control::VARIABLE), &self.listen) {
@@ -42,20 +75,10 @@ impl Which {
             (Some(paths), None) => std::env::split_paths(&paths).collect(),
             (None, None) => control::all_paths().map_err(not_running)?,
         };
-        let (mut found, mut silent) = (Vec::new(), None);
-        for socket in sockets {
-            match control::ask::<Report>(&socket, "GET /status").await {
-                Ok(report) => found.extend(
-                    report
-                        .into_iter()
-                        .flat_map(|it| it.targets)
-                        .map(|status| Running { socket: socket.clone(), status }),
-                ),
-                Err(fault) => silent = Some(fault),
-            }
-        }
+        let (mut found, silent) = at(sockets).await;
         let names: Vec<_> = found.iter().map(|running| running.status.name.clone()).collect();
         found.retain(|running| self.target.as_ref().is_none_or(|name| *name == running.status.name));
+        found.retain(|running| running.has_started || self.listen.is_none());
         found.sort_by(|a, b| a.status.name.cmp(&b.status.name));
         // A daemon that does not answer might be the one that is meant.
         if let Some(fault) = silent.filter(|_| found.is_empty() || self.target.is_none()) {
@@ -88,7 +111,7 @@ impl Which {
     }
 }
 
-pub fn several_fit(several: &[Running]) -> Failure {
+fn several_fit(several: &[Running]) -> Failure {
     let flag = |Running { status, .. }: &Running| match several
         .iter()
         .filter(|other| other.status.name == status.name)
@@ -108,6 +131,12 @@ impl Running {
     }
 
     pub async fn handout(&self) -> Result<Handout, Failure> {
+        if !self.has_started {
+            return Err(Failure(
+                Fault::config(format!("{} has not started", self.status.name), self.status.reason()),
+                1,
+            ));
+        }
         self.ask("GET /handout").await
     }
 

@@ -1,13 +1,18 @@
 //! `argotether status`
 
-use clap::Args;
+use std::io::Write;
+
+use clap::{
+    Args,
+    builder::styling::{AnsiColor, Style},
+};
 
 use super::{Failure, running::Which};
-use crate::{
-    admin::Report,
-    base::{Fault, text},
-    telemetry::Snapshot,
-};
+use crate::{admin::Report, base::text, telemetry::Snapshot};
+
+const COLUMNS: [&str; 10] =
+    ["TARGET", "STATE", "ADDRESS", "IDENTITY", "POD", "TRANSPORT", "ROUND TRIP", "CLIENTS", "HELD", "QUEUED"];
+const STATE_COLUMN: usize = 1;
 
 #[derive(Args)]
 #[command(after_help = "Exits with 0 when every target is ready, 1 when one is not, and 3 when no daemon is running.")]
@@ -24,42 +29,57 @@ pub async fn main(arguments: Arguments) -> Result<u8, Failure> {
     if arguments.json {
         super::print(&format!("{}\n", serde_json::to_string_pretty(&report).unwrap_or_default()));
     } else {
-        super::print(&report.targets.iter().map(describe).collect::<Vec<_>>().join("\n"));
+        let notes: String = report.targets.iter().flat_map(notes).collect();
+        let gap = if notes.is_empty() { "" } else { "\n" };
+        // It drops the colours for a pipe, and for NO_COLOR.
+        let _ = write!(anstream::stdout(), "{}{gap}{notes}", table(&report.targets));
     }
     Ok(u8::from(!report.ready))
 }
 
-fn describe(target: &Snapshot) -> String {
-    let rows = [
-        ("context", Some(format!("{} ({})", target.context, target.server))),
-        ("identity", target.identity.clone()),
-        (
-            "service",
-            target
-                .namespace
-                .as_ref()
-                .zip(target.service.as_ref())
-                .map(|(namespace, name)| format!("{namespace}/{name}")),
-        ),
-        ("pod", target.pod.clone()),
-        ("Argo CD", target.argocd_version.clone()),
-        ("transport", target.transport.clone()),
-        ("round trip", target.round_trip_ms.map(|milliseconds| format!("{milliseconds} ms"))),
-        ("clients", Some(format!("{}, with {} calls held", target.clients, target.held_calls))),
-        ("plugin says", target.hint.clone()),
-        (
-            if target.ready { "last fault" } else { "fault" },
-            target.fault.as_ref().or(target.last_fault.as_ref()).map(Fault::to_string),
-        ),
-    ];
+fn row(target: &Snapshot) -> [String; 10] {
+    let known = |value: Option<String>| value.map_or("-".to_owned(), |value| text::one_line(&value));
+    [
+        target.name.clone(),
+        if target.ready { "ready" } else { "not ready" }.into(),
+        text::one_line(&target.listen),
+        known(target.identity.clone()),
+        known(target.pod.clone()),
+        known(target.transport.clone()),
+        known(target.round_trip_ms.map(|milliseconds| format!("{milliseconds} ms"))),
+        target.clients.to_string(),
+        target.held_calls.to_string(),
+        target.queues.iter().map(|queue| queue.waiting).sum::<usize>().to_string(),
+    ]
+}
+
+fn table(targets: &[Snapshot]) -> String {
+    let rows: Vec<_> = std::iter::once(COLUMNS.map(str::to_owned)).chain(targets.iter().map(row)).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let line = |(number, row): (usize, &[String; 10])| {
+        let cell = |(column, text): (usize, &String)| {
+            let style = match (number, column) {
+                (0, _) => Style::new().bold(),
+                (_, STATE_COLUMN) => if text == "ready" { AnsiColor::Green } else { AnsiColor::Red }.on_default(),
+                _ => Style::new(),
+            };
+            format!("{style}{text:<0$}{style:#}", if column + 1 < COLUMNS.len() { width(column) } else { 0 })
+        };
+        row.iter().enumerate().map(cell).collect::<Vec<_>>().join("  ") + "\n"
+    };
+    rows.iter().enumerate().map(line).collect()
+}
+
+fn notes(target: &Snapshot) -> Vec<String> {
     let queues = target.queues.iter().map(|queue| {
         let blocker =
             queue.blocked_by.as_ref().zip(queue.since).map(|(what, since)| format!(" for {what} (since {since:.0})"));
-        ("queue", Some(format!("{}: {} waiting{}", queue.application, queue.waiting, blocker.unwrap_or_default())))
+        format!("{} has {} waiting{}", queue.application, queue.waiting, blocker.unwrap_or_default())
     });
-    let rows = rows
-        .into_iter()
-        .chain(queues)
-        .filter_map(|(label, value)| Some(format!("  {label:<12}{}\n", text::one_line(&value?))));
-    format!("{} is {}\n{}", target.listen, if target.ready { "ready" } else { "not ready" }, rows.collect::<String>())
+    let fault = if target.ready {
+        target.last_fault.as_ref().map(|fault| format!("last fault: {fault}"))
+    } else {
+        Some(target.reason())
+    };
+    fault.into_iter().chain(queues).map(|note| format!("{}: {}\n", target.name, text::one_line(&note))).collect()
 }

@@ -73,6 +73,32 @@ pub fn for_clients(handout: &Handout, scratch: &Path) -> Result<Variables, Fault
     Ok(variables)
 }
 
+/// For `exec --all`: every target in one Terraform variable, and nothing that would choose one of them by itself.
+pub fn for_terraform(handouts: &[(String, Handout)], scratch: &Path) -> Result<Variables, Fault> {
+    let mut targets = serde_json::Map::new();
+    for (name, handout) in handouts {
+        let server = server(handout)?;
+        let saved = handout
+            .logins
+            .as_deref()
+            .filter(|folder| saved::prepare(folder, &server).is_ok())
+            .and_then(saved::token_in);
+        targets.insert(
+            name.clone(),
+            serde_json::json!({ "server_addr": server, "auth_token": handout.local_token.clone().or(saved) }),
+        );
+    }
+    let mut variables = vec![
+        ("TF_VAR_argotether", Some(serde_json::Value::Object(targets).to_string())),
+        ("ARGOCD_INSECURE", Some("true".into())),
+        ("ARGOCD_CONFIG_DIR", Some(scratch.display().to_string())),
+    ];
+    variables.extend(
+        ["ARGOCD_SERVER", "ARGOCD_AUTH_TOKEN", "ARGOCD_AUTH_USERNAME", "ARGOCD_AUTH_PASSWORD"].map(|name| (name, None)),
+    );
+    Ok(variables)
+}
+
 /// A folder that outlasts the command that asks for it.
 pub fn lasting_scratch() -> Result<std::path::PathBuf, Fault> {
     Ok(files::runtime_folder()?.join("no-logins"))

@@ -1,56 +1,83 @@
-//! The TOML file, and the layering of flags over it.
+//! The TOML file: top-level keys for every target, and a `[targets.NAME]` table for each.
 
 use std::path::Path;
 
-use config::Config;
 use serde::Deserialize;
 use serde_json::{Map, Value};
-use toml::de::{DeTable, ValueDeserializer};
+use toml::de::{DeTable, DeValue, ValueDeserializer};
 
-use super::{Options, Settings};
+use super::{Address, Options};
 use crate::base::{Fault, files, text};
 
 /// Keys whose values are paths, which start at the file's own folder.
 const PATH_KEYS: [&str; 6] = ["kubeconfig", "token-file", "password-file", "local-token-file", "tls-cert", "tls-key"];
+const ADMIN: &str = "admin";
+const TARGETS: &str = "targets";
 
-type Layer = Map<String, Value>;
+/// The keys that one source sets.
+pub type Layer = Map<String, Value>;
 
-/// `flags` already has the variables in it.
-pub fn load(file: Option<&Path>, flags: &Options) -> Result<Settings, Fault> {
-    let from_file = file.map(read).transpose()?.unwrap_or_default();
-    Settings::new("default", merge(&[from_file, layer(flags)])?)
+#[derive(Default)]
+pub struct File {
+    pub admin: Option<Address>,
+    pub shared: Layer,
+    pub targets: Vec<(String, Layer)>,
 }
 
 /// Every key, with null for those that are not set.
-fn all_keys(options: &Options) -> Layer {
+pub fn all_keys(options: &Options) -> Layer {
     match serde_json::to_value(options) {
         Ok(Value::Object(keys)) => keys,
         _ => Layer::new(),
     }
 }
 
-fn layer(options: &Options) -> Layer {
-    all_keys(options).into_iter().filter(|(_, value)| !value.is_null()).collect()
+fn is_target_name(name: &str) -> bool {
+    (1..=63).contains(&name.len()) && name.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_".contains(&c))
 }
 
-/// Later layers win.
-fn merge(layers: &[Layer]) -> Result<Options, Fault> {
-    let builder =
-        layers.iter().try_fold(Config::builder(), |builder, layer| Ok(builder.add_source(Config::try_from(layer)?)));
-    builder
-        .and_then(|builder| builder.build()?.try_deserialize())
-        .map_err(|error: config::ConfigError| Fault::config(error, "correct that setting"))
-}
-
-fn read(path: &Path) -> Result<Layer, Fault> {
-    let path = &files::absolute(path);
+pub fn read(path: &Path) -> Result<File, Fault> {
     let text = files::read_text(path)
         .map_err(|error| Fault::config(format!("cannot read {}: {error}", path.display()), "check --config"))?;
     let source = Source { path, text: &text };
     let table = DeTable::parse(&text).map_err(|error| {
         source.fault(error.span().unwrap_or_default().start, error.message(), "correct the TOML there")
     })?;
-    source.layer(table.get_ref())
+    let mut file = File { shared: source.layer(table.get_ref(), &[ADMIN, TARGETS])?, ..File::default() };
+    for (key, value) in table.get_ref() {
+        let at = key.span().start;
+        match (spelled(key.get_ref()).as_str(), value.get_ref()) {
+            (ADMIN, value) => {
+                let address = value.as_str().ok_or("it is not in quotes".to_owned()).and_then(str::parse);
+                file.admin = Some(address.map_err(|problem| {
+                    source.fault(at, format!("`{key}`: {problem}"), "write it like \"localhost:8079\"")
+                })?);
+            }
+            (TARGETS, DeValue::Table(targets)) => {
+                for (name, target) in targets {
+                    let unfit = || {
+                        source.fault(
+                            name.span().start,
+                            format!("`{name}` is no target"),
+                            "write each as [targets.NAME], with letters, digits, - and _ in its name",
+                        )
+                    };
+                    let table =
+                        target.get_ref().as_table().filter(|_| is_target_name(name.get_ref())).ok_or_else(unfit)?;
+                    file.targets.push((name.get_ref().to_string(), source.layer(table, &[])?));
+                }
+            }
+            (TARGETS, _) => {
+                return Err(source.fault(at, "`targets` is not a table", "write each target as [targets.NAME]"));
+            }
+            _ => {}
+        }
+    }
+    Ok(file)
+}
+
+fn spelled(key: &str) -> String {
+    key.to_lowercase().replace('_', "-")
 }
 
 struct Source<'a> {
@@ -65,14 +92,21 @@ impl Source<'_> {
     }
 
     /// Each key is checked on its own, so that an error can name its line.
-    fn layer(&self, table: &DeTable<'_>) -> Result<Layer, Fault> {
+    fn layer(&self, table: &DeTable<'_>, others: &[&str]) -> Result<Layer, Fault> {
         let known = all_keys(&Options::default());
         let mut layer = Layer::new();
-        for (written, value) in table {
+        for (written, value) in table.iter().filter(|(key, _)| !others.contains(&spelled(key.get_ref()).as_str())) {
             let fault = |problem: String, remedy: String| self.fault(written.span().start, problem, remedy);
-            let key = written.get_ref().to_lowercase().replace('_', "-");
+            let key = spelled(written.get_ref());
+            if key == ADMIN {
+                return Err(fault(
+                    "`admin` is for the whole daemon".into(),
+                    "move it above the first [targets.NAME]".into(),
+                ));
+            }
             if !known.contains_key(&key) {
-                let nearest = text::nearest(&key, known.keys().map(String::as_str), 1).concat();
+                let nearest =
+                    text::nearest(&key, known.keys().map(String::as_str).chain(others.iter().copied()), 1).concat();
                 return Err(fault(format!("unknown key `{written}`"), format!("did you mean `{nearest}`?")));
             }
             let wrong = |problem: String| {

@@ -1,6 +1,7 @@
 //! Settings, from flags, then `ARGOTETHER_*` variables, then the TOML file.
 
 mod file;
+mod layers;
 mod lending;
 mod options;
 mod values;
@@ -8,7 +9,7 @@ mod values;
 use std::{path::PathBuf, time::Duration};
 
 pub use self::{
-    file::load,
+    layers::{Sources, default_file},
     lending::{Lending, Origin},
     options::{CallOptions, ListenOptions, Options, TargetOptions},
     values::{Address, Span, Transport},
@@ -93,6 +94,12 @@ impl Settings {
             account: target.lending.username.clone(),
             allows_anonymous: target.core_allow_anonymous.unwrap_or(false),
         });
+        if core.is_some() && cfg!(windows) {
+            return Err(Fault::config(
+                "--core needs Unix sockets",
+                "run it under WSL, or lend credentials with --token-file",
+            ));
+        }
         if core.is_some() && target.service.is_some() {
             return Err(Fault::config(
                 "--core uses no argocd-server in the cluster, so --service has nothing to name",

@@ -64,7 +64,7 @@ impl fmt::Display for Span {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum Address {
-    /// Both 127.0.0.1 and ::1.
+    /// Both `127.0.0.1` and `::1`.
     Localhost(u16),
     Ip(std::net::SocketAddr),
     Unix(PathBuf),

@@ -22,6 +22,8 @@ use crate::{
     pool::DOUBT_AFTER,
 };
 
+/// In the error for a write that may have happened. argocd-server quotes it in its own.
+pub const REPLY_LOST: &str = "the API server's reply was lost";
 /// Kubernetes itself takes 3 MiB.
 const REQUEST_LIMIT: usize = 4 << 20;
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
@@ -105,18 +107,23 @@ impl ApiProxy {
         }
         let content =
             body::read(body::boxed(content), REQUEST_LIMIT).await.map_err(|error| Fault::config(error, "send less"))?;
+        let is_watch = head.uri.query().is_some_and(|query| query.contains("watch=true"));
         let (request, began, mut failures) = (Request::from_parts(head, content), Instant::now(), 0);
         loop {
             // A session that cannot be made has sent nothing, so even a write may wait for one.
-            let (fault, may_have_arrived) = match self.cluster.session_end().await {
-                Err(fault) => (fault, false),
-                Ok(ended) => match self.cluster.pass(request.clone()).await {
+            let fault = match self.cluster.session_end().await {
+                Err(fault) => fault,
+                Ok(_) => match self.cluster.pass(request.clone()).await {
                     // A watch over a dead connection would otherwise stay open and silent.
-                    Ok(response) => return Ok(response.map(|content| until(ended, content))),
-                    Err(fault) => (fault, true),
+                    Ok((response, ended)) if is_watch => return Ok(response.map(|content| until(ended, content))),
+                    Ok((response, _)) => return Ok(response.map(body::boxed)),
+                    Err(fault) if request.method() == Method::GET => fault,
+                    Err(fault) => {
+                        return Err(Fault::new(fault.kind, format!("{REPLY_LOST}: {}", fault.cause), fault.remedy));
+                    }
                 },
             };
-            if began.elapsed() > self.hold || (may_have_arrived && request.method() != Method::GET) {
+            if began.elapsed() > self.hold {
                 return Err(fault);
             }
             failures += 1;

@@ -21,8 +21,8 @@ use tokio::{
 };
 use tracing::{Instrument, info, warn};
 
-pub use self::install::Install;
 use self::{api_proxy::ApiProxy, child::Child, relay::Relay};
+pub use self::{api_proxy::REPLY_LOST, install::Install};
 use crate::{
     base::{self, Fault, Kind, Task, clock, files, platform::LocalListener},
     config::{CoreSettings, Settings},

@@ -17,10 +17,12 @@ use crate::{
     },
 };
 
+type Open = (Path, Arc<Pulse>);
+
 pub struct Relay {
     dialer: Arc<Dialer>,
     hold: Duration,
-    open: watch::Sender<Option<Arc<(Path, Arc<Pulse>)>>>,
+    open: watch::Sender<Option<Arc<Open>>>,
     /// Set while there is no path.
     pub fault: watch::Sender<Option<Fault>>,
 }
@@ -28,7 +30,7 @@ pub struct Relay {
 impl Relay {
     pub fn new(dialer: Arc<Dialer>, hold: Duration) -> Arc<Self> {
         let starting = Fault::new(
-            Kind::Tunnel,
+            Kind::NoPod,
             "the tunnels to Redis and repo-server are still being opened",
             "try again in a moment",
         );

@@ -103,7 +103,7 @@ impl Upstream {
             self.cluster.insert(pinned).clone()
         };
         if let Some(core) = &self.settings.core {
-            let install = Install::inspect(&cluster, &self.settings.wanted, core).await?;
+            let install = Box::pin(Install::inspect(&cluster, &self.settings.wanted, core)).await?;
             let namespace = install.repo_server.namespace.clone();
             info!("found Services {} and {}", install.repo_server, install.redis);
             let dialer = Dialer::new(cluster.clone(), self.settings.transport, self.board.clone());

@@ -32,6 +32,7 @@ const REQUEST_DEADLINE: Duration = Duration::from_secs(10);
 const SESSION_GAP: Duration = Duration::from_millis(250);
 const USER_AGENT: &str = concat!("argotether/", env!("CARGO_PKG_VERSION"));
 
+type Opening = BoxFuture<'static, Result<Session, Fault>>;
 type KubeRequest = Request<kube::client::Body>;
 
 pub struct Cluster {
@@ -40,7 +41,7 @@ pub struct Cluster {
     pub fingerprint: String,
     connector: Arc<Connector>,
     board: Arc<Board>,
-    session: Mutex<Option<Shared<BoxFuture<'static, Result<Session, Fault>>>>>,
+    session: Mutex<Option<Shared<Opening>>>,
     memory: Arc<tokio::sync::Mutex<Memory>>,
 }
 
@@ -121,15 +122,16 @@ impl Cluster {
         }
     }
 
-    /// Sends someone else's request as ours, with no deadline, and returns whatever comes back.
-    pub async fn pass(&self, request: Request<bytes::Bytes>) -> Result<Response<Incoming>, Fault> {
+    /// Sends someone else's request as ours, with no deadline, and returns whatever comes back, with the end of
+    /// the session that it came over.
+    pub async fn pass(&self, request: Request<bytes::Bytes>) -> Result<(Response<Incoming>, CancellationToken), Fault> {
         let mut may_renew = true;
         loop {
             let wire = self.session().await?.wire;
             let sent = wire.broken.run_until_cancelled(wire.send(request.clone().map(Into::into), true)).await;
             let response = sent.unwrap_or_else(|| Err(self.connector.unreachable("the connection was lost")))?;
             if response.status() != StatusCode::UNAUTHORIZED || !std::mem::take(&mut may_renew) {
-                return Ok(response);
+                return Ok((response, wire.broken.clone()));
             }
         }
     }
@@ -180,7 +182,7 @@ impl Cluster {
         pending.await
     }
 
-    fn start_session(&self) -> BoxFuture<'static, Result<Session, Fault>> {
+    fn start_session(&self) -> Opening {
         let (memory, pinned) = (self.memory.clone(), self.pinned.clone());
         let (connector, board) = (self.connector.clone(), self.board.clone());
         let task =
@@ -226,7 +228,12 @@ impl Memory {
         let session = Session { wire, credentials, client: kube::Client::new(service, "default") };
         // Kept even if it fails, so that an outage does not run the plugin again for every attempt.
         if let Some(replaced) = self.last.replace(session.clone()) {
-            replaced.wire.broken.cancel();
+            // Its calls in flight may finish; then its watches move over.
+            let broken = replaced.wire.broken.clone();
+            tokio::spawn(async move {
+                let _ = timeout(REQUEST_DEADLINE, broken.cancelled()).await;
+                broken.cancel();
+            });
         }
         let confirmed = async {
             connected?;

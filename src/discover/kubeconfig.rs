@@ -132,6 +132,19 @@ impl Pinned {
     }
 }
 
+/// Every context, with its file where that holds all that the context needs. Namesakes in other files are kept.
+pub fn contexts(explicit: Option<&Path>) -> Result<Vec<(Option<PathBuf>, String)>, Fault> {
+    let mut found = Vec::new();
+    for (file, config) in Merged::read(explicit)?.0.0 {
+        let alone = Merged(vec![(file.clone(), config.clone())]);
+        for name in config.contexts.into_iter().map(|context| context.name) {
+            let is_whole = alone.pin(&Choice { context: Some(name.clone()), ..Choice::default() }).is_ok();
+            found.push((is_whole.then(|| file.clone()), name));
+        }
+    }
+    Ok(found)
+}
+
 /// The files in order. The first to define a name wins.
 struct Merged(Vec<(PathBuf, Kubeconfig)>);
 

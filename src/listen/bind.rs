@@ -53,13 +53,14 @@ impl Listener {
         };
         let (stream, peer) = std::future::poll_fn(any).await?;
         let _ = stream.set_nodelay(true);
-        if !peer.ip().is_loopback() {
+        let is_remote = !peer.ip().to_canonical().is_loopback();
+        if is_remote {
             // A client on another machine can vanish without closing.
             let keepalive = socket2::TcpKeepalive::new().with_time(std::time::Duration::from_secs(60));
             let _ = socket2::SockRef::from(&stream).set_tcp_keepalive(&keepalive);
         }
         let local = stream.local_addr().map_or(IpAddr::from(Ipv4Addr::LOCALHOST), |address| address.ip());
-        Ok((Box::new(stream), Arrival { local: Some(local), ..Arrival::default() }))
+        Ok((Box::new(stream), Arrival { local: Some(local), is_remote, ..Arrival::default() }))
     }
 }
 

@@ -51,10 +51,10 @@ pub fn conceal(reply: &mut HeaderMap) {
 }
 
 impl Lender {
-    /// Checks the files, which is all that can be checked without the cluster. With `is_lazy` they may come later.
-    pub fn new(source: Lending, board: Arc<Board>, is_lazy: bool) -> Result<Self, Fault> {
+    /// Checks the files, which is all that can be checked without the cluster.
+    pub fn new(source: Lending, board: Arc<Board>, may_come_later: bool) -> Result<Self, Fault> {
         if let Lending::Token(Origin::File(path)) | Lending::Password { password: Origin::File(path), .. } = &source
-            && !is_lazy
+            && !may_come_later
         {
             read_file(path, matches!(source, Lending::Token(_)))?;
         }

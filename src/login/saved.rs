@@ -57,7 +57,7 @@ fn record(folder: &Path, fact: &str) -> io::Result<()> {
 }
 
 /// Where the CLI keeps its config when left to itself.
-pub fn users_config() -> Option<PathBuf> {
+fn users_config() -> Option<PathBuf> {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let home = std::env::home_dir()?;
     let legacy = Some(home.join(".argocd")).filter(|folder| folder.exists());
@@ -78,14 +78,24 @@ fn logins_in(config: &Path) -> Vec<(String, Value, bool)> {
     list("contexts").into_iter().filter_map(login).collect()
 }
 
+/// The token in a folder that has been prepared.
+pub fn token_in(folder: &Path) -> Option<String> {
+    Some(logins_in(&folder.join("config")).pop()?.1["auth-token"].as_str()?.to_owned())
+}
+
 /// Leaves the folder's config with the newest login that is known to be this target's, for a CLI sent to `address`.
 pub fn prepare(folder: &Path, address: &str) -> io::Result<()> {
     let (path, known) = (folder.join("config"), records(folder));
     let rank = |fact: &str| known.iter().position(|digest| *digest == text::digest(fact));
     let token_rank = |user: &Value| rank(user["auth-token"].as_str().unwrap_or_default());
+    let is_another_targets = |user: &Value| {
+        let digest = text::digest(user["auth-token"].as_str().unwrap_or_default());
+        let mut siblings = folder.parent().and_then(|all| all.read_dir().ok()).into_iter().flatten().flatten();
+        siblings.any(|sibling| sibling.path() != folder && records(&sibling.path()).contains(&digest))
+    };
     // An SSO login or refresh never passes through us; it is ours if it was made for an address that we handed out.
     let ours = logins_in(&path).into_iter().filter_map(|(server, user, is_current)| {
-        let is_for_us = is_current && (server == CONTEXT || rank(&server).is_some());
+        let is_for_us = is_current && (server == CONTEXT || rank(&server).is_some()) && !is_another_targets(&user);
         Some((token_rank(&user).or(is_for_us.then_some(usize::MAX))?, user))
     });
     let theirs = users_config().map(|config| logins_in(&config)).unwrap_or_default();

@@ -161,8 +161,10 @@ impl Control {
 
     fn serve(&mut self, link: Arc<Link>) {
         let (pod, about) = (&link.pod.name, &link.about);
+        let after = if self.has_served { format!(", after {}", text::duration(self.outage())) } else { String::new() };
+        self.board.record(|history| history.change(true, format!("serving from {pod}{after}")));
         if self.has_served {
-            info!("serving again from pod {pod}, after {}", text::duration(self.outage()));
+            info!("serving again from pod {pod}{after}");
         } else {
             let security = if about.uses_tls { "TLS" } else { "plaintext" };
             let root =
@@ -181,10 +183,13 @@ impl Control {
     }
 
     fn report_round_trip(&self) {
-        if let State::Serving(link) = &*self.state.borrow() {
-            let milliseconds = link.round_trip().map(|time| (time.as_secs_f64() * 1e4).round() / 10.0);
-            self.board.update(|status| status.round_trip_ms = milliseconds);
-        }
+        let round_trip = match &*self.state.borrow() {
+            State::Serving(link) => link.round_trip(),
+            State::Down(_) => None,
+        };
+        let milliseconds = round_trip.map(|time| (time.as_secs_f64() * 1e4).round() / 10.0);
+        self.board.update(|status| status.round_trip_ms = milliseconds);
+        self.board.record(|history| history.round_trip(milliseconds));
     }
 
     /// Records that the link was lost, or that an attempt to make one failed.
@@ -196,7 +201,10 @@ impl Control {
             State::Serving(_) => None,
         };
         match &previous {
-            None => info!("holding calls: {}", fault.cause),
+            None => {
+                info!("holding calls: {}", fault.cause);
+                self.board.record(|history| history.change(false, fault.cause.clone()));
+            }
             Some(outage) if outage.fault.kind == fault.kind && (outage.attempts > 0 || self.has_served) => {
                 debug!("{fault}")
             }
@@ -205,7 +213,12 @@ impl Control {
         }
         self.board.update(|status| {
             (status.ready, status.pod, status.round_trip_ms) = (false, None, None);
-            (status.fault, status.last_fault) = (Some(fault.clone()), Some(fault.clone()));
+            status.outages += u64::from(previous.is_none());
+            status.fault = Some(fault.clone());
+            // Waiting for the first pod is no fault to remember.
+            if self.has_served || fault.kind != Kind::NoPod {
+                status.last_fault = Some(fault.clone());
+            }
         });
         let (since, attempts) = previous.map_or((Instant::now(), 0), |outage| (outage.since, outage.attempts + 1));
         self.state.send_replace(State::Down(Outage { since, fault, is_lasting, attempts }));

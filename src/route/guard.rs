@@ -14,6 +14,8 @@ use crate::argo::{Code, Status};
 pub struct Arrival {
     /// The address that the client connected to. A Unix socket has none.
     pub local: Option<IpAddr>,
+    /// The client is on another machine.
+    pub is_remote: bool,
     /// Cancelled when it closes.
     pub closed: CancellationToken,
 }

@@ -1,21 +1,25 @@
 //! One target's state. Each part of the daemon writes its own fields; every reader sees the same ones.
 
 use std::sync::{
-    Arc,
+    Arc, Mutex,
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::base::Fault;
+use super::history::History;
+use crate::base::{Fault, Kind, lock};
 
 /// The fields of `status --json`. They are a promise to users: add, never rename.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a field of the JSON")]
 pub struct Snapshot {
     pub name: String,
     pub listen: String,
+    pub plaintext_only: bool,
+    pub pid: u32,
     /// A pod has answered a real call, and nothing since says otherwise.
     pub ready: bool,
     pub context: String,
@@ -40,6 +44,11 @@ pub struct Snapshot {
     pub calls: usize,
     pub held_calls: usize,
     pub tunnels_opened: u64,
+    pub outages: u64,
+    pub calls_undelivered: u64,
+    pub streams_resumed: u64,
+    pub writes_read_back: u64,
+    pub writes_unknown: u64,
     /// Of the whole process. A number that only grows means a leak.
     pub tasks: usize,
     pub queues: Vec<QueueSnapshot>,
@@ -48,9 +57,19 @@ pub struct Snapshot {
     /// Why the lent credentials do not work. Readers get it as `fault`.
     #[serde(skip)]
     pub login_fault: Option<Fault>,
+    #[serde(skip)]
+    pub is_draining: bool,
     pub last_fault: Option<Fault>,
     /// What a running credential plugin has printed for a person to read.
     pub hint: Option<String>,
+}
+
+impl Snapshot {
+    /// Why it is not ready.
+    pub fn reason(&self) -> String {
+        let hint = self.hint.as_ref().map(|hint| format!("the credential plugin is waiting for you: {hint}"));
+        hint.or(self.fault.as_ref().map(Fault::to_string)).unwrap_or_else(|| "it is logging in to Argo CD".into())
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -65,6 +84,7 @@ pub struct QueueSnapshot {
 #[derive(Default)]
 pub struct Board {
     snapshot: watch::Sender<Snapshot>,
+    history: Mutex<History>,
     pub clients: Gauge,
     pub calls: Gauge,
     pub held_calls: Gauge,
@@ -75,15 +95,28 @@ impl Board {
         self.snapshot.send_modify(change);
     }
 
+    pub fn record(&self, note: impl FnOnce(&mut History)) {
+        note(&mut lock(&self.history));
+    }
+
+    pub fn history(&self) -> History {
+        lock(&self.history).clone()
+    }
+
     pub fn read<T>(&self, pick: impl FnOnce(&Snapshot) -> T) -> T {
         pick(&self.snapshot.borrow())
     }
 
     pub fn snapshot(&self) -> Snapshot {
         let written = self.snapshot.borrow().clone();
+        let draining = written.is_draining.then(|| Fault::new(Kind::Tunnel, "it is shutting down", "start it again"));
         Snapshot {
-            ready: written.ready && written.login_fault.is_none() && written.lends == written.argocd_user.is_some(),
-            fault: written.fault.clone().or(written.login_fault.clone()),
+            ready: written.ready
+                && !written.is_draining
+                && written.login_fault.is_none()
+                && written.lends == written.argocd_user.is_some(),
+            fault: draining.or(written.fault.clone()).or(written.login_fault.clone()),
+            pid: std::process::id(),
             clients: self.clients.get(),
             calls: self.calls.get(),
             held_calls: self.held_calls.get(),

@@ -1,8 +1,10 @@
 //! Everything that differs between operating systems.
 
-mod unix;
+#[cfg_attr(unix, path = "unix.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
+mod system;
 
-pub use unix::*;
+pub use system::*;
 
 /// The signals that ask a process to stop, or that a wrapper has to pass on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

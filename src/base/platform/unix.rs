@@ -169,3 +169,13 @@ pub fn share_with_pod(path: &Path) -> io::Result<()> {
         path.parent().and_then(|folder| folder.metadata().ok()).is_some_and(|folder| folder.mode() & 0o2000 != 0);
     if is_shared_volume { fs::set_permissions(path, fs::Permissions::from_mode(0o640)) } else { Ok(()) }
 }
+
+pub fn leave_terminal() {
+    let _ = nix::unistd::setsid();
+}
+
+/// Under systemd, "ready" means listening: a laptop that starts offline has not failed.
+pub fn tell_service_manager(is_running: bool) {
+    let _ =
+        sd_notify::notify(&[if is_running { sd_notify::NotifyState::Ready } else { sd_notify::NotifyState::Stopping }]);
+}

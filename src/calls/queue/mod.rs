@@ -6,7 +6,10 @@ mod order;
 mod runner;
 mod turn;
 
-use std::sync::{Arc, Mutex};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, Weak},
+};
 
 use dashmap::DashMap;
 use http::{Response, header::ACCEPT_ENCODING};
@@ -40,6 +43,8 @@ pub struct Queues {
     settings: QueueSettings,
     /// By `namespace/name`. A line exists exactly as long as its runner does.
     lines: DashMap<String, Arc<Line>>,
+    /// By name, while calls for it are being checked.
+    gates: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
     runners: TaskTracker,
     leases: lease::Leases,
 }
@@ -84,9 +89,18 @@ impl Queues {
         Self {
             settings,
             lines: DashMap::with_shard_amount(2),
+            gates: Mutex::default(),
             runners: TaskTracker::new(),
             leases: lease::Leases::default(),
         }
+    }
+
+    fn gate(&self, name: String) -> Arc<tokio::sync::Mutex<()>> {
+        let mut gates = lock(&self.gates);
+        gates.retain(|_, gate| gate.strong_count() > 0);
+        let gate = gates.get(&name).and_then(Weak::upgrade).unwrap_or_default();
+        gates.insert(name, Arc::downgrade(&gate));
+        gate
     }
 
     /// Returns once every lease has been given back. `Calls::stopped` must have been cancelled.
@@ -118,7 +132,11 @@ impl Calls {
         };
         call.headers.remove(ACCEPT_ENCODING);
         let application = settle::application_of(call.rpc, &argument);
-        let seen = self.admit(&call, &application).await?;
+        // The checks run side by side, but places are taken in the order of arrival, which the lock's queue keeps.
+        let gate = self.queues.gate(application.argument(query::NAME));
+        let (in_order, seen) = tokio::join!(biased; gate.lock(), self.admit(&call, &application));
+        let seen = seen?;
+        let in_order = seen.is_some().then_some(in_order);
         if seen.is_none() {
             // The server gives its own verdict at once. It says "busy" only to a caller who has the permission.
             let answer = settle::write(self, call.clone()).await?;
@@ -133,6 +151,8 @@ impl Calls {
         let (what, deadline) = (noun(call.rpc), call.deadline);
         call.deadline = None;
         let place = self.join(name, Request { call, application }, caller, seen)?;
+
+        drop(in_order);
 
         let arrived = Instant::now();
         let limit = deadline

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
@@ -83,10 +83,9 @@ impl Runner<'_> {
         *lock(&self.line.turn) = Some(turn.clone());
         self.wait_for(format!("the {} before it", super::noun(self.request.call.rpc)), None);
         let connections = self.answer(&Ok(answer));
-        if timeout(self.calls.queues.settings.wait, turn.follow(follower)).await.is_ok() {
-            let round_trip = self.calls.pool.current().and_then(|link| link.round_trip()).unwrap_or_default();
-            turn.until_read(&connections, round_trip).await;
-        }
+        turn.follow(follower).await;
+        let round_trip = self.calls.pool.current().and_then(|link| link.round_trip()).unwrap_or_default();
+        turn.until_read(&connections, round_trip).await;
     }
 
     /// Returns each caller's connection, where that tells when it has exited.

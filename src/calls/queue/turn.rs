@@ -207,7 +207,7 @@ impl Turn {
     /// Once our ending has been shown in place of an event, later ones wait for the turn to close. The newest is then
     /// delivered, so that a bystander ends with the true state.
     async fn relay(&self, mut events: Body, framing: Framing, outlet: &Outlet) -> Option<Option<HeaderMap>> {
-        let (mut splitter, mut withheld) = (Splitter::new(framing), None::<Bytes>);
+        let (mut splitter, mut withheld, mut has_shown_ending) = (Splitter::new(framing), None::<Bytes>, false);
         loop {
             let frame = tokio::select! {
                 biased;
@@ -227,17 +227,14 @@ impl Turn {
                     continue;
                 };
                 let is_deletion = objects::subject(&event).is_some_and(|(_, is_deletion)| is_deletion);
-                let ours = if is_deletion || self.closed.is_cancelled() {
-                    None
-                } else {
-                    self.instead_of(&event.at(&[objects::APPLICATION])).await
-                };
-                let shown = match (ours, withheld.take()) {
-                    (None, _) => Some(piece.raw),
-                    (Some(ours), before) => {
-                        withheld = Some(framing.message(&event.with_text(objects::EVENT_TYPE, "MODIFIED")));
-                        before.is_none().then(|| framing.message(&event.with(objects::APPLICATION, &ours)))
-                    }
+                // Even after the turn has closed, a watch that is still open hears our ending before the next one.
+                let is_free = is_deletion || (has_shown_ending && self.closed.is_cancelled());
+                let ours = if is_free { None } else { self.instead_of(&event.at(&[objects::APPLICATION])).await };
+                withheld = ours.as_ref().map(|_| framing.message(&event.with_text(objects::EVENT_TYPE, "MODIFIED")));
+                let shown = match ours {
+                    None => Some(piece.raw),
+                    Some(_) if std::mem::replace(&mut has_shown_ending, true) => None,
+                    Some(ours) => Some(framing.message(&event.with(objects::APPLICATION, &ours))),
                 };
                 outlet.send(shown.unwrap_or_default()).ok()?;
             }

@@ -48,7 +48,7 @@ pub trait Memory: Send + Sync {
     fn filter(&mut self, message: &Doc, home_namespace: &str) -> Option<Vec<Doc>>;
 
     /// A read that is still needed to know the true state.
-    fn question(&self) -> Option<Question> {
+    fn question(&mut self) -> Option<Question> {
         None
     }
 
@@ -138,6 +138,7 @@ impl Relay {
             };
             debug!("resuming {}: {}", self.call.uri.path(), ending.status.message);
             self.is_resumed = true;
+            self.calls.board.update(|status| status.streams_resumed += 1);
             if link.is_retired() || opened.elapsed() > CATCH_UP_AT_LATEST * 2 {
                 (patience, failures) = (Patience::default(), 0);
                 continue;

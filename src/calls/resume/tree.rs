@@ -37,7 +37,7 @@ impl Memory for Tree {
         None
     }
 
-    fn question(&self) -> Option<Question> {
+    fn question(&mut self) -> Option<Question> {
         self.is_stale.then(|| self.current.clone())
     }
 

@@ -46,6 +46,10 @@ fn name_in(resource: Resource, change: Change, argument: &Doc) -> String {
     }
 }
 
+fn is_leaving(object: &Doc) -> bool {
+    object.at(&[METADATA]).time(meta::DELETED_AT).is_some()
+}
+
 pub fn how_to_check(resource: Resource, change: Change, argument: &Doc) -> String {
     let name = name_in(resource, change, argument);
     match resource {
@@ -152,7 +156,7 @@ impl Intent {
             Seen::Present(_) if self.resource == Resource::Repository => false,
             Seen::Absent(version) => *version >= keys::version(before),
             Seen::Present(now) if keys::version(now) < keys::version(before) => false,
-            Seen::Present(now) => uid(now) != uid(before) || now.at(&[METADATA]).time(meta::DELETED_AT).is_some(),
+            Seen::Present(now) => uid(now) != uid(before) || (is_leaving(now) && !is_leaving(before)),
         }
     }
 
@@ -169,8 +173,8 @@ impl Intent {
                 differs && keys::version(after) > keys::version(before)
             }
         };
-        let is_leaving = after.at(&[METADATA]).time(meta::DELETED_AT).is_some() && self.change == Change::Create;
-        self.is_as_wanted(after) && !is_leaving && (has_changed || (is_exact && self.before.is_some()))
+        let is_old_one = is_leaving(after) && self.change == Change::Create;
+        self.is_as_wanted(after) && !is_old_one && (has_changed || (is_exact && self.before.is_some()))
     }
 
     fn is_as_wanted(&self, object: &Doc) -> bool {

@@ -17,7 +17,9 @@ use super::{
 };
 use crate::{
     argo::{Code, Doc, Key, Status, keys::query, methods::Rpc, operation},
-    base::{Fault, clock},
+    base::{Fault, Kind, clock},
+    core_server::REPLY_LOST,
+    pool::Undelivered,
 };
 
 /// The write may still be running in the server, so it is looked for after each of these pauses.
@@ -42,6 +44,11 @@ pub async fn write(calls: &Calls, mut call: Call) -> Result<Answer, Status> {
 
 pub async fn send(calls: &Calls, call: &Call, evidence: &Evidence) -> Result<Answer, Status> {
     let failure = match calls.deliver(call).await.and_then(Reply::into_answer) {
+        Ok(answer) if was_lost_beyond_the_server(&answer, call) => Undelivered::lost(Fault::new(
+            Kind::Unreachable,
+            "the connection to the API server broke",
+            "check your network",
+        )),
         Ok(answer) => return Ok(answer),
         Err(failure) if failure.may_have_arrived => failure,
         Err(failure) => return Err(super::undelivered(call, &failure.fault)),
@@ -49,10 +56,17 @@ pub async fn send(calls: &Calls, call: &Call, evidence: &Evidence) -> Result<Ans
     let status = unknown(call, &failure.fault);
     if let Some(message) = evidence.read_back(calls, call).await {
         info!("the reply to {} was lost, but reading back shows that it succeeded", describe(call));
+        calls.board.update(|status| status.writes_read_back += 1);
         return Ok(Answer::success(call.protocol, &message));
     }
+    calls.board.update(|status| status.writes_unknown += 1);
     warn!("{}", status.message.trim_start_matches("argotether: "));
     Err(status)
+}
+
+/// In core mode, the network is between argocd-server and the cluster, and our proxy there marks what it lost.
+fn was_lost_beyond_the_server(answer: &Answer, call: &Call) -> bool {
+    answer.message(call.protocol).is_err_and(|status| status.message.contains(REPLY_LOST))
 }
 
 /// Unknown is a code that no client repeats a call on.
@@ -95,12 +109,13 @@ pub fn application_of(rpc: Rpc, argument: &Doc) -> Question {
 impl Evidence {
     /// Tags a Sync; for a change, notes how things stand before it.
     pub async fn prepare(calls: &Calls, call: &mut Call) -> Result<Self, Status> {
+        // An error in the reply may have to be read.
+        call.headers.remove(ACCEPT_ENCODING);
         let Some((argument, body)) = call.argument().zip(call.body()) else { return Ok(Self::None) };
         match call.rpc {
             Rpc::Sync => {
                 let tag = format!("{:016x}", fastrand::u64(..));
                 call.set_body(&operation::tagged(&body, &tag));
-                call.headers.remove(ACCEPT_ENCODING);
                 Ok(Self::Tag { tag, application: application_of(call.rpc, &argument) })
             }
             Rpc::Change(resource, change) => {

@@ -2,9 +2,10 @@
 
 pub mod witness;
 
-use std::{ffi::OsString, io, time::Duration};
+use std::{ffi::OsString, io};
 
 use clap::Args;
+use futures_util::future::{join_all, try_join_all};
 use tokio::{
     process::{Child, Command},
     time::timeout,
@@ -16,13 +17,13 @@ use super::{
     variables::{self, Variables},
 };
 use crate::{
-    admin::control,
+    admin::{Hub, control},
     base::{
         Fault,
         platform::{self, Signal, Signals},
     },
-    config::{self, Address, CallOptions, ListenOptions, Options, TargetOptions},
-    daemon::{Progress, Tether},
+    config::{Address, CallOptions, ListenOptions, Options, Settings, TargetOptions},
+    daemon::{Fleet, Progress, Purpose, Tether},
     telemetry::logs::Prefix,
 };
 
@@ -37,11 +38,15 @@ Exits with the command's code, or with 125 if argotether itself fails.
 
 Examples:
   argotether exec -- argocd app sync shop
-  argotether exec --context prod -- terraform apply")]
+  argotether exec --context prod --core -- terraform apply
+  argotether exec --all -- terraform apply")]
 pub struct Arguments {
     /// The command and its arguments
     #[arg(last = true, required = true, value_name = "COMMAND")]
     command: Vec<OsString>,
+    /// Start every target in the config file, and hand them to Terraform as the variable `argotether`
+    #[arg(long, conflicts_with = "target_name")]
+    all: bool,
     #[command(flatten)]
     target: TargetOptions,
     #[command(flatten)]
@@ -50,24 +55,41 @@ pub struct Arguments {
     general: General,
 }
 
-pub async fn main(Arguments { command, target, calls, general }: Arguments) -> Result<u8, Failure> {
+pub async fn main(Arguments { command, all, target, calls, general }: Arguments) -> Result<u8, Failure> {
     general.start_logs(Prefix::Name);
     let ours = |fault| Failure(fault, OUR_FAILURE);
     let mut signals = Signals::listen(&Signal::ALL).map_err(|error| ours(super::no_signals(&error)))?;
-    let listener = ListenOptions { listen: Some(Address::Ip(([127, 0, 0, 1], 0).into())), ..ListenOptions::default() };
-    let settings = config::load(general.config.as_deref(), &Options { target, calls, listener }).map_err(ours)?;
-    let tether = Tether::start(&settings, true).map_err(ours)?;
-    let is_found = async { if settings.is_lazy { Ok(()) } else { found(&tether, settings.hold).await } };
+    let listen = Some(Address::Ip(([127, 0, 0, 1], 0).into()));
+    let listener = ListenOptions { listen, plaintext: Some(false), ..ListenOptions::default() };
+    let mut targets = general.sources(Options { target, calls, listener }).load().map_err(ours)?.targets;
+    if targets.len() > 1 && !all {
+        let names: Vec<_> = targets.iter().map(|target| target.name.as_str()).collect();
+        return Err(ours(Fault::config(
+            format!("there are {} targets", names.len()),
+            format!("pass --all, or choose one with --target: {}", names.join(", ")),
+        )));
+    }
+    // That file belongs to the daemon that `run` starts from the same settings.
+    for target in &mut targets {
+        target.local_token_file = None;
+    }
+    let fleet = Fleet::start(targets.clone(), Hub::new().0, Purpose::Private, false).map_err(ours)?;
+    let search = |tether| found(tether, &targets);
     let mut witness = tokio::select! {
-        started = async { tokio::try_join!(Witness::start(), is_found) } => started.map_err(ours)?.0,
+        started = async { tokio::try_join!(Witness::start(), try_join_all(fleet.tethers().map(search))) } => started.map_err(ours)?.0,
         signal = signals.next() => return Ok(platform::exit_code_for(signal)),
     };
 
     let scratch = tempfile::tempdir().map_err(|error| {
         ours(Fault::config(format!("cannot make a folder: {error}"), "set TMPDIR to a writable one"))
     })?;
-    let variables = variables::for_clients(&tether.target.handout(), scratch.path()).map_err(ours)?;
-    let mut child = start(&command, &tether, variables)?;
+    let handouts: Vec<_> =
+        fleet.tethers().map(|tether| (tether.target.board.snapshot().name, tether.target.handout())).collect();
+    let variables = match handouts.as_slice() {
+        [(_, only)] if !all => variables::for_clients(only, scratch.path()),
+        several => variables::for_terraform(several, scratch.path()),
+    };
+    let mut child = start(&command, &fleet, variables.map_err(ours)?)?;
     witness.watch_over(child.id()).await;
     let status = loop {
         tokio::select! {
@@ -75,25 +97,33 @@ pub async fn main(Arguments { command, target, calls, general }: Arguments) -> R
             () = witness.pass_on(&mut signals) => {}
         }
     };
-    tokio::join!(witness.dismiss(), tether.stop());
+    tokio::join!(witness.dismiss(), join_all(fleet.tethers().map(Tether::stop)));
     status
         .map(platform::exit_code)
         .map_err(|error| ours(Fault::config(format!("lost track of the command: {error}"), "run it again")))
 }
 
-/// The command need not wait for a pod, since its calls will. But a wrong target stops it from starting at all.
-async fn found(tether: &Tether, hold: Duration) -> Result<(), Fault> {
+/// The command need not wait for a pod, since its calls will. But its only target being wrong stops it from starting
+/// at all; among several, a broken one fails just its own calls.
+async fn found(tether: &Tether, targets: &[Settings]) -> Result<(), Fault> {
+    let name = tether.target.board.snapshot().name;
+    let Some(settings) = targets.iter().find(|settings| settings.name == name && !settings.is_lazy) else {
+        return Ok(());
+    };
     let mut progress = tether.progress.clone();
     let _ = progress.wait_for(|progress| !matches!(progress, Progress::Looking(None))).await;
+    if targets.len() > 1 {
+        return Ok(());
+    }
     let is_settled = |progress: &Progress| !matches!(progress, Progress::Looking(Some(fault)) if !fault.is_lasting());
-    let _ = timeout(hold, progress.wait_for(is_settled)).await;
+    let _ = timeout(settings.hold, progress.wait_for(is_settled)).await;
     match progress.borrow().clone() {
         Progress::Looking(Some(fault)) => Err(fault),
         _ => Ok(()),
     }
 }
 
-fn start(words: &[OsString], tether: &Tether, variables: Variables) -> Result<Child, Failure> {
+fn start(words: &[OsString], fleet: &Fleet, variables: Variables) -> Result<Child, Failure> {
     let (program, arguments) =
         words.split_first().map_or((OsString::new(), words), |(first, rest)| (first.clone(), rest));
     let mut command = Command::new(&program);
@@ -104,7 +134,8 @@ fn start(words: &[OsString], tether: &Tether, variables: Variables) -> Result<Ch
             None => command.env_remove(name),
         };
     }
-    command.envs(tether.control_socket.as_ref().map(|path| (control::VARIABLE, path)));
+    let sockets = std::env::join_paths(fleet.tethers().filter_map(|tether| tether.control_socket.as_ref()));
+    command.envs(sockets.map(|paths| (control::VARIABLE, paths)));
     command.spawn().map_err(|error| {
         let code = if error.kind() == io::ErrorKind::NotFound { NO_SUCH_COMMAND } else { CANNOT_RUN };
         Failure(Fault::config(format!("cannot run {}: {error}", program.display()), "check its name and PATH"), code)

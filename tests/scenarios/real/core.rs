@@ -41,10 +41,7 @@ async fn the_cli_works_again_after_redis_repo_server_and_the_child_restart() {
     let daemon = world.user.start(&["--core"]).await;
     let watcher = Watcher::start(borrower(&world, &daemon, Protocol::Grpc).await, false).await;
     let works = async || {
-        assert_mentions(
-            &cli(&world, "argocd app sync quick; argocd app manifests quick").await,
-            &["Succeeded", "greeting"],
-        )
+        assert_mentions(&cli(&world, "argocd app sync quick; argocd app get quick").await, &["Succeeded", "Healthy"])
     };
     works().await;
     for workload in ["argocd-repo-server", "argocd-redis"] {
@@ -62,6 +59,8 @@ async fn the_cli_works_again_after_redis_repo_server_and_the_child_restart() {
     watcher.until_it_has_the_truth(&world).await;
     // Only a new controller fills a new Redis again, and later tests need the trees in it.
     world.admin("kubectl delete pod argocd-application-controller-0; kubectl rollout status statefulset/argocd-application-controller").await;
+    let manifests = r#"eval "$("$ARGOTETHER" env)"; argocd app manifests quick"#;
+    eventually("Redis is read again", async || world.user.shell(manifests).await.stdout.contains("greeting")).await;
 }
 
 /// The provider's pattern: many long-lived connections, none of which ever redials.

@@ -15,8 +15,8 @@ async fn two_faced_app(world: &World, extra: &str) -> String {
     let script = format!(
         r#"repo=$LAB_DIR/{name}; git init -q -b main "$repo"; cd "$repo"
         commit() {{ git add .; git -c user.name=lab -c user.email=lab@example.com commit -qm change; }}
-        echo '{{apiVersion: v1, kind: ConfigMap, metadata: {{name: {name}}}, data: {{a: b}}}}' > settings.yaml; commit
-        git checkout -qb broken; echo '{{apiVersion: v1, kind: ConfigMap, metadata: {{name: Not_A_Name}}}}' > broken.yaml; commit; git checkout -q main
+        printf 'apiVersion: v1\nkind: ConfigMap\nmetadata: {{name: {name}}}\n' > settings.yaml; commit
+        git checkout -qb broken; printf 'apiVersion: v1\nkind: ConfigMap\nmetadata: {{name: Not_A_Name}}\n' > broken.yaml; commit; git checkout -q main
         kubectl create -f - <<< '{{apiVersion: argoproj.io/v1alpha1, kind: Application, metadata: {{name: {name}, labels: {{test: "true"}}}}, spec: {{project: default, {extra}
           source: {{repoURL: "file://'"$repo"'", path: .}}, destination: {{server: "https://kubernetes.default.svc", namespace: default}}}}}}'
         kubectl wait --for 'jsonpath={{.status.reconciledAt}}' application/{name}"#

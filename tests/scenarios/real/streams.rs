@@ -1,4 +1,5 @@
 //! The streams that the simulator does not have: logs, resource trees, application sets and the terminal.
+#![expect(clippy::async_yields_async, reason = "watchers are started now and awaited after the gap")]
 
 use argotether_sim::{
     client::Rpc,

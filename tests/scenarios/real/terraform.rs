@@ -69,11 +69,14 @@ async fn disturb(world: &Arc<World>, from: usize) {
 pub async fn applies_and_destroys_through_faults(rounds: u64) {
     let world = lab().await;
     let Some(user) = in_example_project(&world).await else { return };
+    // Slow enough for both faults to fall in the middle of a run.
+    world.link.set(|link| link.round_trip = std::time::Duration::from_millis(150));
     let run = async |command: &str| user.shell(&format!(r#""$ARGOTETHER" exec --initial-admin -- {command}"#)).await;
     for round in 1..=rounds {
         let mut unknown = 0;
         for (command, from) in [(APPLY, 0), (DESTROY, 20)] {
-            let (finished, ()) = tokio::join!(run(command), disturb(&world, from));
+            let slowly = format!("{command} -parallelism 3");
+            let (finished, ()) = tokio::join!(run(&slowly), disturb(&world, from));
             assert_mentions(&finished.stderr, &["holding calls"]);
             // Only a write that the kill caught before it took effect may fail. The next run makes up for it.
             let errors = finished.stderr.matches("\nError: ").count();

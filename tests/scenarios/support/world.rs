@@ -120,6 +120,7 @@ impl World {
     }
 
     pub async fn try_admin(&self, script: &str) -> Finished {
+        assert!(self.is_lab());
         let mut command = tokio::process::Command::new("bash");
         command.args(["-euo", "pipefail", "-c", &format!("PATH=$PWD:$PATH; {script}")]).kill_on_drop(true);
         Finished::of(command.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/lab"))).await
@@ -151,7 +152,14 @@ impl World {
     }
 
     pub fn app(&self, name: &str) -> App {
-        let mut app = App::new(name, &format!("file://{}/repo", std::env::var("LAB_DIR").unwrap_or_default()));
+        let mut app = App::new(
+            name,
+            &if self.is_lab() {
+                format!("file://{}/repo", std::env::var("LAB_DIR").unwrap())
+            } else {
+                "file:///repo".into()
+            },
+        );
         app.metadata.labels.insert("test".into(), "true".into());
         app
     }
@@ -202,10 +210,10 @@ impl World {
         }
         let logged = self.try_admin("grep -ahE 'received unary call /application.ApplicationService/(Create|Sync|Delete|Patch)' \"$LAB_DIR\"/log/argocd-server-*.log").await;
         let entry = |line: &str| {
-            // 2.12 logs text with the request as escaped JSON in it, and later versions log JSON.
-            let line = line.replace('\\', "");
+            // 2.12 logs the request as escaped text, and later versions as JSON.
+            let line = line.replace('\\', "").replace("\"name\":", "name:");
             let method = line.split("call /application.ApplicationService/").nth(1)?.split('"').next()?;
-            Some(format!("{method} {}", line.split("\"name\":\"").nth(1)?.split('"').next()?))
+            Some(format!("{method} {}", line.split("name:\"").nth(1)?.split('"').next()?))
         };
         logged.stdout.lines().filter_map(entry).collect()
     }

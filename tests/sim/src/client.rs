@@ -141,6 +141,8 @@ impl Client {
             let mut replies = Replies::new(response, self.protocol)?;
             let reply = replies.next().await?.ok_or(broken("no message"))?;
             replies.next().await?;
+            // hyper closes an HTTP/1.1 connection whose body is dropped before its very end.
+            replies.body.collect().await.map_err(broken)?;
             return Ok(reply);
         }
         let status = response.status();

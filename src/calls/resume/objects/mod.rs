@@ -34,6 +34,8 @@ struct Known {
     version: u64,
     /// The present upstream stream has shown it.
     is_confirmed: bool,
+    /// It was learned while a List was on its way, which may lack it and still claim a later version.
+    is_newer_than_list: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -147,7 +149,10 @@ impl Objects {
             known.is_confirmed |= is_from_stream && known.uid == uid;
             return (None, None);
         }
-        let before = self.known.insert(name.clone(), Known { uid: uid.clone(), version, is_confirmed: is_from_stream });
+        let before = self.known.insert(
+            name.clone(),
+            Known { uid: uid.clone(), version, is_confirmed: is_from_stream, is_newer_than_list: true },
+        );
         let told = match before {
             Some(before) if before.uid == uid => (None, Some(MODIFIED)),
             Some(before) => (Some(self.deletion(&name, &before, object)), Some(ADDED)),
@@ -184,7 +189,12 @@ impl Objects {
             // What changed between the client's List and its Watch counts as not yet told.
             let version = keys::version(object).min(self.floor.wrapping_sub(1));
             if !self.tombstones.contains(&uid) {
-                self.known.entry(name.clone()).or_insert(Known { uid, version, is_confirmed: true });
+                self.known.entry(name.clone()).or_insert(Known {
+                    uid,
+                    version,
+                    is_confirmed: true,
+                    is_newer_than_list: false,
+                });
             }
         }
     }
@@ -224,7 +234,8 @@ impl Memory for Objects {
         Some(deletion.into_iter().chain(told.map(|kind| self.event(kind, &object))).collect())
     }
 
-    fn question(&self) -> Option<Question> {
+    fn question(&mut self) -> Option<Question> {
+        self.known.values_mut().for_each(|known| known.is_newer_than_list = false);
         (self.owed != Owed::Nothing).then(|| self.list.clone())
     }
 
@@ -244,8 +255,10 @@ impl Memory for Objects {
         // An object is gone only if a List that has caught up with it lacks it. Otherwise the replica lags.
         let (listed, version): (HashSet<_>, _) =
             (items.iter().map(|(name, _)| name).collect(), keys::list_version(list));
-        let gone: Vec<_> =
-            self.known.extract_if(|name, known| !listed.contains(name) && known.version <= version).collect();
+        let gone: Vec<_> = self
+            .known
+            .extract_if(|name, known| !listed.contains(name) && known.version <= version && !known.is_newer_than_list)
+            .collect();
         events.extend(gone.iter().map(|(name, known)| self.deletion(name, known, list)));
         let lags = self.known.iter().any(|(name, known)| !listed.contains(name) && !known.is_confirmed);
         self.owed = if left > 1 || lags { Owed::Comparisons(1) } else { Owed::Nothing };

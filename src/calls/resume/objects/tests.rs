@@ -86,3 +86,12 @@ fn a_named_watch_ignores_its_namesake_in_another_namespace() {
     namesake["metadata"]["namespace"] = "team".into();
     assert_eq!(watch.lists(3, &[namesake]), ["DELETED ours"]);
 }
+
+#[test]
+fn what_is_created_while_the_list_is_on_its_way_is_not_taken_for_deleted() {
+    let mut watch = Objects::applications(&doc(&json!({})));
+    watch.breaks();
+    assert!(watch.question().is_some());
+    watch.hears(ADDED, &object("young", "young", 5));
+    assert!(watch.absorb(&doc(&json!({ "metadata": { "resourceVersion": "5" } })), "argocd").is_empty());
+}

@@ -55,6 +55,7 @@ pub struct State {
 }
 
 #[derive(Clone)]
+#[expect(clippy::struct_excessive_bools, reason = "tests set each on its own")]
 pub struct Pod {
     pub name: String,
     pub app_label: String,

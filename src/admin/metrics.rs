@@ -1,0 +1,66 @@
+//! Prometheus metrics, read off the same snapshots as everything else. Their only label is the target's name.
+
+use std::sync::{Arc, atomic::AtomicU64};
+
+use prometheus_client::{
+    encoding::text::encode,
+    metrics::{counter::Counter, family::Family, gauge::Gauge},
+    registry::Registry,
+};
+
+use crate::telemetry::{Board, Snapshot};
+
+pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+type Labels = [(&'static str, String); 1];
+/// A name, its help, and how to read it.
+type Metric<T> = (&'static str, &'static str, fn(&Snapshot) -> T);
+
+const LEVELS: [Metric<usize>; 5] = [
+    ("ready", "Whether a call would succeed now", |target| target.ready.into()),
+    ("clients", "Open client connections", |target| target.clients),
+    ("calls_in_progress", "Calls that are held, streaming or being answered", |target| target.calls),
+    ("held_calls", "Calls that are waiting for a healthy server", |target| target.held_calls),
+    ("queued_syncs", "Syncs and rollbacks that are waiting for their turn", |target| {
+        target.queues.iter().map(|queue| queue.waiting).sum()
+    }),
+];
+
+const TOTALS: [Metric<u64>; 6] = [
+    ("tunnels_opened", "Port-forward upgrades", |target| target.tunnels_opened),
+    ("outages", "Times that the serving link was lost or left", |target| target.outages),
+    ("calls_undelivered", "Calls that failed because no healthy server came in time", |target| {
+        target.calls_undelivered
+    }),
+    ("streams_resumed", "Times that a stream was continued after a fault", |target| target.streams_resumed),
+    ("writes_read_back", "Writes whose lost reply was made up for by reading back", |target| target.writes_read_back),
+    ("writes_unknown", "Writes that were reported as of unknown outcome", |target| target.writes_unknown),
+];
+
+pub fn render(boards: &[Arc<Board>]) -> String {
+    let targets: Vec<(Labels, _)> =
+        boards.iter().map(|board| board.snapshot()).map(|target| ([("target", target.name.clone())], target)).collect();
+    let mut registry = Registry::with_prefix("argotether");
+    for (name, help, read) in LEVELS {
+        let family = Family::<Labels, Gauge>::default();
+        for (labels, target) in &targets {
+            family.get_or_create(labels).set(read(target).try_into().unwrap_or(i64::MAX));
+        }
+        registry.register(name, help, family);
+    }
+    for (name, help, read) in TOTALS {
+        let family = Family::<Labels, Counter>::default();
+        for (labels, target) in &targets {
+            family.get_or_create(labels).inc_by(read(target));
+        }
+        registry.register(name, help, family);
+    }
+    let round_trips = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+    for (labels, milliseconds) in targets.iter().filter_map(|(labels, target)| Some((labels, target.round_trip_ms?))) {
+        round_trips.get_or_create(labels).set(milliseconds / 1000.0);
+    }
+    registry.register("round_trip_seconds", "The smoothed round trip to the pod's node", round_trips);
+    let mut text = String::new();
+    let _ = encode(&mut text, &registry);
+    text
+}

@@ -1,0 +1,86 @@
+//! `run --detach`: starts this command again in the background, and waits until it is ready.
+
+use std::{process::Stdio, time::Duration};
+
+use tokio::{process::Command, time::Instant};
+
+use super::{Failure, running};
+use crate::{
+    admin::control,
+    base::{
+        Fault, files,
+        platform::{self, Signal, Signals},
+    },
+    config::Settings,
+};
+
+/// Marks the second start. It is an argument's stand-in, and no setting.
+const MARK: &str = "ARGOTETHER_IN_BACKGROUND";
+/// Time to start, on top of what a call would wait.
+const START_ALLOWANCE: Duration = Duration::from_secs(5);
+
+/// If so, this process also leaves its terminal behind.
+pub fn is_in_background() -> bool {
+    std::env::var_os(MARK).inspect(|_| platform::leave_terminal()).is_some()
+}
+
+pub async fn start(targets: &[Settings]) -> Result<u8, Failure> {
+    let cannot = |error: std::io::Error| {
+        Fault::config(format!("cannot start in the background: {error}"), "run it without --detach")
+    };
+    let mut signals = Signals::listen(&[Signal::Interrupt, Signal::Terminate]).map_err(cannot)?;
+    let log = tempfile::Builder::new()
+        .prefix("detached-")
+        .suffix(".log")
+        .tempfile_in(files::runtime_folder()?)
+        .map_err(cannot)?;
+    let mut command = Command::new(std::env::current_exe().map_err(cannot)?);
+    // It keeps none of our streams: a CI runner waits until they are all closed.
+    command
+        .args(std::env::args_os().skip(1))
+        .env(MARK, "1")
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(log.as_file().try_clone().map_err(cannot)?);
+    let mut daemon = command.spawn().map_err(cannot)?;
+    let (id, deadline) = (
+        daemon.id().unwrap_or_default(),
+        Instant::now() + START_ALLOWANCE + targets.iter().map(|target| target.hold).max().unwrap_or_default(),
+    );
+    let ready = async {
+        loop {
+            let mut found = running::at(control::all_paths()?).await.0;
+            found.retain(|running| running.status.pid == id);
+            let is_lazy = |name: &str| targets.iter().any(|target| target.name == name && target.is_lazy);
+            let unready =
+                found.iter().map(|running| &running.status).find(|status| !status.ready && !is_lazy(&status.name));
+            match unready.map(|status| (status, &status.fault)) {
+                None if found.len() == targets.len() => break Ok(found),
+                Some((status, Some(fault))) if fault.is_lasting() || Instant::now() > deadline => {
+                    break Err(Fault::new(
+                        fault.kind,
+                        format!("{} is not ready: {}", status.name, fault.cause),
+                        &fault.remedy,
+                    ));
+                }
+                _ if Instant::now() > deadline => {
+                    break Err(Fault::config("the daemon did not become ready", "run it without --detach to see why"));
+                }
+                _ => tokio::time::sleep(Duration::from_millis(25)).await,
+            }
+        }
+    };
+    let outcome = tokio::select! {
+        outcome = ready => outcome.map_err(Failure::from),
+        signal = signals.next() => Err(Failure(Fault::config("interrupted", "the daemon was stopped too"), platform::exit_code_for(signal))),
+        status = daemon.wait() => {
+            eprint!("{}", files::read_text(log.path()).unwrap_or_default());
+            return Ok(status.map_or(1, platform::exit_code).max(1));
+        }
+    };
+    let found = outcome.inspect_err(|_| platform::send_signal(id, Signal::Terminate))?;
+    let (_, path) = log.keep().map_err(|error| cannot(error.error))?;
+    let addresses: Vec<_> = found.iter().map(|running| running.status.listen.as_str()).collect();
+    tracing::info!("ready on {}, as process {id}; its log is {}", addresses.join(", "), path.display());
+    Ok(0)
+}

@@ -1,0 +1,118 @@
+//! A service, written out for systemd or launchd. Whatever is in a path or a variable stays text.
+
+use std::collections::BTreeMap;
+
+use crate::base::Fault;
+
+pub const SYSTEMD_UNIT: &str = "argotether.service";
+pub const LAUNCHD_LABEL: &str = "argotether";
+
+pub struct Definition {
+    pub command: Vec<String>,
+    pub variables: BTreeMap<String, String>,
+    /// Where relative paths in the flags start.
+    pub folder: String,
+    /// launchd has no journal.
+    pub log: String,
+}
+
+impl Definition {
+    pub fn checked(self) -> Result<Self, Fault> {
+        let mut texts =
+            self.command.iter().chain(self.variables.keys()).chain(self.variables.values()).chain([&self.folder]);
+        let unfit = texts
+            .find(|text| text.contains(char::is_control) || (**text == self.folder && text.ends_with('\\')))
+            .cloned();
+        match unfit {
+            Some(text) => Err(Fault::config(
+                format!("{text:?} has a character that a service file cannot hold"),
+                "rename or unset it",
+            )),
+            None => Ok(self),
+        }
+    }
+
+    pub fn systemd_unit(&self) -> String {
+        let quoted = |text: &str| format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"").replace('%', "%%"));
+        // `$` is expanded in arguments, but not in the program's own path.
+        let word =
+            |(place, word): (usize, &String)| if place == 0 { quoted(word) } else { quoted(word).replace('$', "$$") };
+        let command = self.command.iter().enumerate().map(word).collect::<Vec<_>>().join(" ");
+        let variables: Vec<_> = self
+            .variables
+            .iter()
+            .map(|(name, value)| format!("Environment={}\n", quoted(&format!("{name}={value}"))))
+            .collect();
+        format!(
+            "# Written by `argotether service install`.\n\
+             [Unit]\nDescription=One address on localhost that always leads to Argo CD\n\n\
+             [Service]\nType=notify\nExecStart={command}\nExecReload=kill -HUP $MAINPID\nWorkingDirectory=-{}\n{}\
+             KillMode=mixed\nRestart=on-failure\nRestartSec=10\nRestartPreventExitStatus=2\n\n\
+             [Install]\nWantedBy=default.target\n",
+            self.folder.replace('%', "%%"),
+            variables.concat(),
+        )
+    }
+
+    pub fn launchd_plist(&self) -> String {
+        let element = |name: &str, text: &str| {
+            format!("<{name}>{}</{name}>", text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;"))
+        };
+        let command: Vec<_> = self.command.iter().map(|word| format!("    {}\n", element("string", word))).collect();
+        let variables: Vec<_> = self
+            .variables
+            .iter()
+            .map(|(name, value)| format!("    {}{}\n", element("key", name), element("string", value)))
+            .collect();
+        format!(
+            r#"<?xml version="1.0" encoding="UTF-8"?>
+<!DOCTYPE plist PUBLIC "-//Apple//DTD PLIST 1.0//EN" "http://www.apple.com/DTDs/PropertyList-1.0.dtd">
+<plist version="1.0">
+<dict>
+  <key>Label</key><string>{LAUNCHD_LABEL}</string>
+  <key>ProgramArguments</key>
+  <array>
+{}  </array>
+  <key>EnvironmentVariables</key>
+  <dict>
+{}  </dict>
+  <key>WorkingDirectory</key>{}
+  <key>StandardErrorPath</key>{}
+  <key>RunAtLoad</key><true/>
+  <key>KeepAlive</key><dict><key>SuccessfulExit</key><false/></dict>
+  <key>ThrottleInterval</key><integer>30</integer>
+  <key>ExitTimeOut</key><integer>30</integer>
+</dict>
+</plist>
+"#,
+            command.concat(),
+            variables.concat(),
+            element("string", &self.folder),
+            element("string", &self.log),
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn awkward_text_stays_text() {
+        let awkward = || r#"a "b" $C 100% <&>\"#.to_owned();
+        let definition = |word| Definition {
+            command: vec!["/bin/x".into(), word],
+            variables: [("PATH".into(), awkward())].into(),
+            folder: "/".into(),
+            log: String::new(),
+        };
+        let unit = definition(awkward()).systemd_unit();
+        assert!(
+            unit.contains(r#"ExecStart="/bin/x" "a \"b\" $$C 100%% <&>\\""#)
+                && unit.contains(r#"Environment="PATH=a \"b\" $C 100%% <&>\\""#),
+            "{unit}"
+        );
+        assert!(definition(awkward()).launchd_plist().contains("100% &lt;&amp;&gt;"));
+        assert!(definition("a\nExecStartPost=b".into()).checked().is_err());
+    }
+}

@@ -1,0 +1,207 @@
+//! `argotether service install | uninstall`
+
+mod definition;
+
+use std::{path::PathBuf, process::Command};
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use etcetera::BaseStrategy;
+
+use self::definition::{Definition, LAUNCHD_LABEL, SYSTEMD_UNIT};
+use super::{Failure, run};
+use crate::{
+    base::{Fault, files},
+    discover::kubeconfig::Pinned,
+};
+
+/// What credential plugins and proxies need besides `PATH`. Secrets, such as `AWS_SECRET_ACCESS_KEY`, stay out.
+const KEPT_VARIABLES: [&str; 13] = [
+    "PATH",
+    "KUBECONFIG",
+    "AWS_PROFILE",
+    "AWS_CONFIG_FILE",
+    "AWS_REGION",
+    "CLOUDSDK_CONFIG",
+    "AZURE_CONFIG_DIR",
+    "HTTPS_PROXY",
+    "NO_PROXY",
+    "SSL_CERT_FILE",
+    "XDG_CONFIG_HOME",
+    "XDG_STATE_HOME",
+    "XDG_RUNTIME_DIR",
+];
+
+#[derive(Args)]
+pub struct Arguments {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Run the daemon in the background, now and at every login
+    #[command(
+        after_help = "Examples:\n  argotether service install\n  argotether service install --context prod --listen localhost:9090"
+    )]
+    Install {
+        /// Print the service file instead
+        #[arg(long)]
+        print: bool,
+        #[command(flatten)]
+        manager: ManagerChoice,
+        /// Flags for `argotether run`
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true, value_name = "RUN FLAGS")]
+        flags: Vec<String>,
+    },
+    /// Stop the service and remove its file
+    Uninstall {
+        #[command(flatten)]
+        manager: ManagerChoice,
+    },
+}
+
+#[derive(Args)]
+struct ManagerChoice {
+    /// The service manager [default: launchd on macOS, else systemd]
+    #[arg(long, value_name = "NAME")]
+    manager: Option<Manager>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Manager {
+    Systemd,
+    Launchd,
+}
+
+#[derive(Parser)]
+#[command(name = "argotether service install", no_binary_name = true)]
+struct RunFlags {
+    #[command(flatten)]
+    run: run::Arguments,
+}
+
+pub fn main(Arguments { action }: Arguments) -> Result<u8, Failure> {
+    let (Action::Install { manager, .. } | Action::Uninstall { manager }) = &action;
+    let manager =
+        manager.manager.unwrap_or(if cfg!(target_os = "macos") { Manager::Launchd } else { Manager::Systemd });
+    let path = manager.file()?;
+    let unwritable =
+        |error| Fault::config(format!("cannot change {}: {error}", path.display()), "check its folder's permissions");
+    let message = match action {
+        Action::Install { print: true, flags, .. } => manager.render(&define(flags)?),
+        Action::Install { flags, .. } => {
+            let text = manager.render(&define(flags)?);
+            path.parent()
+                .map_or(Ok(()), std::fs::create_dir_all)
+                .and_then(|()| files::write_private(&path, text.as_bytes()))
+                .map_err(unwritable)?;
+            manager.start(&path.to_string_lossy()).map_err(|fault| Failure(fault, 1))?;
+            format!("Installed {} and started it. See `argotether status`.\n", path.display())
+        }
+        Action::Uninstall { .. } if !path.exists() => format!("Nothing to do: there is no {}.\n", path.display()),
+        Action::Uninstall { .. } => {
+            let stopped = manager.stop(&path.to_string_lossy());
+            std::fs::remove_file(&path).map_err(unwritable)?;
+            stopped.map_err(|fault| {
+                Failure(
+                    Fault::config(
+                        format!("removed {}, but {}", path.display(), fault.cause),
+                        "see `argotether status`",
+                    ),
+                    1,
+                )
+            })?;
+            format!("Removed {}.\n", path.display())
+        }
+    };
+    super::print(&message);
+    Ok(0)
+}
+
+/// Checks the flags now, and writes down what would otherwise be chosen anew at every login.
+fn define(mut flags: Vec<String>) -> Result<Definition, Fault> {
+    let sources = RunFlags::parse_from(&flags).run.sources();
+    let loaded = sources.load()?;
+    flags.retain(|flag| !["--detach", "--keep-trying"].contains(&flag.as_str()));
+    if let (Some(file), None) = (&loaded.file, &sources.file) {
+        flags.extend(["--config".into(), file.display().to_string()]);
+    }
+    for target in loaded.targets.iter().filter(|target| target.cluster.context.is_none() && !target.cluster.in_cluster)
+    {
+        if loaded.targets.len() == 1 && !target.is_lazy {
+            flags.push(format!("--context={}", Pinned::load(&target.cluster)?.context));
+        } else if target.cluster.kubeconfig.is_none() {
+            return Err(Fault::config(
+                format!("target {} would follow whichever context is current at login", target.name),
+                "give it a `context`",
+            ));
+        }
+    }
+    let lost = |error| Fault::config(format!("cannot tell where this program is: {error}"), "run it by its full path");
+    let is_kept = |name: &str| {
+        KEPT_VARIABLES.contains(&name.to_uppercase().as_str())
+            || (name.starts_with("ARGOTETHER_") && name != crate::admin::control::VARIABLE)
+    };
+    let variables =
+        std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    let program = std::env::current_exe().map_err(lost)?.display().to_string();
+    let definition = Definition {
+        // A restart runs the credential plugin again, so the service reports a refusal and does not exit on it.
+        command: [program, "run".into(), "--keep-trying".into()].into_iter().chain(flags).collect(),
+        variables: variables.filter(|(name, _)| is_kept(name)).collect(),
+        folder: std::env::current_dir().map_err(lost)?.display().to_string(),
+        log: files::absolute("~/Library/Logs/argotether.log".as_ref()).display().to_string(),
+    };
+    definition.checked()
+}
+
+impl Manager {
+    fn file(self) -> Result<PathBuf, Fault> {
+        let base = etcetera::choose_base_strategy().ok().filter(|_| cfg!(unix));
+        let base = base.ok_or_else(|| {
+            Fault::config("a service needs systemd or launchd, and a home folder", "use `argotether run --detach`")
+        })?;
+        Ok(match self {
+            Self::Systemd => base.config_dir().join("systemd/user").join(SYSTEMD_UNIT),
+            Self::Launchd => base.home_dir().join(format!("Library/LaunchAgents/{LAUNCHD_LABEL}.plist")),
+        })
+    }
+
+    fn render(self, definition: &Definition) -> String {
+        match self {
+            Self::Systemd => definition.systemd_unit(),
+            Self::Launchd => definition.launchd_plist(),
+        }
+    }
+
+    fn start(self, file: &str) -> Result<(), Fault> {
+        match self {
+            Self::Systemd => [&["daemon-reload"][..], &["enable", SYSTEMD_UNIT], &["restart", SYSTEMD_UNIT]]
+                .iter()
+                .try_for_each(|words| call("systemctl", &[&["--user"], *words].concat())),
+            Self::Launchd => {
+                let _ = call("launchctl", &["unload", file]);
+                call("launchctl", &["load", "-w", file])
+            }
+        }
+    }
+
+    fn stop(self, file: &str) -> Result<(), Fault> {
+        match self {
+            Self::Systemd => call("systemctl", &["--user", "disable", "--now", SYSTEMD_UNIT]),
+            Self::Launchd => call("launchctl", &["unload", file]),
+        }
+    }
+}
+
+fn call(program: &str, words: &[&str]) -> Result<(), Fault> {
+    let problem = match Command::new(program).args(words).output() {
+        Ok(output) if output.status.success() => return Ok(()),
+        Ok(output) => String::from_utf8_lossy(&output.stderr).into_owned(),
+        Err(error) => error.to_string(),
+    };
+    Err(Fault::config(
+        format!("`{program} {}` failed: {problem}", words.join(" ")),
+        "the service file is written, so run that again in a login session, or use `argotether run --detach`",
+    ))
+}

@@ -1,0 +1,97 @@
+//! Chooses the file and the targets in it, and lays the flags over them.
+
+use std::path::PathBuf;
+
+use config::Config;
+use etcetera::BaseStrategy;
+
+use super::{
+    Address, Options, Settings,
+    file::{self, File, Layer},
+};
+use crate::base::{Fault, files, text};
+
+/// These say which cluster is meant, so they cannot apply to several targets at once.
+const CLUSTER_KEYS: [&str; 3] = ["kubeconfig", "context", "in-cluster"];
+/// Nor can these, or one target's secrets would go to another.
+const OWN_KEYS: [&str; 3] = ["token-file", "password-file", "local-token-file"];
+
+/// Everything that the command line says about settings. It is kept, so that a reload reads the file the same way.
+#[derive(Clone)]
+pub struct Sources {
+    pub file: Option<PathBuf>,
+    pub target: Option<String>,
+    /// With the variables in them.
+    pub flags: Options,
+}
+
+pub struct Loaded {
+    /// The file that was read, if one was.
+    pub file: Option<PathBuf>,
+    pub admin: Option<Address>,
+    /// At least one.
+    pub targets: Vec<Settings>,
+}
+
+pub fn default_file() -> Option<PathBuf> {
+    Some(etcetera::choose_base_strategy().ok()?.config_dir().join("argotether").join("config.toml"))
+}
+
+impl Sources {
+    pub fn load(&self) -> Result<Loaded, Fault> {
+        let flags: Layer = file::all_keys(&self.flags).into_iter().filter(|(_, value)| !value.is_null()).collect();
+        let given = |keys: &[&'static str]| keys.iter().copied().find(|key| flags.contains_key(*key));
+        // Flags that name a cluster describe a target of their own, which the usual file has nothing to say about.
+        let usual =
+            || default_file().filter(|path| path.exists() && (self.target.is_some() || given(&CLUSTER_KEYS).is_none()));
+        let path = self.file.as_deref().map(files::absolute).or_else(usual);
+        let File { admin, shared, mut targets } = path.as_deref().map(file::read).transpose()?.unwrap_or_default();
+        if targets.is_empty() {
+            targets.push(("default".into(), Layer::new()));
+        }
+        if let Some(wanted) = &self.target {
+            let near = text::nearest(wanted, targets.iter().map(|(name, _)| name.as_str()), 10).join(", ");
+            targets.retain(|(name, _)| name == wanted);
+            if targets.is_empty() {
+                let remedy = path.as_ref().map_or("write a config file with `argotether init`".to_owned(), |path| {
+                    format!("{} has: {near}", path.display())
+                });
+                return Err(Fault::config(format!("there is no target called {wanted}"), remedy));
+            }
+        }
+        if let Some(key) = given(&CLUSTER_KEYS).or(given(&OWN_KEYS)).filter(|_| targets.len() > 1) {
+            return Err(Fault::config(
+                format!("--{key} cannot apply to all {} targets", targets.len()),
+                "choose one with --target",
+            ));
+        }
+        let is_named = targets.len() > 1;
+        let settings = targets.into_iter().map(|(name, own)| {
+            let settings = merge(&[&shared, &own, &flags]).and_then(|options| Settings::new(&name, options));
+            settings.map_err(|fault| {
+                if is_named { Fault::config(format!("target {name}: {}", fault.cause), fault.remedy) } else { fault }
+            })
+        });
+        Ok(Loaded { file: path, admin, targets: require_own_addresses(settings.collect::<Result<_, _>>()?)? })
+    }
+}
+
+/// Later layers win.
+fn merge(layers: &[&Layer]) -> Result<Options, Fault> {
+    let builder =
+        layers.iter().try_fold(Config::builder(), |builder, layer| Ok(builder.add_source(Config::try_from(layer)?)));
+    builder
+        .and_then(|builder| builder.build()?.try_deserialize())
+        .map_err(|error: config::ConfigError| Fault::config(error, "correct that setting"))
+}
+
+fn require_own_addresses(targets: Vec<Settings>) -> Result<Vec<Settings>, Fault> {
+    for (place, target) in targets.iter().enumerate().filter(|(_, target)| !target.listen.to_string().ends_with(":0")) {
+        if let Some(other) = targets[..place].iter().find(|other| other.listen == target.listen) {
+            let cause =
+                format!("the targets {} and {} would both listen on {}", other.name, target.name, target.listen);
+            return Err(Fault::config(cause, "give each its own `listen`, or choose one with --target"));
+        }
+    }
+    Ok(targets)
+}

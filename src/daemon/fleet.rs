@@ -1,0 +1,145 @@
+//! All the targets of one process. One that is broken never affects the others.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use tokio::task::JoinSet;
+use tracing::{Instrument, Span, error, error_span, info};
+
+use super::Tether;
+use crate::{admin::Hub, base::Fault, config::Settings, discover::Cluster, telemetry::Board};
+
+/// Who the daemon is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// Whoever finds it.
+    Shared,
+    /// One command, under `exec`.
+    Private,
+}
+
+pub struct Fleet {
+    members: Vec<Member>,
+    hub: Arc<Hub>,
+    purpose: Purpose,
+    /// Targets that were removed or replaced, finishing their calls.
+    leaving: JoinSet<()>,
+}
+
+struct Member {
+    settings: Settings,
+    board: Arc<Board>,
+    span: Span,
+    /// Absent while something local, such as a taken port, keeps it from starting.
+    tether: Option<Tether>,
+}
+
+impl Fleet {
+    /// Fails only if no target at all can start. With `is_patient`, one whose kubeconfig is broken starts all the
+    /// same, and reports that until it is mended.
+    pub fn start(targets: Vec<Settings>, hub: Arc<Hub>, purpose: Purpose, is_patient: bool) -> Result<Self, Fault> {
+        let mut fleet = Self { members: Vec::new(), hub, purpose, leaving: JoinSet::new() };
+        let is_alone = targets.len() == 1;
+        let mut last_fault = None;
+        for settings in targets {
+            let mut member = Member::new(settings, !is_alone);
+            last_fault = member.start(&fleet.hub, purpose, is_patient || !is_alone).err();
+            if !is_alone {
+                member.report(last_fault.as_ref());
+            }
+            fleet.members.push(member);
+        }
+        fleet.publish();
+        last_fault.filter(|_| fleet.tethers().next().is_none()).map_or(Ok(fleet), Err)
+    }
+
+    pub fn tethers(&self) -> impl Iterator<Item = &Tether> {
+        self.members.iter().filter_map(|member| member.tether.as_ref())
+    }
+
+    pub fn len(&self) -> usize {
+        self.members.len()
+    }
+
+    pub fn retry_broken(&mut self) {
+        for member in self.members.iter_mut().filter(|member| member.tether.is_none()) {
+            let fault = member.start(&self.hub, self.purpose, true).err();
+            member.report(fault.as_ref());
+        }
+        while self.leaving.try_join_next().is_some() {}
+        self.publish();
+    }
+
+    /// Targets whose settings are the same are not touched. On an error, none is.
+    pub async fn apply(&mut self, targets: Vec<Settings>) -> Result<String, Fault> {
+        let is_running = |name: &str| {
+            self.members.iter().any(|member| member.settings.name == name && member.board.snapshot().ready)
+        };
+        let is_same = |settings: &Settings| self.members.iter().any(|member| member.settings == *settings);
+        for changed in
+            targets.iter().filter(|settings| !is_same(settings) && is_running(&settings.name) && !settings.is_lazy)
+        {
+            Cluster::pin(&changed.cluster, Arc::default())?;
+        }
+        let gone = self.remove(|settings| !targets.contains(settings)).await;
+        let (kept, is_named) = (self.members.len(), targets.len() > 1);
+        for settings in targets {
+            if self.members.iter().all(|member| member.settings != settings) {
+                self.members.push(Member::new(settings, is_named));
+            }
+        }
+        self.retry_broken();
+        let summary =
+            format!("reloaded: {kept} targets unchanged, {gone} stopped, {} started", self.members.len() - kept);
+        info!("{summary}");
+        Ok(summary)
+    }
+
+    /// Their addresses are free when this returns; their calls finish in the background.
+    pub async fn remove(&mut self, should: impl Fn(&Settings) -> bool) -> usize {
+        let removed: Vec<_> = self.members.extract_if(.., |member| should(&member.settings)).collect();
+        let count = removed.len();
+        for (span, mut tether) in removed.into_iter().filter_map(|member| Some((member.span, member.tether?))) {
+            tether.release_addresses().await;
+            self.leaving.spawn(async move { tether.drain().await }.instrument(span));
+        }
+        self.publish();
+        count
+    }
+
+    pub async fn drain(&mut self) {
+        let members = self
+            .members
+            .iter()
+            .filter_map(|member| Some(member.tether.as_ref()?.drain().instrument(member.span.clone())));
+        tokio::join!(join_all(members), std::mem::take(&mut self.leaving).join_all());
+    }
+
+    fn publish(&self) {
+        self.hub
+            .set_boards(self.members.iter().map(|member| (member.board.clone(), member.tether.is_some())).collect());
+    }
+}
+
+impl Member {
+    fn new(settings: Settings, is_named: bool) -> Self {
+        let board = Arc::new(Board::default());
+        board.update(|status| (status.name, status.listen) = (settings.name.clone(), settings.listen.to_string()));
+        let span = if is_named { error_span!("target", target = %settings.name) } else { Span::none() };
+        Self { settings, board, span, tether: None }
+    }
+
+    fn start(&mut self, hub: &Arc<Hub>, purpose: Purpose, is_patient: bool) -> Result<(), Fault> {
+        let _entered = self.span.enter();
+        self.tether = Some(Tether::start(&self.settings, self.board.clone(), hub.clone(), purpose, is_patient)?);
+        Ok(())
+    }
+
+    fn report(&self, fault: Option<&Fault>) {
+        let Some(fault) = fault.filter(|fault| self.board.read(|status| status.fault.as_ref() != Some(fault))) else {
+            return;
+        };
+        self.span.in_scope(|| error!("{fault}"));
+        self.board.update(|status| status.fault = Some(fault.clone()));
+    }
+}
