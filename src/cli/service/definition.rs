@@ -17,19 +17,17 @@ pub struct Definition {
 }
 
 impl Definition {
-    pub fn checked(self) -> Result<Self, Fault> {
+    pub fn check(&self) -> Result<(), Fault> {
         let mut texts =
             self.command.iter().chain(self.variables.keys()).chain(self.variables.values()).chain([&self.folder]);
-        let unfit = texts
-            .find(|text| text.contains(char::is_control) || (**text == self.folder && text.ends_with('\\')))
-            .cloned();
-        match unfit {
-            Some(text) => Err(Fault::config(
+        let unfit =
+            texts.find(|text| text.contains(char::is_control) || (**text == self.folder && text.ends_with('\\')));
+        unfit.map_or(Ok(()), |text| {
+            Err(Fault::config(
                 format!("{text:?} has a character that a service file cannot hold"),
                 "rename or unset it",
-            )),
-            None => Ok(self),
-        }
+            ))
+        })
     }
 
     pub fn systemd_unit(&self) -> String {
@@ -113,6 +111,6 @@ mod tests {
             "{unit}"
         );
         assert!(definition(awkward()).launchd_plist().contains("100% &lt;&amp;&gt;"));
-        assert!(definition("a\nExecStartPost=b".into()).checked().is_err());
+        assert!(definition("a\nExecStartPost=b".into()).check().is_err());
     }
 }

@@ -152,7 +152,7 @@ fn define(mut flags: Vec<String>) -> Result<Definition, Fault> {
         folder: std::env::current_dir().map_err(lost)?.display().to_string(),
         log: files::absolute("~/Library/Logs/argotether.log".as_ref()).display().to_string(),
     };
-    definition.checked()
+    definition.check().map(|()| definition)
 }
 
 impl Manager {
