@@ -88,3 +88,9 @@ async fn terraform_ten_times_on_core() {
 async fn terraform_ten_times_through_faults() {
     terraform::applies_and_destroys_through_faults(10).await;
 }
+
+#[tokio::test]
+#[ignore = "starts two more labs"]
+async fn three_real_clusters() {
+    crate::real::deploy::three_real_clusters().await;
+}

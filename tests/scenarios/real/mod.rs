@@ -2,6 +2,7 @@
 
 mod cli;
 mod core;
+pub mod deploy;
 mod permissions;
 pub mod queue;
 mod streams;

@@ -12,17 +12,21 @@ use crate::support::{User, World, assert_mentions, eventually};
 const APPLY: &str = "terraform apply -auto-approve -no-color";
 const DESTROY: &str = "terraform destroy -auto-approve -no-color";
 
-/// A user in a copy of `examples/terraform`, set up for two repositories and 20 applications.
-async fn in_example_project(world: &World) -> Option<User> {
+/// A user whose Terraform finds the provider.
+pub fn with_provider(world: &World) -> Option<User> {
     let Ok(provider) = std::env::var("ARGOCD_PROVIDER_DIR") else {
         eprintln!("SKIPPED: set ARGOCD_PROVIDER_DIR to the folder that holds terraform-provider-argocd");
         return None;
     };
-    let user = world.user.clone().with("CHECKPOINT_DISABLE", "1");
-    user.write(
-        ".terraformrc",
-        format!("provider_installation {{\n dev_overrides {{\n \"argoproj-labs/argocd\" = {provider:?}\n }}\n}}\n"),
-    );
+    let overrides =
+        format!("provider_installation {{\n dev_overrides {{\n \"argoproj-labs/argocd\" = {provider:?}\n }}\n}}\n");
+    world.user.write(".terraformrc", overrides);
+    Some(world.user.clone().with("CHECKPOINT_DISABLE", "1"))
+}
+
+/// A user in a copy of `examples/terraform`, set up for two repositories and 20 applications.
+async fn in_example_project(world: &World) -> Option<User> {
+    let user = with_provider(world)?;
     let repository = |name| format!("file://{}", user.path(name).display());
     let settings = json!({ "team": format!("tf{}", world.suffix), "application_count": 20, "path": "quick", "repositories": { "one": repository("one"), "two": repository("two") } });
     user.write("terraform.tfvars.json", settings.to_string());

@@ -3,8 +3,10 @@
 mod credentials;
 mod discovery;
 mod exec;
+pub mod fleet;
 mod kubeconfig;
 mod lending;
+mod lifecycle;
 mod listener;
 mod neighbours;
 mod queue;

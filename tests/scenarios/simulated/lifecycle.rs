@@ -1,0 +1,134 @@
+//! As a sidecar, a pipeline's first step, and a background service.
+
+use std::os::unix::fs::PermissionsExt;
+
+use http::Request;
+
+use super::world;
+use crate::support::{Client, Daemon, Protocol, assert_mentions, eventually};
+
+pub fn admin_address(daemon: &Daemon) -> String {
+    daemon.log().split("metrics on http://").nth(1).unwrap().lines().next().unwrap().to_owned()
+}
+
+async fn ask(daemon: &Daemon, request: http::request::Builder) -> (u16, String) {
+    let response = Client::connect(&admin_address(daemon), Protocol::Rest, false, "").await.fetch(request).await;
+    (response.status().as_u16(), String::from_utf8_lossy(response.body()).into())
+}
+
+#[tokio::test]
+async fn probes_tell_the_truth_and_only_this_machine_may_quit() {
+    let world = world().await;
+    let mut daemon = world.user.start(&["--admin", "127.0.0.1:0"]).await;
+    let probe = |path| Request::get(path).header("host", "pod.test:8079");
+    assert_eq!(ask(&daemon, probe("/readyz")).await.0, 200);
+    world.cluster().delete_pod("argocd-server-1").await;
+    eventually("readiness drops", async || ask(&daemon, probe("/readyz")).await.0 == 503).await;
+    assert_mentions(&ask(&daemon, probe("/readyz")).await.1, &["default: ", "pod"]);
+    assert_eq!(ask(&daemon, probe("/healthz")).await.0, 200);
+    assert_mentions(
+        &ask(&daemon, probe("/metrics")).await.1,
+        &["argotether_ready{target=\"default\"} 0", "argotether_outages_total{target=\"default\"} 1"],
+    );
+
+    for (request, status) in [
+        (probe("/status.json"), 403),
+        (Request::get("/quitquitquit"), 405),
+        (Request::post("/quitquitquit").header("origin", "https://evil.test"), 403),
+        (Request::post("/quitquitquit"), 200),
+    ] {
+        assert_eq!(ask(&daemon, request).await.0, status);
+    }
+    assert_eq!(daemon.process.wait().await.unwrap().code(), Some(0));
+}
+
+#[tokio::test]
+async fn detach_returns_when_ready_or_fails_with_the_reason_and_leaves_nothing() {
+    let world = world().await;
+    let detach = ["run", "--detach", "--listen", "127.0.0.1:0"];
+    world.user.run(&[&detach[..], &["-n", "absent"]].concat()).await.failed(1, &["no argocd-server Service"]);
+    world.cluster().state().denied = vec!["get pods/portforward", "create pods/portforward"];
+    world.user.run(&detach).await.failed(1, &["pods/portforward"]);
+    eventually("nothing is left", async || world.user.run(&["status"]).await.code == Some(3)).await;
+
+    world.cluster().state().denied.clear();
+    world.user.run(&detach).await.ok();
+    let (status, stopped) = (world.user.run(&["status"]).await, world.user.run(&["stop"]).await);
+    assert_mentions(&status.ok(), &["ready", "argocd-server-1"]);
+    stopped.ok();
+    world.user.run(&["status"]).await.failed(3, &["no daemon"]);
+}
+
+#[tokio::test]
+async fn daemons_on_different_addresses_coexist_behind_private_sockets() {
+    let world = world().await;
+    let (mut first, second) = (world.user.start(&[]).await, world.user.start(&[]).await);
+    world
+        .user
+        .run(&["stop"])
+        .await
+        .failed(2, &[&format!("--listen {}", first.address), &format!("--listen {}", second.address)]);
+    assert_eq!(world.user.shell("stat -c %a argotether argotether/*.sock").await.ok(), "700\n600\n600\n");
+    first.process.kill().await.unwrap();
+    assert!(!world.user.run(&["status"]).await.ok().contains(&first.address));
+}
+
+#[tokio::test]
+async fn a_service_keeps_the_path_pins_the_context_and_tells_systemd_when_it_listens() {
+    let world = world().await;
+    let manager = world.user.write("bin/systemctl", "#!/bin/sh\necho \"$*\" >> \"$HOME/calls\"\n");
+    std::fs::set_permissions(manager, std::fs::Permissions::from_mode(0o700)).unwrap();
+    let user = world
+        .user
+        .clone()
+        .with("PATH", format!("{}:/usr/bin:/bin", world.user.path("bin").display()))
+        .with("AWS_SECRET_ACCESS_KEY", "very-secret");
+    let unit = ".config/systemd/user/argotether.service";
+    user.run(&["service", "install", "--manager", "systemd", "--listen", "127.0.0.1:0"]).await.ok();
+    assert_mentions(
+        &user.read(unit),
+        &["Type=notify", "--context=simulated", &format!("Environment=\"PATH={}", user.path("bin").display())],
+    );
+    assert!(!user.read(unit).contains("very-secret"));
+    assert_mentions(&user.read("calls"), &["--user enable argotether.service", "--user restart"]);
+
+    // The unit's own command line, with a cluster that refuses it.
+    world.cluster().state().users.clear();
+    let notices = tokio::net::UnixDatagram::bind(user.path("notify")).unwrap();
+    let command =
+        user.read(unit).lines().find_map(|line| Some(format!("exec {}", line.strip_prefix("ExecStart=")?))).unwrap();
+    let _service = user
+        .clone()
+        .with("NOTIFY_SOCKET", user.path("notify"))
+        .program("sh")
+        .args(["-c", &command])
+        .stderr(std::process::Stdio::null())
+        .spawn()
+        .unwrap();
+    let mut notice = [0; 7];
+    notices.recv(&mut notice).await.unwrap();
+    assert_eq!(&notice, b"READY=1");
+    eventually("it reports the refusal", async || {
+        user.run(&["status"]).await.stdout.contains("rejects the credentials")
+    })
+    .await;
+
+    user.run(&["service", "uninstall", "--manager", "systemd"]).await.ok();
+    assert!(!user.path(unit).exists() && user.read("calls").contains("disable --now"));
+    assert_mentions(
+        &user.run(&["service", "install", "--manager", "launchd", "--print"]).await.ok(),
+        &["<key>PATH</key>", "<string>--context=simulated</string>"],
+    );
+}
+
+#[tokio::test]
+async fn the_command_reference_is_current_and_the_shell_helpers_cover_every_command() {
+    let user = crate::support::user();
+    let current = user.run(&["man", "--markdown"]).await.ok() == include_str!("../../../docs/commands.md");
+    assert!(current, "run: cargo run -- man --markdown > docs/commands.md");
+    assert_mentions(&user.run(&["man"]).await.ok(), &[".TH argotether 1", "ARGOTETHER SERVICE INSTALL"]);
+    assert_mentions(
+        &user.shell(r#"source <("$ARGOTETHER" completions bash); complete -p argotether"#).await.ok(),
+        &["_argotether"],
+    );
+}
