@@ -15,6 +15,11 @@ jobs:
         with: {go-version-file: tests/lab/node/go.mod}
       - uses: mamba-org/setup-micromamba@v2
       - run: sudo --preserve-env env "PATH=$PATH" "RUSTUP_HOME=$HOME/.rustup" .ci/run
+  shipping:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - run: .ci/shipping
   other-systems:
     strategy:
       matrix:

@@ -208,10 +208,14 @@ impl World {
         if let Some(cluster) = &self.simulator {
             return cluster.apps.journal();
         }
-        let logged = self.try_admin("grep -ahE 'received unary call /application.ApplicationService/(Create|Sync|Delete|Patch)' \"$LAB_DIR\"/log/argocd-server-*.log").await;
+        let logged = self.try_admin("grep -ahE 'received unary call /application.ApplicationService/(Create|Sync|Delete|Patch)|^time=.* created application' \"$LAB_DIR\"/log/argocd-server-*.log").await;
         let entry = |line: &str| {
             // 2.12 logs the request as escaped text, and later versions as JSON.
             let line = line.replace('\\', "").replace("\"name\":", "name:");
+            // Its line for a Create has no name in it, so there the audit line stands in.
+            if let Some((_, audit)) = line.split_once(" created application\" ") {
+                return Some(format!("Create {}", audit.split("application=").nth(1)?.split(' ').next()?));
+            }
             let method = line.split("call /application.ApplicationService/").nth(1)?.split('"').next()?;
             Some(format!("{method} {}", line.split("name:\"").nth(1)?.split('"').next()?))
         };
