@@ -47,7 +47,7 @@ impl Sources {
         let path = self.file.as_deref().map(files::absolute).or_else(usual);
         let File { admin, shared, mut targets } = path.as_deref().map(file::read).transpose()?.unwrap_or_default();
         if targets.is_empty() {
-            targets.push(("default".into(), Layer::new()));
+            targets.push((super::DEFAULT_TARGET.into(), Layer::new()));
         }
         if let Some(wanted) = &self.target {
             let near = text::nearest(wanted, targets.iter().map(|(name, _)| name.as_str()), 10).join(", ");

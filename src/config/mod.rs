@@ -19,6 +19,8 @@ use crate::{
     discover::{kubeconfig::Choice, service::Wanted},
 };
 
+/// The name of the one target where the file names none.
+pub const DEFAULT_TARGET: &str = "default";
 pub const DEFAULT_ADDRESS: &str = "localhost:8080";
 
 /// One target's settings, checked and with defaults filled in.

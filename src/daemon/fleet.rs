@@ -7,7 +7,13 @@ use tokio::task::JoinSet;
 use tracing::{Instrument, Span, error, error_span, info};
 
 use super::Tether;
-use crate::{admin::Hub, base::Fault, config::Settings, discover::Cluster, telemetry::Board};
+use crate::{
+    admin::Hub,
+    base::Fault,
+    config::{DEFAULT_TARGET, Settings},
+    discover::Cluster,
+    telemetry::Board,
+};
 
 /// Who the daemon is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,6 +36,8 @@ struct Member {
     settings: Settings,
     board: Arc<Board>,
     span: Span,
+    /// What an earlier start of this target pinned, where its settings name no context.
+    context: Option<String>,
     /// Absent while something local, such as a taken port, keeps it from starting.
     tether: Option<Tether>,
 }
@@ -72,6 +80,15 @@ impl Fleet {
 
     /// Targets whose settings are the same are not touched. On an error, none is.
     pub async fn apply(&mut self, targets: Vec<Settings>) -> Result<String, Fault> {
+        // An editor's half-saved file reads as one nameless target, on whichever context is current.
+        if matches!(targets.as_slice(), [only] if only.name == DEFAULT_TARGET)
+            && self.members.iter().all(|member| member.settings.name != DEFAULT_TARGET)
+        {
+            return Err(Fault::config(
+                "the config file no longer has any target",
+                "restore it, or use `argotether stop`",
+            ));
+        }
         let is_running = |name: &str| {
             self.members.iter().any(|member| member.settings.name == name && member.board.snapshot().ready)
         };
@@ -81,11 +98,21 @@ impl Fleet {
         {
             Cluster::pin(&changed.cluster, Arc::default())?;
         }
+        // A target that restarts for another setting must not move to whichever context is current by now.
+        let pinned = |member: &Member| (member.settings.clone(), member.board.read(|status| status.context.clone()));
+        let pinned: Vec<_> = self
+            .members
+            .iter()
+            .map(pinned)
+            .filter(|(old, context)| !context.is_empty() && !old.cluster.in_cluster)
+            .collect();
         let gone = self.remove(|settings| !targets.contains(settings)).await;
         let (kept, is_named) = (self.members.len(), targets.len() > 1);
         for settings in targets {
             if self.members.iter().all(|member| member.settings != settings) {
-                self.members.push(Member::new(settings, is_named));
+                let same = pinned.iter().find(|(old, _)| old.name == settings.name && old.cluster == settings.cluster);
+                let context = same.map(|(_, context)| context.clone());
+                self.members.push(Member { context, ..Member::new(settings, is_named) });
             }
         }
         self.retry_broken();
@@ -126,12 +153,14 @@ impl Member {
         let board = Arc::new(Board::default());
         board.update(|status| (status.name, status.listen) = (settings.name.clone(), settings.listen.to_string()));
         let span = if is_named { error_span!("target", target = %settings.name) } else { Span::none() };
-        Self { settings, board, span, tether: None }
+        Self { settings, board, span, context: None, tether: None }
     }
 
     fn start(&mut self, hub: &Arc<Hub>, purpose: Purpose, is_patient: bool) -> Result<(), Fault> {
         let _entered = self.span.enter();
-        self.tether = Some(Tether::start(&self.settings, self.board.clone(), hub.clone(), purpose, is_patient)?);
+        let mut settings = self.settings.clone();
+        settings.cluster.context = settings.cluster.context.or(self.context.clone());
+        self.tether = Some(Tether::start(&settings, self.board.clone(), hub.clone(), purpose, is_patient)?);
         Ok(())
     }
 

@@ -109,6 +109,8 @@ async fn a_reload_touches_only_what_changed_and_a_bad_file_changes_nothing() {
         user.run(&["reload"]).await.failed(1, &mentions);
         clients[2].get("prod").await.unwrap();
     }
+    user.write("argotether.toml", "");
+    user.run(&["reload"]).await.failed(1, &["no longer has any target"]);
     user.write("argotether.toml", format!("{good}transport = \"spdy\""));
     daemon.signal("HUP").await;
     eventually("the change applies", async || target(&user, "prod").await["transport"] == "spdy").await;

@@ -94,6 +94,23 @@ async fn a_context_chosen_later_is_not_followed() {
 }
 
 #[tokio::test]
+async fn a_reload_keeps_the_context_that_was_pinned() {
+    let world = world().await;
+    world.user.write("settings.toml", "listen = \"127.0.0.1:0\"");
+    let _daemon = world.user.start(&["--config", "settings.toml"]).await;
+    let mut config = world.kubeconfig(&json!({ "token": TOKEN }));
+    config["contexts"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!({ "name": "later", "context": { "cluster": "simulated", "user": "developer" } }));
+    config["current-context"] = "later".into();
+    world.user.write(".kube/config", config.to_string());
+    world.user.write("settings.toml", "listen = \"127.0.0.1:0\"\nhold = \"5s\"");
+    assert_mentions(&world.user.run(&["reload"]).await.ok(), &["1 started"]);
+    assert_mentions(&world.user.run(&["status", "--json"]).await.stdout, &[r#""context": "simulated""#]);
+}
+
+#[tokio::test]
 async fn another_cluster_at_the_same_address_gets_no_calls() {
     for skips_verification in [false, true] {
         let (world, other) = (world().await, world().await);
