@@ -170,7 +170,8 @@ async fn until_hung(port: u16) {
             Err(_) if has_answered => return,
             _ => {}
         }
-        sleep(Duration::from_secs(2)).await;
+        // The first answer must be seen at once, or an early hang would pass for a slow start.
+        sleep(Duration::from_millis(if has_answered { 2000 } else { 50 })).await;
     }
 }
 
