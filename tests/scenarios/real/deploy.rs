@@ -62,12 +62,14 @@ async fn the_static_binary_serves_another_user_from_an_empty_read_only_root() {
     world
         .user
         .shell(&format!(
-            "cp {binary} root/argotether; chmod -R a+rX . ; install -d -m 2770 -g 65532 shared root/shared"
+            "cp {binary} root/argotether; mkdir root/dev; touch root/dev/random root/dev/urandom; chmod -R a+rX . ; install -d -m 2770 -g 65532 shared root/shared"
         ))
         .await
         .ok();
+    // Every container has these devices, and a static binary takes its randomness from them.
     let confined = format!(
         "mount --bind root root; mount -o remount,bind,ro root; mount --bind shared root/shared
+        for device in /dev/random /dev/urandom; do mount --bind $device root$device; done
         exec env -i {IN_CLUSTER} $(command -v chroot) --userspec 65532:65532 root /argotether run --in-cluster --initial-admin \
           --listen localhost:18080 --admin localhost:18079 --local-token-file /shared/token"
     );
