@@ -3,6 +3,7 @@
 mod cli;
 mod core;
 pub mod deploy;
+mod examples;
 mod permissions;
 pub mod queue;
 mod streams;
