@@ -21,9 +21,7 @@ const LEVELS: [Metric<usize>; 5] = [
     ("clients", "Open client connections", |target| target.clients),
     ("calls_in_progress", "Calls that are held, streaming or being answered", |target| target.calls),
     ("held_calls", "Calls that are waiting for a healthy server", |target| target.held_calls),
-    ("queued_syncs", "Syncs and rollbacks that are waiting for their turn", |target| {
-        target.queues.iter().map(|queue| queue.waiting).sum()
-    }),
+    ("queued_syncs", "Syncs and rollbacks that are waiting for their turn", Snapshot::queued),
 ];
 
 const TOTALS: [Metric<u64>; 6] = [

@@ -49,7 +49,7 @@ fn row(target: &Snapshot) -> [String; 10] {
         known(target.round_trip_ms.map(|milliseconds| format!("{milliseconds} ms"))),
         target.clients.to_string(),
         target.held_calls.to_string(),
-        target.queues.iter().map(|queue| queue.waiting).sum::<usize>().to_string(),
+        target.queued().to_string(),
     ]
 }
 

@@ -8,11 +8,7 @@ pub mod child;
 mod install;
 mod relay;
 
-use std::{
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use tokio::{
@@ -84,10 +80,10 @@ impl CoreServer {
 
     /// Keeps the child running for ever, and publishes it as a pod that is ready while all that it needs is too.
     pub async fn run(&self, found: &watch::Sender<Found>) {
-        let (mut failures, folder) = (0, self.folder.path());
+        let mut failures = 0;
         for generation in 1_u64.. {
             let began = Instant::now();
-            let fault = self.run_once(folder, generation, found).await;
+            let fault = self.run_once(generation, found).await;
             failures = if began.elapsed() > Duration::from_secs(10) { 1 } else { failures + 1 };
             if failures <= 3 {
                 warn!("{}; starting it again", fault.cause);
@@ -97,7 +93,7 @@ impl CoreServer {
         }
     }
 
-    async fn run_once(&self, folder: &Path, generation: u64, found: &watch::Sender<Found>) -> Fault {
+    async fn run_once(&self, generation: u64, found: &watch::Sender<Found>) -> Fault {
         let (cluster, namespace) = (self.dialer.cluster(), &self.install.repo_server.namespace);
         let audit = || async {
             install::check_access(cluster, namespace, &self.settings).await.err().filter(Fault::is_lasting)
@@ -107,7 +103,7 @@ impl CoreServer {
         {
             return fault;
         }
-        let mut child = match Child::start(&self.program, folder, &self.install) {
+        let mut child = match Child::start(&self.program, self.folder.path(), &self.install) {
             Ok(child) => child,
             Err(fault) => return fault,
         };

@@ -65,6 +65,11 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// Callers in all queues together.
+    pub fn queued(&self) -> usize {
+        self.queues.iter().map(|queue| queue.waiting).sum()
+    }
+
     /// Why it is not ready.
     pub fn reason(&self) -> String {
         let hint = self.hint.as_ref().map(|hint| format!("the credential plugin is waiting for you: {hint}"));

@@ -54,8 +54,7 @@ async fn watch(calls: &Arc<Calls>, Request { call, application }: &Request, stat
             splitter.push(&frame.into_data().unwrap_or_default());
             while let Ok(Some(piece)) = splitter.next() {
                 let Content::Message(event) = piece.content else { continue };
-                let is_deletion = objects::subject(&event).is_some_and(|(_, is_deletion)| is_deletion);
-                if is_deletion || states.send(event.at(&[objects::APPLICATION])).await.is_err() {
+                if objects::is_deletion(&event) || states.send(event.at(&[objects::APPLICATION])).await.is_err() {
                     return;
                 }
             }

@@ -226,9 +226,8 @@ impl Turn {
                     outlet.send(piece.raw).ok()?;
                     continue;
                 };
-                let is_deletion = objects::subject(&event).is_some_and(|(_, is_deletion)| is_deletion);
                 // Even after the turn has closed, a watch that is still open hears our ending before the next one.
-                let is_free = is_deletion || (has_shown_ending && self.closed.is_cancelled());
+                let is_free = objects::is_deletion(&event) || (has_shown_ending && self.closed.is_cancelled());
                 let ours = if is_free { None } else { self.instead_of(&event.at(&[objects::APPLICATION])).await };
                 withheld = ours.as_ref().map(|_| framing.message(&event.with_text(objects::EVENT_TYPE, "MODIFIED")));
                 let shown = match ours {

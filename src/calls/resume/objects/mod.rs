@@ -63,6 +63,10 @@ pub struct Objects {
     owed: Owed,
 }
 
+pub fn is_deletion(event: &Doc) -> bool {
+    subject(event).is_some_and(|(_, is_deletion)| is_deletion)
+}
+
 /// Which object an event is about, and whether it is its deletion.
 pub fn subject(event: &Doc) -> Option<(Name, bool)> {
     let object = event.get(APPLICATION).or_else(|| event.get(APPLICATION_SET))?;
