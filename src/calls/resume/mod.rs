@@ -169,6 +169,8 @@ impl Relay {
         let quiet = QUIET + link.round_trip().unwrap_or_default() * 2;
         let mut answer: Option<BoxFuture<'_, Result<Doc, Status>>> = None;
         let (mut ask_at, mut asked, mut is_doubted) = (Some(opened + quiet), 0, false);
+        // Set from the first message until the read that follows the snapshot.
+        let mut snapshot_until = None;
         self.has_heard = false;
         loop {
             tokio::select! {
@@ -185,10 +187,11 @@ impl Relay {
                         Err(status) if self.is_resumed && asked >= FAILURE_LIMIT => return Outcome::Over(Ending::ours(cannot_catch_up(&status))),
                         Err(_) => {}
                     }
-                    ask_at = (asked < FAILURE_LIMIT * 3).then(|| Instant::now() + clock::backoff(asked + 4, CATCH_UP_AT_LATEST));
+                    let again = Instant::now() + clock::backoff(asked + 4, CATCH_UP_AT_LATEST);
+                    ask_at = ask_at.or((asked < FAILURE_LIMIT * 3).then_some(again));
                 }
-                () = sleep_until(ask_at.unwrap_or(opened)), if ask_at.is_some() => {
-                    ask_at = None;
+                () = sleep_until(ask_at.unwrap_or(opened)), if ask_at.is_some() && answer.is_none() => {
+                    (ask_at, snapshot_until) = (None, None);
                     if let Some(question) = self.memory.question() {
                         asked += 1;
                         let calls = &calls;
@@ -203,12 +206,14 @@ impl Relay {
                     link.doubt();
                 }
                 event = upstream.next() => {
+                    let had_heard = self.has_heard;
                     if let Some(outcome) = self.relay(event, &mut splitter, sink) {
                         return outcome;
                     }
-                    if asked == 0 {
-                        ask_at = ask_at.map(|_| (Instant::now() + quiet).min(opened + CATCH_UP_AT_LATEST));
+                    if self.has_heard && !had_heard {
+                        snapshot_until = Some(Instant::now() + CATCH_UP_AT_LATEST);
                     }
+                    ask_at = snapshot_until.map(|latest| latest.min(Instant::now() + quiet)).or(ask_at);
                 }
             }
         }

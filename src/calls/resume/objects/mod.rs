@@ -47,6 +47,16 @@ enum Owed {
     Comparisons(u8),
 }
 
+/// Only a message shows that the present stream has begun. A List from before that may be older than its snapshot.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Leg {
+    First,
+    Silent,
+    /// It has spoken, but no List has been asked for since.
+    Heard,
+    Listed,
+}
+
 pub struct Objects {
     object_key: Key,
     version_key: Key,
@@ -59,7 +69,7 @@ pub struct Objects {
     tombstones: VecDeque<String>,
     /// For a named watch, so that a deletion that we report carries the whole object as the server's does.
     last_object: Option<Doc>,
-    is_resumed: bool,
+    leg: Leg,
     owed: Owed,
 }
 
@@ -113,7 +123,7 @@ impl Objects {
             known: HashMap::new(),
             tombstones: VecDeque::new(),
             last_object: None,
-            is_resumed: false,
+            leg: Leg::First,
             owed: if has_snapshot { Owed::Nothing } else { Owed::Baseline },
         }
     }
@@ -216,23 +226,24 @@ impl Memory for Objects {
     fn reopen(&mut self, request: &mut Call) {
         request.set_argument(self.version_key, None);
         self.known.values_mut().for_each(|known| known.is_confirmed = false);
-        // Only a message proves that the new stream has subscribed. Until one comes, a List may have been too early.
-        (self.is_resumed, self.owed) = (true, Owed::Comparisons(2));
+        // A stream with nothing to show stays silent, so it is compared twice in case the first List was too early.
+        (self.leg, self.owed) = (Leg::Silent, Owed::Comparisons(2));
     }
 
     fn filter(&mut self, event: &Doc, _: &str) -> Option<Vec<Doc>> {
         let (kind, object) = (event.text(EVENT_TYPE), event.get(self.object_key)?);
-        self.owed = match self.owed {
-            Owed::Comparisons(2) => Owed::Comparisons(1),
-            Owed::Baseline if self.only.is_some() => Owed::Nothing,
-            owed => owed,
-        };
+        if self.leg == Leg::Silent {
+            (self.leg, self.owed) = (Leg::Heard, Owed::Comparisons(1));
+        } else if self.owed == Owed::Baseline && self.only.is_some() {
+            self.owed = Owed::Nothing;
+        }
+        let is_resumed = self.leg != Leg::First;
         if kind == DELETED {
             let was_known = self.forget(&object).is_some();
-            return (self.is_resumed && !was_known).then(Vec::new);
+            return (is_resumed && !was_known).then(Vec::new);
         }
         let (deletion, told) = self.learn(&object, true);
-        if !self.is_resumed || (deletion.is_none() && told == Some(&kind)) {
+        if !is_resumed || (deletion.is_none() && told == Some(&kind)) {
             return None;
         }
         Some(deletion.into_iter().chain(told.map(|kind| self.event(kind, &object))).collect())
@@ -240,6 +251,9 @@ impl Memory for Objects {
 
     fn question(&mut self) -> Option<Question> {
         self.known.values_mut().for_each(|known| known.is_newer_than_list = false);
+        if self.leg == Leg::Heard {
+            self.leg = Leg::Listed;
+        }
         (self.owed != Owed::Nothing).then(|| self.list.clone())
     }
 
@@ -265,7 +279,7 @@ impl Memory for Objects {
             .collect();
         events.extend(gone.iter().map(|(name, known)| self.deletion(name, known, list)));
         let lags = self.known.iter().any(|(name, known)| !listed.contains(name) && !known.is_confirmed);
-        self.owed = if left > 1 || lags { Owed::Comparisons(1) } else { Owed::Nothing };
+        self.owed = if left > 1 || lags || self.leg == Leg::Heard { Owed::Comparisons(1) } else { Owed::Nothing };
         events
     }
 }

@@ -95,3 +95,25 @@ fn what_is_created_while_the_list_is_on_its_way_is_not_taken_for_deleted() {
     watch.hears(ADDED, &object("young", "young", 5));
     assert!(watch.absorb(&doc(&json!({ "metadata": { "resourceVersion": "5" } })), "argocd").is_empty());
 }
+
+#[test]
+fn a_list_from_before_the_snapshot_is_never_the_last() {
+    let (kept, doomed) = (object("kept", "kept", 1), object("doomed", "doomed", 2));
+    let early = doc(&json!({ "metadata": { "resourceVersion": "2" }, "items": [kept, doomed] }));
+    for answered_while_silent in 0..3 {
+        let mut watch = Objects::applications(&doc(&json!({})));
+        watch.hears(ADDED, &kept);
+        watch.hears(ADDED, &doomed);
+        watch.breaks();
+        for _ in 0..answered_while_silent {
+            watch.lists(2, &[kept.clone(), doomed.clone()]);
+        }
+        let is_on_its_way = watch.question().is_some();
+        watch.hears(ADDED, &kept);
+        if is_on_its_way {
+            assert!(watch.absorb(&early, "argocd").is_empty());
+        }
+        assert_eq!(watch.lists(3, std::slice::from_ref(&kept)), ["DELETED doomed"]);
+        assert!(watch.question().is_none());
+    }
+}
