@@ -13,6 +13,7 @@ mod core_server;
 mod daemon;
 mod dial;
 mod discover;
+mod doctor;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod listen;

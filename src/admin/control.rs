@@ -100,12 +100,9 @@ pub async fn ask<T: DeserializeOwned>(path: &Path, request: &str) -> Result<Opti
         other => other,
     };
     let exchange = async {
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(io?)).await?;
-        tokio::spawn(connection);
         let (method, uri) = request.split_once(' ').unwrap_or_default();
-        let (head, content) =
-            sender.send_request(Request::builder().method(method).uri(uri).body(body::empty())?).await?.into_parts();
-        let json = body::read(body::boxed(content), 16 << 20).await?;
+        let request = Request::builder().method(method).uri(uri).body(body::empty())?;
+        let (head, json) = body::fetch(io?, request, 16 << 20).await?.into_parts();
         Ok::<_, BoxError>(if head.status.is_success() {
             Ok(Some(serde_json::from_slice(&json)?))
         } else {

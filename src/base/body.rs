@@ -1,8 +1,12 @@
 //! The one HTTP body type.
 
 use bytes::Bytes;
+use http::{Request, Response};
 use http_body::Frame;
 use http_body_util::{BodyExt, Empty, Full, StreamBody, combinators::UnsyncBoxBody};
+use hyper_util::rt::TokioIo;
+
+use super::BoxIo;
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;
@@ -37,4 +41,12 @@ pub async fn read(mut body: Body, limit: usize) -> Result<Bytes, BoxError> {
         }
     }
     Ok(whole.into())
+}
+
+/// Sends one HTTP/1.1 request over a connection of its own, and reads the whole reply.
+pub async fn fetch(io: BoxIo, request: Request<Body>, limit: usize) -> Result<Response<Bytes>, BoxError> {
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(io)).await?;
+    let _connection = super::spawn(connection);
+    let (head, content) = sender.send_request(request).await?.into_parts();
+    Ok(Response::from_parts(head, read(boxed(content), limit).await?))
 }

@@ -23,6 +23,13 @@ pub fn nearest<'a>(wanted: &str, known: impl IntoIterator<Item = &'a str>, count
     names.into_iter().take(count).map(|(_, name)| name).collect()
 }
 
+/// The value of `--flag VALUE` or `--flag=VALUE` among a command's words; `true` for a flag that has none.
+pub fn option_value<'a>(words: &'a [String], flag: &str) -> Option<&'a str> {
+    let at = words.iter().rposition(|word| !word.is_empty() && word.split('=').next() == Some(flag))?;
+    let next = words.get(at + 1).map(String::as_str).filter(|word| !word.starts_with('-'));
+    Some(words[at].split_once('=').map(|(_, value)| value).or(next).unwrap_or("true"))
+}
+
 /// A duration as a person would say it: `40 ms`, `2.5 s`, `3 min`.
 pub fn duration(duration: Duration) -> String {
     match duration.as_secs() {

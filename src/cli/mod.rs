@@ -1,6 +1,7 @@
 //! The command line: one file for each subcommand.
 
 mod detach;
+mod doctor;
 mod env;
 mod exec;
 mod init;
@@ -22,7 +23,7 @@ use tracing::level_filters::LevelFilter;
 
 use crate::{
     base::{Fault, Kind, platform, tls},
-    config::{Options, Sources},
+    config::{Options, Settings, Sources},
     telemetry::logs::{self, Format, Prefix},
 };
 
@@ -52,6 +53,8 @@ enum Command {
     Stop(stop::Arguments),
     /// Have a running daemon read its config file again
     Reload(reload::Arguments),
+    /// Say why the connection or an application is broken, and how to mend it
+    Doctor(doctor::Arguments),
     /// Write a config file with a target for each of your contexts
     Init(init::Arguments),
     /// Install or remove the background service
@@ -131,6 +134,7 @@ pub fn main() -> ExitCode {
             Command::Wait(arguments) => wait::main(arguments).await,
             Command::Stop(arguments) => stop::main(arguments).await,
             Command::Reload(arguments) => reload::main(arguments).await,
+            Command::Doctor(arguments) => Box::pin(doctor::main(arguments)).await,
             Command::Init(arguments) => init::main(&arguments),
             Command::Service(arguments) => service::main(arguments),
             Command::Completions(arguments) => Ok(manual::completions(&arguments)),
@@ -156,6 +160,11 @@ pub fn main() -> ExitCode {
 fn print(text: &str) {
     use std::io::Write;
     let _ = std::io::stdout().write_all(text.as_bytes());
+}
+
+fn several_targets(targets: &[Settings], remedy: &str) -> Fault {
+    let names: Vec<_> = targets.iter().map(|target| target.name.as_str()).collect();
+    Fault::config(format!("there are {} targets", names.len()), format!("{remedy} with --target: {}", names.join(", ")))
 }
 
 fn no_signals(error: &std::io::Error) -> Fault {

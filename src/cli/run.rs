@@ -156,8 +156,7 @@ impl Reload {
 /// Only the cluster's first answer can stop the daemon. One that started offline keeps trying, and a credential
 /// plugin may be failing for the same reason.
 async fn refusal_at_start(progress: Option<tokio::sync::watch::Receiver<Progress>>) -> Option<Fault> {
-    let first = progress?.wait_for(|progress| !matches!(progress, Progress::Looking(None))).await.ok()?.clone();
-    match first {
+    match Progress::first(progress?).await {
         Progress::Looking(Some(fault)) if fault.is_lasting() && fault.kind != Kind::Credentials => Some(fault),
         _ => None,
     }

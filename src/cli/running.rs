@@ -19,10 +19,10 @@ pub const NOT_RUNNING: u8 = 3;
 pub struct Which {
     /// The target with this name
     #[arg(long, env = "ARGOTETHER_TARGET", value_name = "NAME")]
-    target: Option<String>,
+    pub target: Option<String>,
     /// The daemon on this address
     #[arg(long, env = "ARGOTETHER_LISTEN", value_name = "ADDRESS")]
-    listen: Option<Address>,
+    pub listen: Option<Address>,
 }
 
 pub struct Running {

@@ -25,7 +25,7 @@ pub struct File {
 }
 
 /// Every key, with null for those that are not set.
-pub fn all_keys(options: &Options) -> Layer {
+pub fn all_keys(options: &impl serde::Serialize) -> Layer {
     match serde_json::to_value(options) {
         Ok(Value::Object(keys)) => keys,
         _ => Layer::new(),

@@ -51,6 +51,8 @@ pub struct CoreSettings {
     pub program: Option<PathBuf>,
     pub account: Option<String>,
     pub allows_anonymous: bool,
+    /// argocd-server sets up what its install lacks.
+    pub may_write_at_start: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,6 +64,11 @@ pub struct QueueSettings {
 }
 
 impl Settings {
+    /// Without the address and the file that belong to the daemon that `run` starts from the same settings.
+    pub fn into_private(self) -> Self {
+        Self { listen: Address::FREE_PORT, local_token_file: None, ..self }
+    }
+
     fn new(name: &str, Options { target, calls, listener }: Options) -> Result<Self, Fault> {
         let path = |path: Option<PathBuf>| path.map(|path| files::absolute(&path));
         let in_cluster = target.in_cluster.unwrap_or(false);
@@ -95,6 +102,7 @@ impl Settings {
                 .map(|name| if name.components().count() > 1 { files::absolute(&name) } else { name }),
             account: target.lending.username.clone(),
             allows_anonymous: target.core_allow_anonymous.unwrap_or(false),
+            may_write_at_start: true,
         });
         if core.is_some() && cfg!(windows) {
             return Err(Fault::config(

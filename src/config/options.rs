@@ -145,3 +145,16 @@ pub struct ListenOptions {
     #[arg(long, env = "ARGOTETHER_TLS_KEY", value_name = "FILE")]
     pub tls_key: Option<PathBuf>,
 }
+
+impl ListenOptions {
+    /// For a daemon that belongs to one command. Whatever the file says, it takes a free port and offers TLS.
+    pub fn private() -> Self {
+        Self { listen: Some(Address::FREE_PORT), plaintext: Some(false), ..Self::default() }
+    }
+}
+
+impl TargetOptions {
+    pub fn says_anything(&self) -> bool {
+        super::file::all_keys(self).values().any(|value| !value.is_null())
+    }
+}

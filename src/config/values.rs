@@ -1,6 +1,12 @@
 //! Values that are written the same way in a flag, a variable and the file.
 
-use std::{fmt, net::IpAddr, path::PathBuf, str::FromStr, time::Duration};
+use std::{
+    fmt,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    path::PathBuf,
+    str::FromStr,
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -29,9 +35,21 @@ impl TryFrom<String> for Transport {
     }
 }
 
+impl Transport {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Websocket => "websocket",
+            Self::Spdy => "spdy",
+            Self::Legacy => "legacy",
+            Self::Direct => "direct",
+        }
+    }
+}
+
 impl fmt::Display for Transport {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(&format!("{self:?}").to_lowercase())
+        out.write_str(self.name())
     }
 }
 
@@ -66,8 +84,12 @@ impl fmt::Display for Span {
 pub enum Address {
     /// Both `127.0.0.1` and `::1`.
     Localhost(u16),
-    Ip(std::net::SocketAddr),
+    Ip(SocketAddr),
     Unix(PathBuf),
+}
+
+impl Address {
+    pub const FREE_PORT: Self = Self::Ip(SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0));
 }
 
 impl FromStr for Address {

@@ -49,11 +49,11 @@ impl Install {
     pub async fn inspect(cluster: &Cluster, wanted: &Wanted, core: &CoreSettings) -> Result<Self, Fault> {
         let repo_server = service::find(cluster, wanted, &service::REPO_SERVER).await?;
         let namespace = &repo_server.namespace;
-        let (services, containers, parameters, secret, ()) = tokio::try_join!(
+        let (services, containers, parameters, (), ()) = tokio::try_join!(
             service::all_in(cluster, namespace),
             cluster.containers(namespace),
             cluster.config_map(namespace, "argocd-cmd-params-cm"),
-            cluster.secret(namespace, "argocd-secret"),
+            check_first_start(cluster, namespace, core),
             check_access(cluster, namespace, core),
         )?;
         let runs = |component: &'static str| containers.iter().filter(move |container| container.runs(component));
@@ -72,12 +72,6 @@ impl Install {
         )?;
         variables.extend(mirror.redis_password(&redis.name).await?.map(|password| ("REDIS_PASSWORD", password)));
         let mut mutual_tls = cluster.secret(namespace, "argocd-repo-server-mtls").await.unwrap_or_default();
-        if !secret.contains_key(mint::SIGNING_KEY) {
-            warn!(
-                "no argocd-server has run here before, so its first start writes to namespace {namespace}: a signing key and an admin \
-                 password in the Secret argocd-secret, the Secret argocd-initial-admin-secret, and the project `default` if it is missing"
-            );
-        }
         Ok(Self {
             redis_uses_tls: models.iter().any(|model| model.argument("--redis-use-tls") == Some("true")),
             client_certificate: mutual_tls.remove("client.crt").zip(mutual_tls.remove("client.key")),
@@ -88,6 +82,32 @@ impl Install {
             variables,
         })
     }
+}
+
+/// argocd-server makes whatever it finds missing as it starts.
+async fn check_first_start(cluster: &Cluster, namespace: &str, core: &CoreSettings) -> Result<(), Fault> {
+    let (secret, settings, has_project) = tokio::try_join!(
+        cluster.secret(namespace, "argocd-secret"),
+        cluster.config_map(namespace, "argocd-cm"),
+        cluster.has_project(namespace, "default"),
+    )?;
+    let lacks_password = !secret.contains_key("admin.password") && mint::account(&settings, Some("admin")).is_ok();
+    let writes = [
+        (!secret.contains_key(mint::SIGNING_KEY), "a signing key in the Secret argocd-secret"),
+        (lacks_password, "an admin password in argocd-secret and argocd-initial-admin-secret"),
+        (!has_project, "the project `default`"),
+    ];
+    let writes: Vec<_> = writes.into_iter().filter_map(|(is_missing, what)| is_missing.then_some(what)).collect();
+    if writes.is_empty() {
+        return Ok(());
+    }
+    let cause = format!("argocd-server's first start writes to namespace {namespace}: {}", writes.join(", "));
+    if !core.may_write_at_start {
+        let remedy = "doctor changes nothing, so start it once with `argotether exec --core -- argocd version`";
+        return Err(Fault::config(cause, remedy));
+    }
+    warn!("{cause}");
+    Ok(())
 }
 
 /// The child's port is open to every local user, and only Argo CD's own login guards it.

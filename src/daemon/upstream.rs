@@ -31,6 +31,14 @@ pub enum Progress {
     Found,
 }
 
+impl Progress {
+    /// Waits for the outcome of the first attempt.
+    pub async fn first(mut progress: watch::Receiver<Self>) -> Self {
+        let first = progress.wait_for(|progress| !matches!(progress, Self::Looking(None))).await;
+        first.map_or(Self::Looking(None), |first| first.clone())
+    }
+}
+
 pub struct Upstream {
     pub settings: Settings,
     /// Absent until it has been pinned.

@@ -25,7 +25,7 @@ use crate::{
 
 const DIRECT_DEADLINE: Duration = Duration::from_secs(5);
 /// kubectl's default comes first, as gateways are most likely to carry it.
-const FORMS: [Transport; 3] = [Transport::Websocket, Transport::Spdy, Transport::Legacy];
+pub const FORMS: [Transport; 3] = [Transport::Websocket, Transport::Spdy, Transport::Legacy];
 
 pub struct Dialer {
     cluster: Arc<Cluster>,

@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{ConfigMap, Container, EnvVar, Pod, Secret};
-use kube::{Api, api::ListParams};
+use kube::{
+    Api,
+    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams},
+};
 
 use super::{Access, Cluster};
-use crate::base::Fault;
+use crate::base::{Fault, text};
 
 /// How a container was started.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -43,11 +46,8 @@ impl Settings {
         self.arguments.iter().take(3).any(|word| word.rsplit('/').next() == Some(component))
     }
 
-    /// The value of `--flag VALUE` or `--flag=VALUE`; `true` for a flag that has none.
     pub fn argument(&self, flag: &str) -> Option<&str> {
-        let at = self.arguments.iter().rposition(|word| !word.is_empty() && word.split('=').next() == Some(flag))?;
-        let next = self.arguments.get(at + 1).map(String::as_str).filter(|word| !word.starts_with('-'));
-        Some(self.arguments[at].split_once('=').map(|(_, value)| value).or(next).unwrap_or("true"))
+        text::option_value(&self.arguments, flag)
     }
 
     /// A setting given as a flag or else as a variable, wherever that gets its value.
@@ -88,6 +88,13 @@ impl Cluster {
         let get = |client| async move { Api::<Secret>::namespaced(client, namespace).get(name).await };
         let found = self.call(Access::to("get", &format!("secrets/{name}"), namespace), get).await?;
         Ok(found.and_then(|secret| secret.data).into_iter().flatten().map(|(key, value)| (key, value.0)).collect())
+    }
+
+    pub async fn has_project(&self, namespace: &str, name: &str) -> Result<bool, Fault> {
+        let kind = &ApiResource::from_gvk(&GroupVersionKind::gvk("argoproj.io", "v1alpha1", "AppProject"));
+        let get =
+            |client| async move { Api::<DynamicObject>::namespaced_with(client, namespace, kind).get(name).await };
+        Ok(self.call(Access::to("get", "appprojects.argoproj.io", namespace), get).await?.is_some())
     }
 
     /// Of every pod that is not on its way out.

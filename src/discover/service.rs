@@ -9,7 +9,7 @@ use kube::{Api, ResourceExt, api::ListParams};
 use super::{Access, Cluster};
 use crate::base::{Fault, Kind, text};
 
-const USUAL_NAMESPACE: &str = "argocd";
+pub const USUAL_NAMESPACE: &str = "argocd";
 
 /// A part of Argo CD, as the plain manifests name and label it. Every installer keeps the label.
 pub struct Component {

@@ -22,7 +22,7 @@ use crate::{
         Fault,
         platform::{self, Signal, Signals},
     },
-    config::{Address, CallOptions, ListenOptions, Options, Settings, TargetOptions},
+    config::{CallOptions, ListenOptions, Options, Settings, TargetOptions},
     daemon::{Fleet, Progress, Purpose, Tether},
     telemetry::logs::Prefix,
 };
@@ -59,20 +59,12 @@ pub async fn main(Arguments { command, all, target, calls, general }: Arguments)
     general.start_logs(Prefix::Name);
     let ours = |fault| Failure(fault, OUR_FAILURE);
     let mut signals = Signals::listen(&Signal::ALL).map_err(|error| ours(super::no_signals(&error)))?;
-    let listen = Some(Address::Ip(([127, 0, 0, 1], 0).into()));
-    let listener = ListenOptions { listen, plaintext: Some(false), ..ListenOptions::default() };
-    let mut targets = general.sources(Options { target, calls, listener }).load().map_err(ours)?.targets;
+    let options = Options { target, calls, listener: ListenOptions::private() };
+    let targets = general.sources(options).load().map_err(ours)?.targets;
     if targets.len() > 1 && !all {
-        let names: Vec<_> = targets.iter().map(|target| target.name.as_str()).collect();
-        return Err(ours(Fault::config(
-            format!("there are {} targets", names.len()),
-            format!("pass --all, or choose one with --target: {}", names.join(", ")),
-        )));
+        return Err(ours(super::several_targets(&targets, "pass --all, or choose one")));
     }
-    // That file belongs to the daemon that `run` starts from the same settings.
-    for target in &mut targets {
-        target.local_token_file = None;
-    }
+    let targets: Vec<_> = targets.into_iter().map(Settings::into_private).collect();
     let fleet = Fleet::start(targets.clone(), Hub::new().0, Purpose::Private, false).map_err(ours)?;
     let search = |tether| found(tether, &targets);
     let mut witness = tokio::select! {
@@ -111,7 +103,7 @@ async fn found(tether: &Tether, targets: &[Settings]) -> Result<(), Fault> {
         return Ok(());
     };
     let mut progress = tether.progress.clone();
-    let _ = progress.wait_for(|progress| !matches!(progress, Progress::Looking(None))).await;
+    Progress::first(progress.clone()).await;
     if targets.len() > 1 {
         return Ok(());
     }

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use crate::{
     both::faults::survives,
     real::{
-        lab,
+        doctor, lab,
         queue::{self, Contest},
         terraform,
     },
@@ -93,4 +93,18 @@ async fn terraform_ten_times_through_faults() {
 #[ignore = "starts two more labs"]
 async fn three_real_clusters() {
     crate::real::deploy::three_real_clusters().await;
+}
+
+#[tokio::test]
+#[ignore = "takes minutes"]
+async fn doctor_cases() {
+    let names = std::env::var("DOCTOR_CASES")
+        .map_or_else(|_| doctor::all_cases(), |given| given.split(',').map(str::to_owned).collect());
+    doctor::check_cases(&names.iter().map(String::as_str).collect::<Vec<_>>()).await;
+}
+
+#[tokio::test]
+#[ignore = "a measurement"]
+async fn doctor_on_a_thousand_applications() {
+    doctor::a_thousand_applications().await;
 }

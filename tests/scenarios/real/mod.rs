@@ -3,6 +3,7 @@
 mod cli;
 mod core;
 pub mod deploy;
+pub mod doctor;
 mod examples;
 mod permissions;
 pub mod queue;

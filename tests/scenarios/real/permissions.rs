@@ -4,7 +4,7 @@ use super::lab;
 use crate::support::{Protocol, World, assert_mentions};
 
 /// Makes the user a service account that may read Services and pods, and use these verbs on `pods/portforward`.
-async fn restrict(world: &World, verbs: &str) -> String {
+pub async fn restrict(world: &World, verbs: &str) -> String {
     let name = format!("limited-{}", world.suffix);
     let token = world
         .admin(&format!(

@@ -2,6 +2,7 @@
 
 mod credentials;
 mod discovery;
+mod doctor;
 mod exec;
 pub mod fleet;
 mod kubeconfig;

@@ -73,6 +73,7 @@ pub async fn handle(server: Arc<Server>, request: Request<Incoming>) -> Response
         }
         ("GET", ["api", "version"]) => "Version",
         ("GET", ["api", "v1", "stream", "applications"]) => "Watch",
+        ("GET", ["api", "v1", "session", "userinfo"]) => "GetUserInfo",
         ("GET", ["api", "v1", "account", "can-i", ..]) => "CanI",
         (verb, ["api", "v1", "applications", rest @ ..]) => {
             query.name = rest

@@ -1,0 +1,93 @@
+//! `argotether doctor`
+
+mod app;
+
+use std::io::Write;
+
+use clap::{Args, Subcommand, builder::styling::AnsiColor};
+use serde_json::json;
+use tracing::level_filters::LevelFilter;
+
+use super::{Failure, General};
+use crate::{
+    config::{CallOptions, ListenOptions, Options, TargetOptions},
+    doctor::path::{self, Outcome, Step},
+    telemetry::logs::Prefix,
+};
+
+#[derive(Args)]
+#[command(
+    args_conflicts_with_subcommands = true,
+    after_help = "\
+It takes the flags of `run`, and changes nothing. Exits with 0 when every step passes, and with 1 when one fails.
+
+Examples:
+  argotether doctor --context prod
+  argotether doctor app shop"
+)]
+pub struct Arguments {
+    #[command(subcommand)]
+    subject: Option<Subject>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    target: TargetOptions,
+    #[command(flatten)]
+    listener: ListenOptions,
+    #[command(flatten)]
+    calls: CallOptions,
+    #[command(flatten)]
+    general: General,
+}
+
+#[derive(Subcommand)]
+enum Subject {
+    /// Say why an application, or one of its children, is broken or looping
+    App(Box<app::Arguments>),
+}
+
+pub async fn main(Arguments { subject, json, target, listener, calls, mut general }: Arguments) -> Result<u8, Failure> {
+    if let Some(Subject::App(arguments)) = subject {
+        return app::main(*arguments).await;
+    }
+    start_logs(&mut general);
+    let targets = general.sources(Options { target, calls, listener }).load()?.targets;
+    let mut steps = Vec::new();
+    for (place, settings) in targets.iter().enumerate() {
+        if targets.len() > 1 && !json {
+            super::print(&format!("{}Target {}\n", if place == 0 { "" } else { "\n" }, settings.name));
+        }
+        let mut report = |step| {
+            if !json {
+                let _ = write!(anstream::stdout(), "{}", lines(&step));
+            }
+            steps.push(step);
+        };
+        Box::pin(path::walk(settings, &mut report)).await;
+    }
+    if json {
+        super::print(&format!("{:#}\n", json!({ "steps": steps })));
+    }
+    Ok(steps.iter().any(|step| step.outcome == Outcome::Failed).into())
+}
+
+/// The report says all that a tether would log, so only `--log-level debug` shows that too.
+fn start_logs(general: &mut General) {
+    if general.log_level < LevelFilter::DEBUG {
+        general.log_level = LevelFilter::ERROR;
+    }
+    general.start_logs(Prefix::Name);
+}
+
+fn lines(Step { step, outcome, detail, remedy, role, .. }: &Step) -> String {
+    let (mark, colour) = match outcome {
+        Outcome::Ok => ("ok", AnsiColor::Green),
+        Outcome::Warning => ("warning", AnsiColor::Yellow),
+        Outcome::Failed => ("FAILED", AnsiColor::Red),
+    };
+    let style = colour.on_default();
+    let remedy = remedy.as_ref().map(|remedy| format!("{:22}{remedy}\n", "")).unwrap_or_default();
+    let role = role.as_ref().map(|role| format!("\n{role}")).unwrap_or_default();
+    format!("{style}{mark:<8}{style:#} {step:<12} {detail}\n{remedy}{role}")
+}

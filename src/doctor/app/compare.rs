@@ -1,0 +1,264 @@
+//! Reduces an object's live and wanted states to the paths that differ, and who owns them. No value leaves here.
+
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::model::ObjectId;
+
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+const BOOKKEEPING: [&str; 5] = ["managedFields", "resourceVersion", "generation", "creationTimestamp", "uid"];
+const TRACKING_MARKS: [&str; 3] =
+    ["argocd.argoproj.io/tracking-id", "argocd.argoproj.io/instance", "app.kubernetes.io/instance"];
+const ARGOCD_MANAGERS: [&str; 4] = ["argocd-controller", "argocd-application-controller", "argocd-server", "argocd"];
+/// Below these, even a key is part of a Helm value.
+const OPAQUE: [&str; 1] = ["valuesObject"];
+
+/// One item of `ManagedResources`. Each state is JSON in a string.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct States {
+    #[serde(flatten)]
+    id: ObjectId,
+    target_state: String,
+    live_state: String,
+    normalized_live_state: String,
+    predicted_live_state: String,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Presence {
+    /// It is wanted, and does not exist.
+    Missing,
+    Live {
+        has_status: bool,
+        created: Option<Timestamp>,
+    },
+}
+
+pub struct Compared {
+    pub id: ObjectId,
+    pub presence: Presence,
+    pub differences: Vec<Difference>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Segment {
+    Key(String),
+    Index(usize),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct FieldPath(Vec<Segment>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gap {
+    /// It is wanted with an empty value, such as `false` or `{}`, and is not live.
+    EmptyNotLive,
+    NotLive,
+    OtherValue,
+}
+
+pub struct Difference {
+    pub path: FieldPath,
+    pub gap: Gap,
+    /// Whether what is wanted now is what was last applied, where the object records that.
+    pub is_as_applied: Option<bool>,
+    /// Managers other than Argo CD that own the field.
+    pub rivals: Vec<Manager>,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Manager {
+    pub name: String,
+    pub is_scaler: bool,
+}
+
+impl Compared {
+    pub fn of(states: States) -> Self {
+        let parse = |json: &str| serde_json::from_str::<Value>(json).unwrap_or_default();
+        let (target, live) = (parse(&states.target_state), parse(&states.live_state));
+        let (wanted, found) = (parse(&states.predicted_live_state), parse(&states.normalized_live_state));
+        if live.is_null() {
+            return Self { id: states.id, presence: Presence::Missing, differences: Vec::new() };
+        }
+        let applied = parse(live["metadata"]["annotations"][LAST_APPLIED].as_str().unwrap_or_default());
+        let describe = |path: FieldPath| Difference {
+            gap: match (path.within(&wanted), path.within(&found)) {
+                (Some(value), None) if is_empty(value) => Gap::EmptyNotLive,
+                (_, None) => Gap::NotLive,
+                _ => Gap::OtherValue,
+            },
+            is_as_applied: applied.is_object().then(|| path.within(&target) == path.within(&applied)),
+            rivals: rivals(&live, &path),
+            path,
+        };
+        // What awaits pruning is not wanted at all.
+        let paths = if target.is_null() { Vec::new() } else { differing(&wanted, &found) };
+        let created = live["metadata"]["creationTimestamp"].as_str().and_then(|time| time.parse().ok());
+        let presence = Presence::Live { has_status: !is_empty(&live["status"]), created };
+        Self { id: states.id, presence, differences: paths.into_iter().map(describe).collect() }
+    }
+
+    pub fn differs(&self) -> bool {
+        self.presence == Presence::Missing || !self.differences.is_empty()
+    }
+}
+
+/// The parser's own limit on depth bounds the recursion here and below.
+pub fn differing(a: &Value, b: &Value) -> Vec<FieldPath> {
+    fn descend(a: Option<&Value>, b: Option<&Value>, path: &FieldPath, found: &mut Vec<FieldPath>) {
+        let is_opaque = OPAQUE.iter().any(|key| path.ends_with(key));
+        match (a, b) {
+            _ if a == b || path.is_bookkeeping() => {}
+            (Some(Value::Object(a)), Some(Value::Object(b))) if !is_opaque => {
+                for key in a.keys().chain(b.keys().filter(|key| !a.contains_key(*key))) {
+                    descend(a.get(key), b.get(key), &path.joined(Segment::Key(key.clone())), found);
+                }
+            }
+            (Some(Value::Array(a)), Some(Value::Array(b))) if a.len() == b.len() && !is_opaque => {
+                for (place, (a, b)) in a.iter().zip(b).enumerate() {
+                    descend(Some(a), Some(b), &path.joined(Segment::Index(place)), found);
+                }
+            }
+            (Some(Value::Null), None) | (None, Some(Value::Null)) => {}
+            _ => found.push(path.clone()),
+        }
+    }
+    let mut found = Vec::new();
+    if a.is_object() && b.is_object() {
+        descend(Some(a), Some(b), &FieldPath::default(), &mut found);
+    }
+    found
+}
+
+fn is_empty(value: &Value) -> bool {
+    match value {
+        // `automated: {}` is the one empty block that Argo CD keeps.
+        Value::Object(members) => members.iter().all(|(key, value)| key != "automated" && is_empty(value)),
+        Value::Array(items) => items.is_empty(),
+        value => value.is_null() || *value == false || *value == 0 || *value == "",
+    }
+}
+
+fn rivals(live: &Value, path: &FieldPath) -> Vec<Manager> {
+    let entries = live["metadata"]["managedFields"].as_array().into_iter().flatten();
+    let owners = entries.filter(|entry| entry["subresource"] != "status" && path.is_among(&entry["fieldsV1"], live));
+    let manager = |entry: &Value| {
+        let name = entry["manager"].as_str().filter(|name| !ARGOCD_MANAGERS.contains(name))?;
+        Some(Manager { name: name.to_owned(), is_scaler: entry["subresource"] == "scale" })
+    };
+    owners.filter_map(manager).collect()
+}
+
+impl Segment {
+    fn within<'a>(&self, value: &'a Value) -> Option<&'a Value> {
+        match self {
+            Self::Key(key) => value.get(key),
+            Self::Index(place) => value.get(place),
+        }
+    }
+}
+
+impl FieldPath {
+    fn joined(&self, segment: Segment) -> Self {
+        Self(self.0.iter().cloned().chain([segment]).collect())
+    }
+
+    fn within<'a>(&self, object: &'a Value) -> Option<&'a Value> {
+        self.0.iter().try_fold(object, |value, segment| segment.within(value))
+    }
+
+    pub fn ends_with(&self, key: &str) -> bool {
+        matches!(self.0.last(), Some(Segment::Key(last)) if last == key)
+    }
+
+    fn is_bookkeeping(&self) -> bool {
+        match self.0.as_slice() {
+            [Segment::Key(top)] => top == "status",
+            [Segment::Key(top), Segment::Key(key)] => top == "metadata" && BOOKKEEPING.contains(&key.as_str()),
+            _ => self.ends_with(LAST_APPLIED),
+        }
+    }
+
+    /// The label or annotation by which Argo CD marks an object's owner.
+    pub fn is_tracking_mark(&self) -> bool {
+        self.0.len() == 3 && TRACKING_MARKS.iter().any(|mark| self.ends_with(mark))
+    }
+
+    /// Whether a manager's `fieldsV1` covers it. List items are keyed there by some of their own fields.
+    fn is_among<'a>(&self, mut fields: &'a Value, mut live: &'a Value) -> bool {
+        for segment in &self.0 {
+            let (Some(members), Some(next)) = (fields.as_object(), segment.within(live)) else { return false };
+            let names_item = |key: &str| {
+                let identity = key.strip_prefix("k:").and_then(|json| serde_json::from_str::<Value>(json).ok());
+                let identity = identity.as_ref().and_then(Value::as_object);
+                identity.is_some_and(|identity| identity.iter().all(|(key, value)| next[key] == *value))
+            };
+            let below = match segment {
+                Segment::Key(key) => members.get(&format!("f:{key}")),
+                // A list that is owned as a whole has no entries for its items.
+                Segment::Index(_) if members.is_empty() => return true,
+                Segment::Index(_) => members.iter().find(|(key, _)| names_item(key)).map(|(_, below)| below),
+            };
+            let Some(below) = below else { return false };
+            (fields, live) = (below, next);
+        }
+        true
+    }
+
+    /// As `ignoreDifferences` takes it.
+    pub fn pointer(&self) -> String {
+        let part = |segment: &Segment| match segment {
+            Segment::Key(key) => format!("/{}", key.replace('~', "~0").replace('/', "~1")),
+            Segment::Index(place) => format!("/{place}"),
+        };
+        self.0.iter().map(part).collect()
+    }
+}
+
+impl fmt::Display for FieldPath {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().enumerate().try_for_each(|(depth, segment)| match segment {
+            Segment::Key(key) if key.contains(['.', '/']) => write!(out, "[{key:?}]"),
+            Segment::Key(key) => write!(out, "{}{key}", if depth == 0 { "" } else { "." }),
+            Segment::Index(place) => write!(out, "[{place}]"),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_field_in_a_keyed_list_is_traced_to_its_manager() {
+        let pod =
+            |image| json!({ "spec": { "containers": [{ "name": "proxy" }, { "name": "main", "image": image }] } });
+        let owning = |manager, name| {
+            let item = format!(r#"k:{{"name":"{name}"}}"#);
+            json!({ "manager": manager, "fieldsV1": { "f:spec": { "f:containers": { item: { "f:image": {} } } } } })
+        };
+        let mut live = pod("new");
+        live["metadata"] = json!({ "managedFields": [owning("updater", "main"), owning("mesh", "proxy")] });
+        let [path] = &differing(&pod("old"), &pod("new"))[..] else { panic!() };
+        assert_eq!(
+            (path.to_string(), path.pointer()),
+            ("spec.containers[1].image".into(), "/spec/containers/1/image".into())
+        );
+        assert_eq!(rivals(&live, path).iter().map(|rival| &rival.name).collect::<Vec<_>>(), ["updater"]);
+    }
+
+    #[test]
+    fn a_path_stops_before_helm_values() {
+        let spec = |key: &str| json!({ "helm": { "valuesObject": { key: 1 } } });
+        assert_eq!(
+            differing(&spec("a"), &spec("b")).iter().map(ToString::to_string).collect::<Vec<_>>(),
+            ["helm.valuesObject"]
+        );
+    }
+}

@@ -1,0 +1,113 @@
+//! Tells from past Events and history whether an application is syncing in a loop.
+//!
+//! Argo CD 3 spaces its self-heals up to five minutes apart, so they are counted, never waited for.
+
+use jiff::{SignedDuration, Timestamp};
+use serde::Deserialize;
+
+use super::{
+    compare::{FieldPath, differing},
+    model::{Application, Deployment, Message},
+};
+
+const WINDOW: SignedDuration = SignedDuration::from_mins(20);
+/// Healthy applications often heal once straight after a sync.
+const LEAST_SYNCS: usize = 3;
+/// How long a loop that is in sync at the moment is watched for its next turn.
+pub const WATCH: SignedDuration = SignedDuration::from_secs(12);
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Event {
+    reason: String,
+    message: Message,
+    first_timestamp: Option<Timestamp>,
+}
+
+pub struct Loop {
+    /// Full syncs follow changes of the spec. The others are self-heals.
+    pub is_full: bool,
+    syncs: usize,
+    pub since: Timestamp,
+    last: Timestamp,
+    /// The longest that it stayed in sync between two turns.
+    calm: SignedDuration,
+}
+
+impl Loop {
+    /// Whether Events are worth reading. Most applications are ruled out here, with no call.
+    pub fn may_be_healing(app: &Application, now: Timestamp) -> bool {
+        let operation = &app.status.operation_state;
+        app.spec.sync_policy["automated"]["selfHeal"] == true
+            && operation.request["sync"]["resources"].is_array()
+            && operation.sync_result.at == app.status.sync.at
+            && operation.started_at.is_some_and(|started| now.duration_since(started) < WINDOW)
+    }
+
+    /// A new revision begins with a full sync, so the heals since the last of those are all of one revision.
+    pub fn of_heals(app: &Application, events: &[Event], now: Timestamp) -> Option<Self> {
+        let synced = app.status.history.last().and_then(|last| last.deployed_at).unwrap_or(Timestamp::MIN);
+        let times = |fits: &dyn Fn(&Event) -> bool| {
+            let times = events.iter().filter(|event| fits(event)).filter_map(|event| event.first_timestamp);
+            let mut times: Vec<_> = times.filter(|at| *at >= synced && now.duration_since(*at) < WINDOW).collect();
+            times.sort();
+            times
+        };
+        let is_partial = |event: &Event| event.message.has("Partial sync operation") && event.message.has("succeeded");
+        let partial = times(&|event| event.reason == "OperationCompleted" && is_partial(event));
+        let by_hand = times(&|event| event.reason == "OperationStarted" && event.message.has("initiated partial sync"));
+        let syncs = partial.len().checked_sub(by_hand.len()).filter(|syncs| *syncs >= LEAST_SYNCS)?;
+        let relapses = times(&|event| event.message.has("Synced -> OutOfSync"));
+        let calm = |from: &Timestamp| relapses.iter().find(|at| *at >= from).map(|at| at.duration_since(*from));
+        let calm = times(&|event| event.message.has("OutOfSync -> Synced")).iter().filter_map(calm).max();
+        Some(Self {
+            is_full: false,
+            syncs,
+            since: *partial.first()?,
+            last: *partial.last()?,
+            calm: calm.unwrap_or_default(),
+        })
+    }
+
+    /// One revision with changing parameters is ordinary work, so the same sources have to come round again.
+    pub fn of_full_syncs(app: &Application, now: Timestamp) -> Option<Self> {
+        let recent = Self::recent_syncs(app, now);
+        let repeats = |one: &&Deployment| recent.iter().filter(|other| other.of == one.of).count();
+        let times: Vec<_> = recent.iter().filter_map(|deployment| deployment.deployed_at).collect();
+        let calm = times.windows(2).map(|pair| pair[1].duration_since(pair[0])).max()?;
+        let (since, last) = (*times.first()?, *times.last()?);
+        (recent.iter().map(repeats).max()? >= LEAST_SYNCS).then_some(Self {
+            is_full: true,
+            syncs: times.len(),
+            since,
+            last,
+            calm,
+        })
+    }
+
+    /// The automated full syncs of its present revision, within the window.
+    pub fn recent_syncs(app: &Application, now: Timestamp) -> Vec<&Deployment> {
+        let is_recent = |deployment: &&Deployment| {
+            deployment.at == app.status.sync.at
+                && deployment.initiated_by["automated"] == true
+                && deployment.deployed_at.is_some_and(|at| now.duration_since(at) < WINDOW)
+        };
+        app.status.history.iter().filter(is_recent).collect()
+    }
+
+    /// The fields that last changed from one of these syncs to the next.
+    pub fn alternation(syncs: &[&Deployment]) -> Option<Vec<FieldPath>> {
+        let changes = syncs.windows(2).map(|pair| differing(&pair[0].of.as_spec(), &pair[1].of.as_spec()));
+        changes.rev().find(|paths| !paths.is_empty())
+    }
+
+    /// If it is still in sync by then, it has stopped.
+    pub fn due_by(&self) -> Timestamp {
+        self.last.checked_add(self.calm.saturating_mul(2).saturating_add(WATCH / 2)).unwrap_or(Timestamp::MAX)
+    }
+
+    pub fn describe(&self) -> String {
+        let kind = if self.is_full { "automated syncs" } else { "self-heals" };
+        format!("{} {kind} of one revision since {:.0}", self.syncs, self.since)
+    }
+}

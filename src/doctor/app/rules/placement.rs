@@ -1,0 +1,118 @@
+//! Rules about where a parent puts its children, and what else it deploys.
+
+use super::{Diagnosis, Subject, listed};
+use crate::doctor::app::{
+    compare::Presence,
+    estate::{Estate, LOCAL_CLUSTER},
+    model::{Application, ObjectId, without_login},
+};
+
+pub fn parent_targets_remote_cluster(subject: &Subject<'_>) -> Vec<Diagnosis> {
+    let (app, cluster) = (subject.app, subject.estate.cluster(subject.app));
+    let unknown = app.failures().filter(|(_, outcome)| outcome.message.has("could not find argoproj.io/App"));
+    let unknown: Vec<_> = unknown.map(|(id, _)| id).filter(|id| subject.is_object_open(id)).collect();
+    if cluster == LOCAL_CLUSTER || !unknown.iter().any(|id| id.is_application()) {
+        return Vec::new();
+    }
+    let named =
+        Some(app.spec.destination.name.clone()).filter(|name| !name.is_empty()).unwrap_or(without_login(cluster));
+    let summary = format!("It tries to create its children on the cluster {named}, where no Argo CD runs.");
+    let fix = format!(
+        "Set its spec.destination to {{server: \"{LOCAL_CLUSTER}\", namespace: {}}}. The children keep their own destinations.{}",
+        subject.estate.home,
+        subject.after_a_failed_sync()
+    );
+    let seen = format!("that cluster does not know the kind of {}", listed(&unknown));
+    vec![subject.diagnosis(summary, fix).seen([seen]).explains_objects(app, unknown)]
+}
+
+pub fn namespace_unwatched(subject: &Subject<'_>) -> Vec<Diagnosis> {
+    let (estate, home) = (subject.estate, &subject.estate.home);
+    let is_untouched = |child: &&ObjectId| {
+        let compared = subject.facts.compared.iter().find(|object| object.id == **child);
+        compared.is_some_and(|object| matches!(object.presence, Presence::Live { has_status: false, .. }))
+    };
+    let outside = estate.children(subject.app).filter(|child| child.namespace != *home && estate.get(child).is_none());
+    let diagnose = |child: &ObjectId| {
+        let (namespace, parent) = (&child.namespace, subject.name());
+        let summary = format!("It is in namespace {namespace}, which Argo CD does not watch, so it is never synced.");
+        let fix = format!(
+            "Give it `metadata.namespace: {home}` in the source of {parent}. Or add {namespace} to application.namespaces in the \
+             ConfigMap argocd-cmd-params-cm and to its project's sourceNamespaces, let RBAC cover it, and restart argocd-server and the controller."
+        );
+        let inherited = (subject.app.spec.destination.namespace == *namespace)
+            .then(|| format!("a child with no namespace of its own takes the destination of {parent}, {namespace}"));
+        let seen = format!("{parent} created it, but it has no status and Argo CD does not list it");
+        subject.diagnosis(summary, fix).about(child).seen([seen]).seen(inherited).explains_objects(subject.app, [child])
+    };
+    outside.filter(is_untouched).filter(|child| subject.is_object_open(child)).map(diagnose).collect()
+}
+
+/// A parent's ordinary objects that look meant for a child, each with the child that has one like it, if any does.
+pub fn suspect_workloads<'a>(
+    estate: &'a Estate,
+    parent: &'a Application,
+) -> Vec<(&'a ObjectId, Option<&'a Application>)> {
+    let children = estate.children(parent).filter(|id| **id != parent.id()).filter_map(|id| estate.get(id));
+    let children: Vec<_> = children.collect();
+    let are_all_remote =
+        !children.is_empty() && children.iter().all(|child| estate.cluster(child) != estate.cluster(parent));
+    let nested: Vec<_> = children.into_iter().filter(|child| lies_under(child, parent)).collect();
+    let ordinary = parent.objects().map(|object| &object.id).filter(|id| id.kind != "Namespace" && !is_argocds(id));
+    let suspect = |id: &'a ObjectId| {
+        let has_twin = |child: &&Application| {
+            child.objects().any(|object| (&object.id.kind, &object.id.name) == (&id.kind, &id.name))
+        };
+        let twin = nested.iter().copied().find(has_twin);
+        (twin.is_some() || are_all_remote).then_some((id, twin))
+    };
+    ordinary.filter_map(suspect).collect()
+}
+
+fn is_argocds(id: &ObjectId) -> bool {
+    id.group == "argoproj.io" && ["Application", "ApplicationSet", "AppProject"].contains(&id.kind.as_str())
+}
+
+/// Whether the parent's recursion reaches the child's own files.
+fn lies_under(child: &Application, parent: &Application) -> bool {
+    let repository = |url: &str| url.trim_end_matches('/').trim_end_matches(".git").to_lowercase();
+    parent.sources().iter().filter(|outer| outer.recurses()).any(|outer| {
+        child.sources().iter().any(|inner| {
+            let is_inside =
+                outer.folder() == "." || format!("{}/", inner.folder()).starts_with(&format!("{}/", outer.folder()));
+            is_inside && repository(inner.text("repoURL")) == repository(outer.text("repoURL"))
+        })
+    })
+}
+
+pub fn parent_deploys_workloads(subject: &Subject<'_>) -> Vec<Diagnosis> {
+    let (app, estate) = (subject.app, subject.estate);
+    // An object that names its namespace was put there on purpose.
+    let is_adrift = |id: &ObjectId| {
+        let mut rendered = subject.facts.rendered.iter().flatten();
+        rendered.any(|object| object.id.matches(id) && object.id.namespace.is_empty() && !object.configures_argocd)
+    };
+    let mut strays = suspect_workloads(estate, app);
+    strays.retain(|(id, _)| is_adrift(id) && subject.is_object_open(id));
+    if strays.is_empty() {
+        return Vec::new();
+    }
+    let twins: Vec<_> = strays.iter().filter_map(|(id, child)| Some((*id, (*child)?))).collect();
+    let (seen, fix) = match app.sources().iter().find(|source| source.recurses() && !twins.is_empty()) {
+        Some(source) => (
+            format!(
+                "it recurses into the folder of {}, which deploys the same",
+                listed(twins.iter().map(|(_, child)| estate.label(&child.id())))
+            ),
+            format!("Set {}.directory.include so that it takes only the Application files.", source.field),
+        ),
+        None => (
+            "every child deploys to another cluster, and these objects name no namespace".to_owned(),
+            "Move them into a child's source. If they do belong here, give each its metadata.namespace.".to_owned(),
+        ),
+    };
+    let summary =
+        format!("Besides its children it deploys {} itself, beside Argo CD.", listed(strays.iter().map(|(id, _)| id)));
+    let found = subject.diagnosis(summary, fix).seen([seen]).explains_objects(app, strays.iter().map(|(id, _)| *id));
+    vec![twins.into_iter().fold(found, |found, (id, child)| found.explains_objects(child, [id]))]
+}

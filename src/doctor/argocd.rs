@@ -1,0 +1,129 @@
+//! Reads Argo CD's REST API through a tether: a running one, or one of our own.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, Response, StatusCode, header};
+use jiff::Timestamp;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::de::DeserializeOwned;
+use tokio::{net::TcpStream, sync::Semaphore, time::timeout};
+
+use crate::{
+    admin::{Handout, Hub},
+    argo::{Doc, Encoding, Status},
+    base::{BoxError, BoxIo, Fault, Kind, body, platform},
+    config::{Address, Settings},
+    daemon::{Fleet, Progress, Purpose},
+    login::saved::{self, CliToken},
+    telemetry::Snapshot,
+};
+
+const CONCURRENCY: usize = 16;
+/// Longer than the default hold, so that the tether's own explanation comes first.
+const DEADLINE: Duration = Duration::from_secs(120);
+const REPLY_LIMIT: usize = 512 << 20;
+
+pub struct ArgoCd {
+    address: Address,
+    pub token: Option<CliToken>,
+    turns: Semaphore,
+    own: Option<Fleet>,
+}
+
+pub struct Reply<T> {
+    pub value: T,
+    /// By argocd-server's clock, which is nearer than ours to the one that stamps Events.
+    pub at: Timestamp,
+}
+
+pub fn escaped(text: &str) -> String {
+    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
+}
+
+impl ArgoCd {
+    pub fn through(handout: Handout) -> Self {
+        let lent = handout.local_token.map(|value| CliToken { value, origin: "the lent credentials".into() });
+        let token = lent.or_else(|| saved::cli_token(handout.logins.as_deref(), &handout.address.to_string()));
+        Self { address: handout.address, token, turns: Semaphore::new(CONCURRENCY), own: None }
+    }
+
+    /// Returns once Argo CD has been found. The tether lasts as long as the result does.
+    pub async fn connect(mut settings: Settings) -> Result<Self, Fault> {
+        (settings.is_lazy, settings.is_plaintext_only) = (false, true);
+        if let Some(core) = &mut settings.core {
+            core.may_write_at_start = false;
+        }
+        let fleet = Fleet::start(vec![settings.into_private()], Hub::new().0, Purpose::Private, false)?;
+        let gone = || Fault::new(Kind::Tunnel, "the tether ended as it began", "try again");
+        let tether = fleet.tethers().next().ok_or_else(gone)?;
+        if let Progress::Looking(fault) = Progress::first(tether.progress.clone()).await {
+            return Err(fault.unwrap_or_else(gone));
+        }
+        let through = Self::through(tether.target.handout());
+        Ok(Self { own: Some(fleet), ..through })
+    }
+
+    /// The state of our own tether.
+    pub fn status(&self) -> Option<Snapshot> {
+        Some(self.own.as_ref()?.tethers().next()?.target.board.snapshot())
+    }
+
+    /// No fault quotes Argo CD or its reply, since either can hold a secret.
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Reply<T>, Fault> {
+        let _turn = self.turns.acquire().await;
+        let exchanged = timeout(DEADLINE, self.exchange(path)).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
+        let (head, json) = exchanged
+            .map_err(|error| {
+                Fault::new(
+                    Kind::Tunnel,
+                    format!("{} does not answer: {error}", self.address),
+                    "run `argotether doctor`",
+                )
+            })?
+            .into_parts();
+        if head.status != StatusCode::OK {
+            return Err(self.refusal(head.status, &Status::from_json(&Doc::new(Encoding::Json, json))));
+        }
+        let value = serde_json::from_slice(&json).map_err(|error| {
+            let cause = format!("Argo CD's reply has an unknown form at byte {}", error.column());
+            Fault::new(Kind::Server, cause, "check that it is Argo CD 2.12 or later, and --root-path")
+        })?;
+        let date = head.headers.get(header::DATE).and_then(|date| date.to_str().ok());
+        let at = date.and_then(|date| jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(date).ok());
+        Ok(Reply { value, at: at.unwrap_or_else(Timestamp::now) })
+    }
+
+    async fn exchange(&self, path: &str) -> Result<Response<Bytes>, BoxError> {
+        let io: BoxIo = match &self.address {
+            Address::Unix(socket) => platform::connect_local(socket).await?,
+            Address::Ip(address) if !address.ip().is_unspecified() => Box::new(TcpStream::connect(address).await?),
+            Address::Ip(any) => Box::new(TcpStream::connect(("localhost", any.port())).await?),
+            Address::Localhost(port) => Box::new(TcpStream::connect(("127.0.0.1", *port)).await?),
+        };
+        let mut request = Request::get(format!("/api/v1/{path}")).header(header::HOST, "localhost");
+        if let Some(token) = &self.token {
+            request = request.header(header::AUTHORIZATION, format!("Bearer {}", token.value));
+        }
+        body::fetch(io, request.body(body::empty())?, REPLY_LIMIT).await
+    }
+
+    fn refusal(&self, code: StatusCode, status: &Status) -> Fault {
+        match code {
+            _ if status.is_ours() => {
+                Fault::new(Kind::Tunnel, status.message.trim_start_matches("argotether: "), "see `argotether doctor`")
+            }
+            StatusCode::UNAUTHORIZED => self.not_logged_in(),
+            StatusCode::FORBIDDEN => Fault::new(Kind::Denied, "Argo CD denies it", "use a token with more access"),
+            _ => Fault::new(Kind::Server, format!("Argo CD answers {code}"), "read argocd-server's log"),
+        }
+    }
+
+    pub fn not_logged_in(&self) -> Fault {
+        let cause = self.token.as_ref().map_or("there is no Argo CD token".to_owned(), |token| {
+            format!("Argo CD does not accept the token from {}", token.origin)
+        });
+        let remedy = "set ARGOCD_AUTH_TOKEN to a current one, log in with `argotether exec -- sh -c 'argocd login \"$ARGOCD_SERVER\"'`, or add --core";
+        Fault::new(Kind::Rejected, cause, remedy)
+    }
+}

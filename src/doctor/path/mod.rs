@@ -1,0 +1,255 @@
+//! Walks the way to Argo CD a step at a time, with the daemon's own code, and stops at the first failure.
+
+mod permissions;
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use super::ArgoCd;
+use crate::{
+    admin::{Report, control},
+    base::{self, Fault, Kind, text},
+    config::{Settings, Transport},
+    core_server::{Install, child},
+    dial::{Dialer, FORMS},
+    discover::{
+        Cluster, Found, Pod,
+        pods::{self, Phase},
+        service::{self, Service},
+    },
+    listen::{Listener, certificate},
+    pool::Plan,
+    telemetry::Board,
+};
+
+/// Long enough for a local argocd-server to start.
+const HOLD_LIMIT: Duration = Duration::from_secs(40);
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Ok,
+    Warning,
+    Failed,
+}
+
+#[derive(Serialize)]
+pub struct Step {
+    pub target: String,
+    pub step: &'static str,
+    pub outcome: Outcome,
+    pub detail: String,
+    pub remedy: Option<String>,
+    /// The manifest that grants what RBAC denies.
+    pub role: Option<String>,
+}
+
+/// The step that failed, and why.
+type Stop = (&'static str, Fault);
+
+struct Walk<'a> {
+    settings: &'a Settings,
+    board: Arc<Board>,
+    report: &'a mut dyn FnMut(Step),
+    role: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct UserInfo {
+    logged_in: bool,
+    username: String,
+}
+
+/// Reports each step as it ends.
+pub async fn walk(settings: &Settings, report: &mut dyn FnMut(Step)) {
+    let mut walk = Walk { settings, board: Arc::default(), report, role: None };
+    if let Err((step, fault)) = walk.all().await {
+        walk.fault(step, Outcome::Failed, fault);
+    }
+}
+
+impl Walk<'_> {
+    fn say(
+        &mut self,
+        step: &'static str,
+        outcome: Outcome,
+        detail: &str,
+        remedy: Option<String>,
+        role: Option<String>,
+    ) {
+        let (target, detail) = (self.settings.name.clone(), text::one_line(detail));
+        (self.report)(Step { target, step, outcome, detail, remedy, role });
+    }
+
+    fn pass(&mut self, step: &'static str, detail: impl AsRef<str>) {
+        self.say(step, Outcome::Ok, detail.as_ref(), None, None);
+    }
+
+    fn fault(&mut self, step: &'static str, outcome: Outcome, fault: Fault) {
+        let role = self.role.take_if(|_| fault.kind == Kind::Denied && outcome == Outcome::Failed);
+        self.say(step, outcome, &fault.cause, Some(fault.remedy), role);
+    }
+
+    async fn all(&mut self) -> Result<(), Stop> {
+        let cluster =
+            Cluster::pin(&self.settings.cluster, self.board.clone()).map_err(|fault| ("kubeconfig", fault))?;
+        self.pass(
+            "kubeconfig",
+            format!("context {}, in {}", cluster.pinned.context, cluster.pinned.cluster.file.display()),
+        );
+        self.session(&cluster).await?;
+        let component = if self.settings.core.is_some() { &service::REPO_SERVER } else { &service::SERVER };
+        let found = service::find(&cluster, &self.settings.wanted, component).await;
+        self.permissions(&cluster, found.as_ref().ok()).await?;
+        let service = found.map_err(|fault| ("Service", fault))?;
+        self.pass("Service", service.to_string());
+        let pod = self.pods(&cluster, service).await.map_err(|fault| ("pods", fault))?;
+        self.wire_forms(&cluster, &pod).await?;
+        self.core(&cluster).await.map_err(|fault| ("core mode", fault))?;
+        self.server().await?;
+        self.local_port(&cluster).await.map_err(|fault| ("local port", fault))
+    }
+
+    /// A session is made in one go, so the kind of its fault tells how far it came.
+    async fn session(&mut self, cluster: &Cluster) -> Result<(), Stop> {
+        let fault = cluster.session_end().await.err();
+        let reached = |step, kinds: &[Kind]| match &fault {
+            Some(fault) if kinds.contains(&fault.kind) => Err((step, fault.clone())),
+            _ => Ok(()),
+        };
+        reached("credentials", &[Kind::Config, Kind::Credentials])?;
+        self.pass("credentials", format!("of user {}", cluster.pinned.user_name));
+        reached("API server", &[Kind::Unreachable, Kind::WrongCluster])?;
+        self.pass("API server", cluster.pinned.server_text());
+        fault.map_or(Ok(()), |fault| Err(("identity", fault)))?;
+        self.pass("identity", self.board.snapshot().identity.unwrap_or("not reported by this cluster".into()));
+        Ok(())
+    }
+
+    async fn permissions(&mut self, cluster: &Cluster, found: Option<&Service>) -> Result<(), Stop> {
+        let namespace = found.map(|service| &service.namespace).or(self.settings.wanted.namespace.as_ref());
+        let own = cluster.pinned.namespace.as_ref().filter(|name| *name != "default");
+        let namespace = namespace.or(own).map_or(service::USUAL_NAMESPACE, String::as_str);
+        let missing = match permissions::review(cluster, namespace, self.settings).await {
+            Ok(missing) => missing,
+            Err(fault) => {
+                self.say("permissions", Outcome::Warning, &format!("not checked: {}", fault.cause), None, None);
+                return Ok(());
+            }
+        };
+        if missing.is_empty() {
+            self.pass("permissions", format!("all that is needed in namespace {namespace}"));
+            return Ok(());
+        }
+        let identity = self.board.snapshot().identity;
+        self.role = Some(missing.manifest(identity.as_deref()));
+        let cause = format!("{} {}", identity.as_ref().unwrap_or(&cluster.pinned.user_name), missing.describe());
+        if !missing.is_fatal {
+            self.say("permissions", Outcome::Warning, &format!("{cause}, which may be enough"), None, None);
+            return Ok(());
+        }
+        let doubt = if found.is_some() { "" } else { "if Argo CD is in another namespace, name it with -n; else " };
+        Err(("permissions", Fault::new(Kind::Denied, cause, format!("{doubt}have this Role applied"))))
+    }
+
+    async fn pods(&mut self, cluster: &Arc<Cluster>, service: Service) -> Result<Pod, Fault> {
+        let (publish, mut found) = watch::channel(Found::default());
+        let _following = base::spawn(pods::follow(cluster.clone(), service, publish, Arc::default()));
+        let _ = found.changed().await;
+        let Found { pods, fault } = found.borrow().clone();
+        let ready: Vec<_> = pods.iter().filter(|pod| pod.phase == Phase::Ready).collect();
+        let Some(pod) = ready.iter().max_by_key(|pod| pod.created) else {
+            return Err(fault.unwrap_or_else(|| Fault::new(Kind::NoPod, "no pod is ready", "wait for one")));
+        };
+        self.pass("pods", format!("{} of {} ready; trying {}", ready.len(), pods.len(), pod.name));
+        Ok((*pod).clone())
+    }
+
+    /// A form that fails is only a warning while the daemon would have another to use.
+    async fn wire_forms(&mut self, cluster: &Arc<Cluster>, pod: &Pod) -> Result<(), Stop> {
+        let Settings { transport, core, root_path, .. } = self.settings;
+        let forms = if *transport == Transport::Auto { FORMS.to_vec() } else { vec![*transport] };
+        let attempt = async |form: &Transport| {
+            let dialer = Dialer::new(cluster.clone(), *form, Arc::default());
+            match (core, dialer) {
+                (None, dialer) => {
+                    Plan::new(dialer, root_path.as_deref()).establish(pod).await.map(|_| "argocd-server answers")
+                }
+                (_, dialer) => dialer.open(pod, &Arc::default()).await?.connect().await.map(|_| "the tunnel opens"),
+            }
+        };
+        let outcomes = join_all(forms.iter().map(attempt)).await;
+        let fatal = outcomes.iter().all(Result::is_err).then(|| outcomes.len() - 1);
+        for (place, (form, outcome)) in forms.iter().zip(outcomes).enumerate() {
+            match outcome {
+                Ok(detail) => self.pass(form.name(), detail),
+                Err(fault) if fatal == Some(place) => return Err((form.name(), fault)),
+                Err(fault) => self.fault(form.name(), Outcome::Warning, fault),
+            }
+        }
+        Ok(())
+    }
+
+    async fn core(&mut self, cluster: &Cluster) -> Result<(), Fault> {
+        let Some(mut core) = self.settings.core.clone() else { return Ok(()) };
+        core.may_write_at_start = false;
+        let program = child::find_program(core.program.as_deref())?;
+        let install = Box::pin(Install::inspect(cluster, &self.settings.wanted, &core)).await?;
+        self.pass("core mode", format!("{} will use {} and {}", program.display(), install.repo_server, install.redis));
+        Ok(())
+    }
+
+    /// One call through a whole tether shows all three: TLS, the version and the token.
+    async fn server(&mut self) -> Result<(), Stop> {
+        let settings = Settings { hold: self.settings.hold.min(HOLD_LIMIT), ..self.settings.clone() };
+        let argocd = ArgoCd::connect(settings).await.map_err(|fault| ("token", fault))?;
+        let user = argocd.get::<UserInfo>("session/userinfo").await;
+        let status = argocd.status().unwrap_or_default();
+        let Some(version) = &status.argocd_version else {
+            return Err(("TLS", status.fault.or(user.err()).unwrap_or_else(|| argocd.not_logged_in())));
+        };
+        let security = if status.upstream_tls == Some(true) {
+            "argocd-server speaks TLS"
+        } else {
+            "none; argocd-server is plaintext"
+        };
+        self.pass("TLS", security);
+        let root = status.root_path.filter(|root| !root.is_empty()).map(|root| format!(", root path {root}"));
+        self.pass("version", format!("Argo CD {version}{}", root.unwrap_or_default()));
+        match (user.map(|reply| reply.value), &argocd.token) {
+            (Ok(user), Some(token)) if user.logged_in => {
+                self.pass("token", format!("user {}, from {}", user.username, token.origin));
+            }
+            (Err(fault), _) if fault.kind != Kind::Rejected => return Err(("token", status.fault.unwrap_or(fault))),
+            (_, Some(_)) => return Err(("token", argocd.not_logged_in())),
+            // Clients may bring one that we cannot see.
+            (_, None) => self.fault("token", Outcome::Warning, argocd.not_logged_in()),
+        }
+        Ok(())
+    }
+
+    async fn local_port(&mut self, cluster: &Cluster) -> Result<(), Fault> {
+        let Settings { listen, allow_remote, certificate, .. } = self.settings;
+        certificate.as_ref().map(|pair| certificate::acceptor(Some(pair), &[])).transpose()?;
+        let Err(in_the_way) = Listener::bind(listen, *allow_remote) else {
+            self.pass("local port", format!("{listen} is free for `argotether run`"));
+            return Ok(());
+        };
+        let report = control::ask::<Report>(&control::path_for(listen, false)?, "GET /status").await?;
+        let daemon = report.and_then(|report| report.targets.into_iter().next()).ok_or(in_the_way)?;
+        let serves = format!("argotether (process {}) serves context {} on {listen}", daemon.pid, daemon.context);
+        if daemon.server != cluster.pinned.server_text() && !daemon.server.is_empty() {
+            let cause = format!("{serves}, which is another cluster: {}", daemon.server);
+            return Err(Fault::config(cause, "stop it, or choose another address with --listen"));
+        }
+        if !daemon.ready && !self.settings.is_lazy {
+            return Err(Fault::config(format!("{serves}, but is not ready"), daemon.reason()));
+        }
+        self.pass("local port", serves);
+        Ok(())
+    }
+}

@@ -1,0 +1,144 @@
+//! What RBAC has to allow for a target's settings, and the Role that grants what it does not.
+
+use futures_util::future::try_join_all;
+use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec};
+use kube::{Api, api::PostParams};
+use serde_json::{Value, json};
+
+use crate::{
+    base::Fault,
+    config::{Lending, Origin, Settings, Transport},
+    discover::{Access, Cluster},
+};
+
+const READ: &[&str] = &["get", "list", "watch"];
+const ROLE_NAME: &str = "argotether";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Need {
+    All,
+    AnyOne,
+    /// It works without, only not as well.
+    Optional,
+}
+
+#[derive(Clone)]
+struct Rule {
+    group: &'static str,
+    resource: &'static str,
+    name: Option<String>,
+    verbs: Vec<&'static str>,
+    need: Need,
+}
+
+/// The rules that RBAC does not fully allow, each with just the verbs that it denies.
+pub struct Missing {
+    rules: Vec<Rule>,
+    namespace: String,
+    /// Nothing can work without them.
+    pub is_fatal: bool,
+}
+
+fn rules_for(settings: &Settings) -> Vec<Rule> {
+    let rule = |need, group, resource, verbs: &[_]| Rule { group, resource, name: None, verbs: verbs.to_vec(), need };
+    let mut rules = vec![
+        rule(if settings.core.is_some() { Need::All } else { Need::AnyOne }, "", "services", &["get", "list"]),
+        rule(Need::All, "", "pods", &["list"]),
+        rule(Need::Optional, "", "pods", &["watch"]),
+    ];
+    if settings.transport != Transport::Direct {
+        rules.push(rule(Need::AnyOne, "", "pods/portforward", &["get", "create"]));
+    }
+    if let Some(
+        Lending::Token(Origin::Secret { name, .. }) | Lending::Password { password: Origin::Secret { name, .. }, .. },
+    ) = &settings.lending
+    {
+        rules.push(Rule { name: Some(name.clone()), ..rule(Need::All, "", "secrets", &["get"]) });
+    }
+    if settings.queue.uses_lease {
+        rules.push(rule(Need::All, "coordination.k8s.io", "leases", &["get", "list", "create", "update", "delete"]));
+    }
+    if settings.core.is_some() {
+        rules.extend(["secrets", "configmaps"].map(|resource| rule(Need::All, "", resource, READ)));
+        rules.extend(["applications", "appprojects"].map(|resource| rule(Need::All, "argoproj.io", resource, READ)));
+        rules.push(rule(Need::Optional, "argoproj.io", "applicationsets", READ));
+        rules.push(rule(Need::Optional, "argoproj.io", "applications", &["create", "update", "patch", "delete"]));
+        rules.push(rule(Need::Optional, "", "events", &["create", "list"]));
+    }
+    rules
+}
+
+pub async fn review(cluster: &Cluster, namespace: &str, settings: &Settings) -> Result<Missing, Fault> {
+    let reviews = rules_for(settings).into_iter().map(async |rule| {
+        let allowed = try_join_all(rule.verbs.iter().map(|verb| is_allowed(cluster, namespace, &rule, verb))).await?;
+        let verbs: Vec<_> = rule.verbs.iter().zip(&allowed).filter(|(_, yes)| !**yes).map(|(verb, _)| *verb).collect();
+        let is_fatal = match rule.need {
+            Need::All => allowed.contains(&false),
+            Need::AnyOne => !allowed.contains(&true),
+            Need::Optional => false,
+        };
+        Ok::<_, Fault>((Rule { verbs, ..rule }, is_fatal))
+    });
+    let (mut rules, fatal): (Vec<_>, Vec<_>) = try_join_all(reviews).await?.into_iter().unzip();
+    rules.retain(|rule| !rule.verbs.is_empty());
+    Ok(Missing { rules, namespace: namespace.to_owned(), is_fatal: fatal.contains(&true) })
+}
+
+async fn is_allowed(cluster: &Cluster, namespace: &str, rule: &Rule, verb: &str) -> Result<bool, Fault> {
+    let mut parts = rule.resource.split('/').map(str::to_owned);
+    let attributes = ResourceAttributes {
+        namespace: Some(namespace.into()),
+        verb: Some(verb.into()),
+        group: Some(rule.group.into()),
+        resource: parts.next(),
+        subresource: parts.next(),
+        name: rule.name.clone(),
+        ..ResourceAttributes::default()
+    };
+    let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(attributes), non_resource_attributes: None };
+    let question = &SelfSubjectAccessReview { spec, ..SelfSubjectAccessReview::default() };
+    let access = Access { verb: "create", resource: "selfsubjectaccessreviews", namespace: None };
+    let ask = |client| async move { Api::all(client).create(&PostParams::default(), question).await };
+    let answer = cluster.call(access, ask).await?.and_then(|review| review.status);
+    Ok(answer.ok_or_else(|| cluster.denied(access))?.allowed)
+}
+
+impl Missing {
+    pub fn is_empty(&self) -> bool {
+        self.rules.is_empty()
+    }
+
+    pub fn describe(&self) -> String {
+        let each = self.rules.iter().map(|rule| format!("{} {}", rule.verbs.join(" or "), rule.resource));
+        format!("may not {} in namespace {}", each.collect::<Vec<_>>().join(", nor "), self.namespace)
+    }
+
+    /// A Role, and its binding where we know for whom. Every value is JSON, which YAML reads as text.
+    pub fn manifest(&self, identity: Option<&str>) -> String {
+        let head = |kind| {
+            let metadata = json!({ "name": self.role_name(identity), "namespace": self.namespace });
+            format!("apiVersion: rbac.authorization.k8s.io/v1\nkind: {kind}\nmetadata: {metadata}\n")
+        };
+        let line = |rule: &Rule| {
+            let mut line = json!({ "apiGroups": [rule.group], "resources": [rule.resource], "verbs": rule.verbs });
+            if let Some(name) = &rule.name {
+                line["resourceNames"] = Value::from_iter([name.as_str()]);
+            }
+            format!("  - {line}\n")
+        };
+        let binding = identity.map(|name| {
+            let group = "rbac.authorization.k8s.io";
+            let role = json!({ "apiGroup": group, "kind": "Role", "name": self.role_name(identity) });
+            let user = json!({ "apiGroup": group, "kind": "User", "name": name });
+            format!("---\n{}roleRef: {role}\nsubjects: [{user}]\n", head("RoleBinding"))
+        });
+        let rules: String = self.rules.iter().map(line).collect();
+        format!("{}rules:\n{rules}{}", head("Role"), binding.unwrap_or_default())
+    }
+
+    /// Applying one Role must not replace another that was printed for someone else, or for other verbs.
+    fn role_name(&self, identity: Option<&str>) -> String {
+        let digest = crate::base::text::digest(&format!("{identity:?} {}", self.describe()));
+        format!("{ROLE_NAME}-{}", &digest[..8])
+    }
+}

@@ -1,0 +1,11 @@
+apiVersion: argoproj.io/v1alpha1
+kind: Application
+metadata: {name: stuck-secret, namespace: argocd}
+spec:
+  project: default
+  source:
+    repoURL: https://git.example.com/team/gitops.git
+    path: secret
+  destination: {server: "https://kubernetes.default.svc", namespace: default}
+  syncPolicy:
+    automated: {prune: true, selfHeal: true}

@@ -1,0 +1,4 @@
+apiVersion: v1
+kind: Secret
+metadata: {name: stuck}
+data: {token: placeholder-never-print-this}

@@ -1,0 +1,4 @@
+apiVersion: policy/v1beta1
+kind: PodDisruptionBudget
+metadata: {name: stuck}
+spec: {maxUnavailable: 1}

@@ -1,0 +1,13 @@
+apiVersion: argoproj.io/v1alpha1
+kind: Application
+metadata: {name: swarm, namespace: argocd}
+spec:
+  project: default
+  source:
+    repoURL: https://git.example.com/team/gitops.git
+    path: workload
+  destination: {server: "https://kubernetes.default.svc", namespace: swarm}
+  ignoreDifferences: [{group: apps, kind: Deployment, jsonPointers: [/spec/replicas]}]
+  syncPolicy:
+    automated: {prune: true, selfHeal: true}
+    syncOptions: [CreateNamespace=true, RespectIgnoreDifferences=true]

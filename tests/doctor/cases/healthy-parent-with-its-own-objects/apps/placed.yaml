@@ -1,0 +1,4 @@
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: harbour-inventory, namespace: default}
+data: {greeting: hello}

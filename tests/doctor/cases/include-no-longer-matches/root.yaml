@@ -1,0 +1,13 @@
+apiVersion: argoproj.io/v1alpha1
+kind: Application
+metadata: {name: ferry, namespace: argocd}
+spec:
+  project: default
+  source:
+    repoURL: https://git.example.com/team/gitops.git
+    path: workload
+    directory: {include: "*.yaml"}
+  destination: {server: "https://kubernetes.default.svc", namespace: ferry}
+  syncPolicy:
+    automated: {prune: true, selfHeal: true}
+    syncOptions: [CreateNamespace=true]

@@ -1,0 +1,12 @@
+apiVersion: argoproj.io/v1alpha1
+kind: Application
+metadata: {name: beacon, namespace: argocd}
+spec:
+  project: default
+  source:
+    repoURL: https://git.example.com/team/gitops.git
+    path: workload
+  destination: {name: edge, namespace: beacon}
+  syncPolicy:
+    automated: {prune: true, selfHeal: true}
+    syncOptions: [CreateNamespace=true]

@@ -1,0 +1,12 @@
+apiVersion: argoproj.io/v1alpha1
+kind: Application
+metadata: {name: bakery-root, namespace: argocd}
+spec:
+  project: default
+  source:
+    repoURL: https://git.example.com/team/gitops.git
+    path: services
+    directory: {recurse: true}
+  destination: {server: "https://kubernetes.default.svc", namespace: argocd}
+  syncPolicy:
+    automated: {prune: true, selfHeal: true}

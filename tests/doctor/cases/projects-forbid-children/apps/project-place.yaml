@@ -1,0 +1,8 @@
+apiVersion: argoproj.io/v1alpha1
+kind: AppProject
+metadata:
+  name: vault-place
+  annotations: {argocd.argoproj.io/sync-wave: "-1"}
+spec:
+  sourceRepos: ["*"]
+  destinations: [{server: "https://kubernetes.default.svc", namespace: elsewhere}]

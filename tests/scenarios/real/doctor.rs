@@ -1,0 +1,193 @@
+//! `doctor` against real RBAC, and `doctor app` against the cases in `tests/doctor`.
+
+use std::{collections::BTreeSet, path::Path};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use futures_util::{StreamExt, stream};
+use serde_json::Value;
+
+use super::{core::core_install, lab, permissions::restrict};
+use crate::support::{User, World, assert_mentions, eventually};
+
+const CASES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doctor/cases");
+const SECRET: &str = "placeholder-never-print-this";
+/// Only the repository's list of charts shows this one, and `role:readonly` may not read that.
+const NEEDS_ADMIN: &str = "directory-block-over-chart";
+
+async fn user_as(world: &World, account: &str) -> User {
+    let direct = r#"--server 10.96.0.10:443 --insecure --auth-token "$(cat "$LAB_DIR/token")""#;
+    let token = world.admin(&format!("argocd account generate-token --account {account} {direct}")).await;
+    world.user.clone().with("ARGOCD_AUTH_TOKEN", token.trim())
+}
+
+async fn case(world: &World, action: &str, name: &str) -> String {
+    world.admin(&format!("../doctor/case {action} {name}")).await.lines().last().unwrap_or_default().to_owned()
+}
+
+fn lines_of(name: &str, file: &str) -> BTreeSet<String> {
+    std::fs::read_to_string(format!("{CASES}/{name}/{file}")).unwrap_or_default().lines().map(str::to_owned).collect()
+}
+
+fn rules_in(json: &str) -> BTreeSet<String> {
+    let report: Value = serde_json::from_str(json).unwrap();
+    report["findings"].as_array().unwrap().iter().map(|finding| finding["rule"].as_str().unwrap().to_owned()).collect()
+}
+
+/// How often argocd-server has asked the controller to refresh an application.
+async fn refreshes(world: &World, name: &str) -> String {
+    world
+        .try_admin(&format!(r#"cat "$LAB_DIR"/log/argocd-server-*.log | grep -ac "Requested app '{name}' refresh""#))
+        .await
+        .stdout
+}
+
+async fn check(world: &World, user: &User, name: &str) {
+    let root = case(world, "load", name).await;
+    let (expected, refreshed) = (lines_of(name, "EXPECT"), refreshes(world, &root).await);
+    let json = user.run(&["doctor", "app", &root, "--json", "--log-level", "debug"]).await;
+    let text = user.run(&["doctor", "app", &root]).await;
+    assert_eq!(rules_in(&json.stdout), expected, "{name}: {}", json.stdout);
+    for finished in [&json, &text] {
+        assert_eq!(finished.code, Some((!expected.is_empty()).into()), "{name}: {finished:?}");
+        let all = format!("{finished:?}");
+        assert!(!all.contains(SECRET) && !all.contains(&STANDARD.encode(&SECRET[..27])), "{name} leaks: {all}");
+    }
+    assert_mentions(&text.stdout, &lines_of(name, "SAYS").iter().map(String::as_str).collect::<Vec<_>>());
+    assert_eq!(refreshes(world, &root).await, refreshed, "{name} was refreshed");
+    if !expected.is_empty() {
+        case(world, "fix", name).await;
+        eventually(&format!("the fix clears {name}"), async || {
+            user.run(&["doctor", "app", &root]).await.code == Some(0)
+        })
+        .await;
+    }
+    case(world, "unload", name).await;
+    println!("{name}: {expected:?}");
+}
+
+pub async fn check_cases(names: &[&str]) {
+    let world = lab().await;
+    let _daemon = world.user.start(&[]).await;
+    let (viewer, admin) = (user_as(&world, "viewer").await, user_as(&world, "ci").await);
+    let check = async |name: &str| check(&world, if name == NEEDS_ADMIN { &admin } else { &viewer }, name).await;
+    // These restart Argo CD or add a cluster, which the others should not have to sit through.
+    let changes_the_lab = |name: &&str| {
+        ["watch_squad_namespaces", "add_edge_cluster"].iter().any(|call| lines_of(name, "setup").contains(*call))
+    };
+    let (alone, together): (Vec<_>, Vec<_>) = names.iter().copied().partition(changes_the_lab);
+    stream::iter(alone).for_each(check).await;
+    stream::iter(together).for_each_concurrent(3, check).await;
+}
+
+pub fn all_cases() -> Vec<String> {
+    let entries = Path::new(CASES).read_dir().unwrap();
+    BTreeSet::from_iter(entries.map(|entry| entry.unwrap().file_name().into_string().unwrap())).into_iter().collect()
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn a_case_of_each_family_gives_its_finding_and_the_fix_clears_it() {
+    check_cases(&[
+        "secret-flaps-two-parents",
+        "secret-flaps-other-controller",
+        "recurse-over-kustomizations",
+        "child-inherits-workload-namespace",
+        "children-fail-to-render",
+        "healthy-live-edits",
+    ])
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn a_child_that_the_token_cannot_see_is_skipped_and_not_healthy() {
+    let world = lab().await;
+    let root = case(&world, "load", "healthy-root-manages-itself").await;
+    assert_mentions(&user_as(&world, "viewer").await.run(&["doctor", "app", &root]).await.ok(), &["Nothing is wrong"]);
+    let narrow = user_as(&world, "narrow").await;
+    for arguments in [["doctor", "app", &root], ["doctor", "app", "--all"]] {
+        let finished = narrow.run(&arguments).await;
+        assert_eq!(finished.code, Some(2), "{finished:?}");
+        assert_mentions(&finished.stdout, &["skipped ring (all): it exists, but this token may not read it"]);
+    }
+    narrow.run(&["doctor", "app", "rung-root"]).await.failed(2, &["nearest are: ring-root"]);
+    world.user.run(&["doctor", "app", &root]).await.failed(2, &["there is no Argo CD token"]);
+    case(&world, "unload", "healthy-root-manages-itself").await;
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn the_role_that_doctor_prints_is_the_one_that_was_missing() {
+    let world = lab().await;
+    let name = restrict(&world, "create").await;
+    world.admin(&format!("kubectl delete rolebinding {name}-forward")).await;
+    let doctor = ["doctor", "--listen", "127.0.0.1:0", "--initial-admin"];
+    let finished = world.user.run(&doctor).await;
+    assert_eq!(finished.code, Some(1));
+    assert_mentions(
+        &finished.stdout,
+        &["FAILED   permissions", "may not get or create pods/portforward, nor get secrets"],
+    );
+    let role = world.user.write("role.yaml", finished.stdout.split_once("\n\n").unwrap().1);
+    world.admin(&format!("kubectl apply -f {}", role.display())).await;
+    let mended = world.user.run(&doctor).await.ok();
+    assert!(!mended.contains("warning") && mended.contains("user admin, from the lent credentials"), "{mended}");
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn core_mode_is_used_but_never_started_for_the_first_time() {
+    let world = core_install().await;
+    assert_mentions(&world.user.run(&["doctor", "app", "quick", "--core"]).await.ok(), &["Nothing is wrong"]);
+    assert_mentions(
+        &world.user.run(&["doctor", "--core", "--listen", "127.0.0.1:0"]).await.ok(),
+        &["core mode", "user admin"],
+    );
+
+    let set_key = |value: &str| {
+        format!(r#"kubectl patch secret argocd-secret --type merge -p '{{"data":{{"server.secretkey":{value}}}}}'"#)
+    };
+    let read_key = "kubectl get secret argocd-secret -o 'jsonpath={.data.server\\.secretkey}'";
+    let key = world.admin(read_key).await;
+    world.admin(&set_key("null")).await;
+    let refused = world.user.run(&["doctor", "app", "quick", "--core"]).await;
+    let written = world.admin(read_key).await;
+    world.admin(&set_key(&format!("{key:?}"))).await;
+    refused.failed(2, &["first start writes", "a signing key"]);
+    assert_eq!(written, "");
+}
+
+/// Every application has drifted, so each costs a call of its own.
+pub async fn a_thousand_applications() {
+    let world = lab().await;
+    world.add_apps(0..1000, true).await;
+    let count = async |state: &str| {
+        let states = world.admin("kubectl get applications -l test -o 'jsonpath={.items[*].status.sync.status}'").await;
+        states.split(' ').filter(|found| *found == state).count()
+    };
+    for (state, change) in [
+        (
+            "Synced",
+            "kubectl get configmaps -A -o json --field-selector metadata.name=quick | jq '.items[].data.greeting = \"ahoy\"' | kubectl replace --field-manager edit -f -",
+        ),
+        ("OutOfSync", "true"),
+    ] {
+        for part in 1..=20 {
+            eventually(state, async || {
+                tokio::time::sleep(std::time::Duration::from_secs(3)).await;
+                count(state).await >= part * 50
+            })
+            .await;
+        }
+        world.admin(change).await;
+    }
+    let viewer = user_as(&world, "viewer").await;
+    for round_trip in [0, 50] {
+        world.link.set(|link| link.round_trip = std::time::Duration::from_millis(round_trip));
+        let began = tokio::time::Instant::now();
+        let finished = viewer.run(&["doctor", "app", "--all"]).await;
+        println!("{round_trip} ms round trip: {:.1?}", began.elapsed());
+        assert_mentions(&finished.stderr, &["examined 1003 of 1003"]);
+        finished.ok();
+    }
+}
