@@ -1,10 +1,11 @@
 //! `doctor` against real RBAC, and `doctor app` against the cases in `tests/doctor`.
 
-use std::{collections::BTreeSet, path::Path};
+use std::{collections::BTreeSet, path::Path, time::Duration};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use futures_util::{StreamExt, stream};
 use serde_json::Value;
+use tokio::time::{Instant, sleep};
 
 use super::{core::core_install, lab, permissions::restrict};
 use crate::support::{User, World, assert_mentions, eventually};
@@ -56,10 +57,15 @@ async fn check(world: &World, user: &User, name: &str) {
     assert_eq!(refreshes(world, &root).await, refreshed, "{name} was refreshed");
     if !expected.is_empty() {
         case(world, "fix", name).await;
-        eventually(&format!("the fix clears {name}"), async || {
-            user.run(&["doctor", "app", &root]).await.code == Some(0)
-        })
-        .await;
+        let began = Instant::now();
+        loop {
+            let after = user.run(&["doctor", "app", &root]).await;
+            if after.code == Some(0) {
+                break;
+            }
+            assert!(began.elapsed() < Duration::from_secs(120), "the fix does not clear {name}: {}", after.stdout);
+            sleep(Duration::from_millis(500)).await;
+        }
     }
     case(world, "unload", name).await;
     println!("{name}: {expected:?}");
@@ -174,7 +180,7 @@ pub async fn a_thousand_applications() {
     ] {
         for part in 1..=20 {
             eventually(state, async || {
-                tokio::time::sleep(std::time::Duration::from_secs(3)).await;
+                sleep(Duration::from_secs(3)).await;
                 count(state).await >= part * 50
             })
             .await;
@@ -183,8 +189,8 @@ pub async fn a_thousand_applications() {
     }
     let viewer = user_as(&world, "viewer").await;
     for round_trip in [0, 50] {
-        world.link.set(|link| link.round_trip = std::time::Duration::from_millis(round_trip));
-        let began = tokio::time::Instant::now();
+        world.link.set(|link| link.round_trip = Duration::from_millis(round_trip));
+        let began = Instant::now();
         let finished = viewer.run(&["doctor", "app", "--all"]).await;
         println!("{round_trip} ms round trip: {:.1?}", began.elapsed());
         assert_mentions(&finished.stderr, &["examined 1003 of 1003"]);

@@ -26,7 +26,8 @@ pub async fn run(seed: u64, faults: &[Fault], more: impl Fn(usize) -> bool) {
         let mended = world.inflict(fault, &daemon).await;
         traffic.recovered(since, mended).await;
         if cfg!(target_os = "linux") {
-            let (memory, tasks) = (daemon.resource("VmRSS") / 1024, daemon.status().await["tasks"].clone());
+            let (memory, tasks) =
+                (argotether_sim::daemon::resource(daemon.id(), "VmRSS") / 1024, daemon.status().await["tasks"].clone());
             println!(
                 "{:>5} s  fault {count:<3} {memory} MiB, {tasks} tasks, {} descriptors, after {fault:?}",
                 began.elapsed().as_secs(),

@@ -166,19 +166,23 @@ impl Daemon {
     }
 
     pub async fn signal(&self, name: &str) {
-        self.user.shell(&format!("kill -s {name} {}", self.process.id().unwrap())).await.ok();
+        self.user.shell(&format!("kill -s {name} {}", self.id())).await.ok();
     }
 
-    /// A line of `/proc/PID/status` in its own unit, such as `VmRSS` in KiB.
-    pub fn resource(&self, name: &str) -> u64 {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id().unwrap())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
-        line.split_whitespace().nth(1).unwrap().parse().unwrap()
+    pub fn id(&self) -> u32 {
+        self.process.id().unwrap()
     }
 
     pub fn descriptors(&self) -> usize {
-        std::fs::read_dir(format!("/proc/{}/fd", self.process.id().unwrap())).unwrap().count()
+        std::fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap().count()
     }
+}
+
+/// A line of `/proc/PID/status` in its own unit, such as `VmRSS` in KiB.
+pub fn resource(process: u32, name: &str) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
 
 impl Drop for Daemon {

@@ -30,9 +30,10 @@ pub fn streamed(frames: impl futures_util::Stream<Item = http_body::Frame<Bytes>
     http_body_util::StreamBody::new(futures_util::StreamExt::map(frames, Ok)).boxed_unsync()
 }
 
-/// The given number of mebibytes, each filled with its own number.
-pub fn pattern(mebibytes: u8) -> Body {
-    streamed(futures_util::stream::iter((0..mebibytes).map(|fill| http_body::Frame::data(vec![fill; 1 << 20].into()))))
+/// The given number of mebibytes, each filled with the low byte of its own number.
+pub fn pattern(mebibytes: usize) -> Body {
+    let fills = (0..=u8::MAX).cycle().take(mebibytes);
+    streamed(futures_util::stream::iter(fills.map(|fill| http_body::Frame::data(vec![fill; 1 << 20].into()))))
 }
 
 /// Waits for a state. The deadline is only there so that a broken test ends.

@@ -10,6 +10,8 @@ pub fn forbids_app(subject: &Subject<'_>) -> Vec<Diagnosis> {
     let by_condition = app.errors().filter_map(|condition| {
         let (summary, fix) = forbidden_by_condition(subject, condition)?;
         let seen = format!("Argo CD reports it as {}", condition.kind);
+        let fix =
+            format!("{fix} Argo CD notices at its next refresh, or at `argocd app get {} --refresh`.", subject.name());
         Some(subject.diagnosis(summary, fix).seen([seen]).explains(app, Topic::Condition(condition.kind.clone())))
     });
     let mut by_fix: BTreeMap<_, Vec<_>> = BTreeMap::new();

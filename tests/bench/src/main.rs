@@ -1,0 +1,35 @@
+//! The benchmark. `tests/lab/bench` runs it, and `docs/performance.md` has the method.
+#![expect(clippy::cast_precision_loss, reason = "counts and sizes are far below 2^52")]
+
+mod idle;
+mod lab;
+mod limits;
+mod peers;
+mod scale;
+mod table;
+mod wire;
+
+use std::process::ExitCode;
+
+const PARTS: [&str; 4] = ["peers", "idle", "scale", "limits"];
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let wanted: Vec<_> = std::env::args().skip(1).collect();
+    if let Some(unknown) = wanted.iter().find(|part| !PARTS.contains(&part.as_str())) {
+        eprintln!("there is no part called {unknown}; there are {}", PARTS.join(", "));
+        return ExitCode::from(2);
+    }
+    let mut table = table::Table::default();
+    for part in PARTS.into_iter().filter(|part| wanted.is_empty() || wanted.iter().any(|name| name == part)) {
+        println!("\n## {part}\n");
+        match part {
+            "peers" => Box::pin(peers::run(&mut table)).await,
+            "idle" => idle::run(&mut table).await,
+            "scale" => scale::run(&mut table).await,
+            _ => Box::pin(limits::run(&mut table)).await,
+        }
+    }
+    println!("\nGoals missed: {}", table.misses);
+    u8::from(table.misses > 0).into()
+}

@@ -1,0 +1,185 @@
+//! Many clients and watches through a rollout, at one size and at ten times that.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use argotether_sim::{
+    client::{Client, Protocol},
+    daemon::Daemon,
+    messages::Query,
+};
+use futures_util::{
+    StreamExt,
+    future::join,
+    stream::{self, FuturesUnordered},
+};
+use serde_json::json;
+use tokio::time::sleep;
+
+use crate::{lab, table::Table};
+
+const SIZES: [usize; 2] = [100, 1000];
+/// Each client makes one call this often.
+const PACE: Duration = Duration::from_secs(5);
+const DEADLINE: Duration = Duration::from_secs(600);
+
+#[derive(Default)]
+struct Tally {
+    calls: Cell<usize>,
+    failures: RefCell<Vec<String>>,
+    longest_call: Cell<Duration>,
+    /// Watches that have had their snapshot, and that have seen the change made during the rollout.
+    opened: Cell<usize>,
+    caught_up: Cell<usize>,
+}
+
+struct Figures {
+    calls: usize,
+    failures: usize,
+    costs: [f64; 5],
+    tunnels: f64,
+    busiest_second: usize,
+}
+
+const COSTS: [(&str, &str); 5] = [
+    ("Until every watch has its snapshot", "s"),
+    ("From the old pod's leaving until every watch has caught up", "s"),
+    ("The longest call", "s"),
+    ("argotether's CPU time", "s"),
+    ("argotether's peak memory", "MiB"),
+];
+
+pub async fn run(table: &mut Table) {
+    let (mut figures, mut applications) = (Vec::new(), 0);
+    for size in SIZES {
+        lab::add_applications("scale", applications..2 * size, &json!([])).await;
+        applications = 2 * size;
+        figures.push(rollout(size).await);
+    }
+    lab::remove_applications("scale").await;
+    let [small, large] = &figures[..] else { unreachable!() };
+    Table::head(&["Clients, watches, applications", "100, 100, 200", "1,000, 1,000, 2,000"]);
+    let mut row = |name: &str, show: &dyn Fn(&Figures) -> String, goal: &str, is_met| {
+        table.row(&[name.into(), show(small), show(large)], goal, is_met);
+    };
+    row(
+        "Failed calls and watches",
+        &|run| format!("{} of {}", run.failures, run.calls),
+        "0",
+        small.failures + large.failures == 0,
+    );
+    for (place, (name, unit)) in COSTS.into_iter().enumerate() {
+        row(
+            name,
+            &|run| format!("{:.2} {unit}", run.costs[place]),
+            "10 times",
+            large.costs[place] <= 10.0 * small.costs[place],
+        );
+    }
+    row("Tunnels opened", &|run| run.tunnels.to_string(), "No more", large.tunnels <= small.tunnels);
+    row(
+        "Watches reopened on the new pod in its busiest second",
+        &|run| run.busiest_second.to_string(),
+        "500",
+        large.busiest_second <= 500,
+    );
+}
+
+async fn rollout(size: usize) -> Figures {
+    let (daemon, tally) = (lab::user(0).await.start(&[]).await, Tally::default());
+    let (token, mark, began) = (lab::token(), format!("rollout-{size}"), Instant::now());
+    let connect = async |number: usize| Client::connect(&daemon.address, Protocol::ALL[number % 4], true, &token).await;
+    let mut clients: Vec<_> = stream::iter(0..2 * size).map(connect).buffered(50).collect().await;
+    let whole = lab::setting("BENCH_WHOLE_WATCHES", 10);
+    // The first few watch every application, as the UI does. The rest watch one, as the CLI does.
+    let watches = clients.drain(..size).enumerate().map(|(number, client)| {
+        watch(client, (number >= whole).then(|| format!("scale-{}", number % 10)), 2 * size, &mark, &tally)
+    });
+    let watches = watches.collect::<FuturesUnordered<_>>().count();
+    let calls = clients.into_iter().enumerate().map(|(number, client)| keep_calling(client, number, size, &tally));
+    let calls = calls.collect::<FuturesUnordered<_>>().count();
+    let (opening, catching_up) = tokio::select! {
+        _ = join(watches, calls) => unreachable!("the calls never end"),
+        times = conduct(&daemon, size, &mark, &tally, began) => times,
+    };
+    tally.failures.borrow().iter().take(5).for_each(|failure| eprintln!("failed: {failure}"));
+    let seconds =
+        [opening, catching_up, tally.longest_call.get(), lab::cpu_time(daemon.id())].map(|time| time.as_secs_f64());
+    let failures = tally.failures.borrow().len();
+    Figures {
+        calls: tally.calls.get() + size,
+        failures,
+        costs: [seconds[0], seconds[1], seconds[2], seconds[3], lab::memory(daemon.id(), "VmHWM")],
+        tunnels: daemon.status().await["tunnels_opened"].as_f64().unwrap(),
+        busiest_second: busiest_second(daemon.status().await["pod"].as_str().unwrap()),
+    }
+}
+
+/// Rolls argocd-server, and changes the watched applications in the gap. Returns how long opening and catching up took.
+async fn conduct(daemon: &Daemon, size: usize, mark: &str, tally: &Tally, began: Instant) -> (Duration, Duration) {
+    let until = async |count: &Cell<usize>| {
+        while count.get() + tally.failures.borrow().len() < size {
+            assert!(began.elapsed() < DEADLINE, "only {} of {size} watches got there", count.get());
+            sleep(Duration::from_millis(5)).await;
+        }
+    };
+    until(&tally.opened).await;
+    let (opening, old_pod) = (began.elapsed(), daemon.status().await["pod"].clone());
+    lab::admin("kubectl rollout restart deployment/argocd-server").await;
+    daemon.until("the old pod is left", |status| status["pod"] != old_pod).await;
+    let left = Instant::now();
+    lab::admin(&format!("kubectl label --overwrite applications scale-{{0..9}} mark={mark}")).await;
+    until(&tally.caught_up).await;
+    let catching_up = left.elapsed();
+    lab::admin("kubectl rollout status deployment/argocd-server").await;
+    sleep(PACE).await;
+    (opening, catching_up)
+}
+
+async fn watch(mut client: Client, name: Option<String>, applications: usize, mark: &str, tally: &Tally) {
+    let (snapshot, changes) = if name.is_some() { (1, 1) } else { (applications, 10) };
+    let follow = async {
+        let mut events = client.watch(Query { name, resource_version: None }).await?;
+        let mut marked = std::collections::HashSet::new();
+        for count in 1.. {
+            let Some(event) = events.next().await? else { break };
+            let metadata = event.application.metadata;
+            tally.opened.update(|opened| opened + usize::from(count == snapshot));
+            if metadata.labels.get("mark").is_some_and(|found| found == mark) && marked.insert(metadata.name) {
+                tally.caught_up.update(|caught_up| caught_up + usize::from(marked.len() == changes));
+            }
+        }
+        Ok::<_, argotether_sim::messages::Failure>(())
+    };
+    let ending = follow.await;
+    tally.failures.borrow_mut().push(format!("a watch ended: {ending:?}"));
+}
+
+async fn keep_calling(mut client: Client, number: usize, size: usize, tally: &Tally) {
+    sleep(PACE.mul_f64(number as f64 / size as f64)).await;
+    loop {
+        let began = Instant::now();
+        if let Err(failure) = client.get(&format!("scale-{number}")).await {
+            tally.failures.borrow_mut().push(format!("{failure:?}"));
+        }
+        tally.calls.update(|calls| calls + 1);
+        tally.longest_call.update(|longest| longest.max(began.elapsed()));
+        sleep(PACE).await;
+    }
+}
+
+/// By the pod's own log, whose times are whole seconds.
+fn busiest_second(pod: &str) -> usize {
+    let log = std::fs::read_to_string(format!("{}/log/{pod}.log", lab::folder())).unwrap();
+    let mut by_second: HashMap<_, usize> = HashMap::new();
+    for line in
+        log.lines().filter(|line| line.contains("received streaming call /application.ApplicationService/Watch"))
+    {
+        let entry: serde_json::Value = serde_json::from_str(line).unwrap();
+        *by_second.entry(entry["time"].to_string()).or_default() += 1;
+    }
+    by_second.into_values().max().expect("the new pod's log shows no watch")
+}

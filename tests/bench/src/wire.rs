@@ -1,0 +1,73 @@
+//! A client that costs as little as it can: it counts a reply's bytes, and decodes nothing.
+
+use argotether_sim::{Body, full, messages::frame, pki};
+use http::Request;
+use http_body_util::BodyExt;
+use hyper::client::conn::{http1, http2};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::net::TcpStream;
+
+/// The widest that Go's gRPC grows its windows. A narrower one would hold a plain tunnel back on a long link.
+const WINDOW: u32 = 16 << 20;
+
+pub enum Connection {
+    Grpc(http2::SendRequest<Body>),
+    Rest(http1::SendRequest<Body>),
+}
+
+impl Connection {
+    /// Over TLS, as a client of argocd-server would by default.
+    pub async fn open(address: &str, is_grpc: bool) -> std::io::Result<Self> {
+        let stream = TcpStream::connect(address).await?;
+        stream.set_nodelay(true)?;
+        let connector = pki::trusting_connector(if is_grpc { "h2" } else { "http/1.1" });
+        let io = TokioIo::new(connector.connect("localhost".try_into().unwrap(), stream).await?);
+        if !is_grpc {
+            let (sender, connection) = http1::handshake(io).await.map_err(std::io::Error::other)?;
+            tokio::spawn(connection);
+            return Ok(Self::Rest(sender));
+        }
+        let mut builder = http2::Builder::new(TokioExecutor::new());
+        builder.initial_stream_window_size(WINDOW).initial_connection_window_size(WINDOW);
+        let (sender, connection) = builder.handshake(io).await.map_err(std::io::Error::other)?;
+        tokio::spawn(connection);
+        Ok(Self::Grpc(sender))
+    }
+
+    pub async fn version(&mut self) {
+        self.call("version.VersionService/Version", &[], "/api/version", None).await;
+    }
+
+    /// Returns the size of the reply.
+    pub async fn list(&mut self, selector: &str, token: &str) -> usize {
+        let query = [&[5 << 3 | 2, selector.len().try_into().unwrap()], selector.as_bytes()].concat();
+        let rest = format!("/api/v1/applications?selector={selector}");
+        self.call("application.ApplicationService/List", &query, &rest, Some(token)).await
+    }
+
+    async fn call(&mut self, grpc: &str, message: &[u8], rest: &str, token: Option<&str>) -> usize {
+        let mut request = Request::builder();
+        if let Some(token) = token {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        let response = match self {
+            Self::Grpc(sender) => {
+                let request = request.method("POST").uri(format!("https://localhost/{grpc}"));
+                let request = request.header("content-type", "application/grpc").header("te", "trailers");
+                sender.send_request(request.body(full(frame(0, message))).unwrap()).await
+            }
+            Self::Rest(sender) => {
+                sender.ready().await.unwrap();
+                sender.send_request(request.uri(rest).header("host", "localhost").body(full("")).unwrap()).await
+            }
+        };
+        let (head, mut body) = response.unwrap().into_parts();
+        let (mut size, mut is_ok) = (0, head.status == 200 && matches!(self, Self::Rest(_)));
+        while let Some(frame) = body.frame().await.transpose().unwrap() {
+            size += frame.data_ref().map_or(0, hyper::body::Bytes::len);
+            is_ok |= frame.trailers_ref().is_some_and(|trailers| trailers["grpc-status"] == "0");
+        }
+        assert!(is_ok, "{grpc} failed: {head:?}");
+        size
+    }
+}
