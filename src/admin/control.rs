@@ -19,7 +19,7 @@ use tokio::time::timeout;
 use super::{Order, Report, Target};
 use crate::{
     base::{
-        Body, BoxError, Fault, body, files,
+        Body, BoxError, Fault, accepted, body, files,
         platform::{self, LocalListener},
         text,
     },
@@ -49,10 +49,7 @@ pub fn all_paths() -> Result<Vec<PathBuf>, Fault> {
 
 pub async fn serve(listener: LocalListener, target: Arc<Target>) {
     loop {
-        let Ok(io) = listener.accept().await else {
-            tokio::time::sleep(Duration::from_secs(1)).await;
-            continue;
-        };
+        let io = accepted(|| listener.accept()).await;
         let target = target.clone();
         let service = service_fn(move |request: Request<_>| {
             answer(target.clone(), format!("{} {}", request.method(), request.uri().path()))

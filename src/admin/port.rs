@@ -7,11 +7,11 @@ use http::{HeaderValue, Request, Response, StatusCode, header, request::Parts};
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use serde_json::json;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::{Hub, Order, metrics};
 use crate::{
-    base::{Body, body},
+    base::{Body, accepted, body},
     listen::Listener,
     route::{Arrival, guard::Guard},
     telemetry::Gauge,
@@ -27,10 +27,7 @@ const PAGE_POLICY: &str =
 pub async fn serve(listener: Listener, hub: Arc<Hub>) {
     let connections = Gauge::default();
     loop {
-        let Ok((io, arrival)) = listener.accept().await else {
-            sleep(Duration::from_secs(1)).await;
-            continue;
-        };
+        let (io, arrival) = accepted(|| listener.accept()).await;
         let (Some(counted), hub) = (connections.enter_below(CONNECTION_LIMIT), hub.clone()) else { continue };
         let service = service_fn(move |request: Request<_>| {
             answer(hub.clone(), request.into_parts().0, arrival.clone()).map(Ok::<_, Infallible>).boxed()

@@ -6,10 +6,10 @@ pub mod framing;
 pub mod keys;
 pub mod methods;
 pub mod operation;
-pub mod probe;
 pub mod protobuf;
 pub mod selection;
 mod status;
+pub mod unary;
 
 use http::{HeaderMap, Version, header::CONTENT_TYPE};
 

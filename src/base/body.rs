@@ -1,7 +1,7 @@
 //! The one HTTP body type.
 
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{HeaderMap, Request, Response};
 use http_body::Frame;
 use http_body_util::{BodyExt, Empty, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper_util::rt::TokioIo;
@@ -32,15 +32,22 @@ pub fn from_frames(frames: impl futures_util::Stream<Item = Result<Frame<Bytes>,
 }
 
 /// Reads a whole body of at most `limit` bytes.
-pub async fn read(mut body: Body, limit: usize) -> Result<Bytes, BoxError> {
-    let mut whole = Vec::new();
+pub async fn read(body: Body, limit: usize) -> Result<Bytes, BoxError> {
+    Ok(read_with_trailers(body, limit).await?.0)
+}
+
+pub async fn read_with_trailers(mut body: Body, limit: usize) -> Result<(Bytes, Option<HeaderMap>), BoxError> {
+    let (mut whole, mut trailers) = (Vec::new(), None);
     while let Some(frame) = body.frame().await {
-        whole.extend_from_slice(&frame?.into_data().unwrap_or_default());
+        match frame?.into_data() {
+            Ok(bytes) => whole.extend_from_slice(&bytes),
+            Err(frame) => trailers = frame.into_trailers().ok(),
+        }
         if whole.len() > limit {
             return Err(format!("the body is larger than {limit} bytes").into());
         }
     }
-    Ok(whole.into())
+    Ok((whole.into(), trailers))
 }
 
 /// Sends one HTTP/1.1 request over a connection of its own, and reads the whole reply.

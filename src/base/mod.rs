@@ -8,7 +8,11 @@ pub mod platform;
 pub mod text;
 pub mod tls;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{
+    collections::VecDeque,
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
 
 use tokio::io::{AsyncRead, AsyncWrite};
 
@@ -28,6 +32,25 @@ pub type Task<T = ()> = tokio_util::task::AbortOnDropHandle<T>;
 
 pub fn spawn<T: Send + 'static>(future: impl Future<Output = T> + Send + 'static) -> Task<T> {
     Task::new(tokio::spawn(future))
+}
+
+/// The next connection. Accepting fails while descriptors have run out, and only time mends that. Cancel safe.
+pub async fn accepted<T, F: Future<Output = std::io::Result<T>>>(accept: impl Fn() -> F) -> T {
+    loop {
+        match accept().await {
+            Ok(connection) => return connection,
+            Err(error) => tracing::warn!("cannot accept a client: {error}"),
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
+/// Adds to a queue that forgets its oldest item at `limit`.
+pub fn push_within<T>(queue: &mut VecDeque<T>, item: T, limit: usize) {
+    if queue.len() == limit {
+        queue.pop_front();
+    }
+    queue.push_back(item);
 }
 
 /// Locks without panicking: one failed task must not take the other calls with it.

@@ -56,6 +56,11 @@ pub fn secret() -> Result<String, super::Fault> {
         .map_err(|_| super::Fault::config("the system gives no random numbers", "check its sandbox"))
 }
 
+/// Takes as long wherever the two differ.
+pub fn is_same_secret(a: impl AsRef<[u8]>, b: impl AsRef<[u8]>) -> bool {
+    subtle::ConstantTimeEq::ct_eq(a.as_ref(), b.as_ref()).into()
+}
+
 /// A short, stable name for anything, fit for a file name.
 pub fn digest(text: &str) -> String {
     hex(&ring::digest::digest(&ring::digest::SHA256, text.as_bytes()).as_ref()[..8])

@@ -15,6 +15,7 @@ use crate::{
         framing::{self, Content, Framing, Splitter},
         keys,
         methods::{self, Change, Resource, Rpc},
+        protobuf, unary,
     },
     base::{Body, BoxError},
     pool::Payload,
@@ -93,12 +94,12 @@ impl Call {
             (Protocol::Rest, Method::GET, uri, caller::credentials(&self.headers), Bytes::new(), name)
         } else {
             let mut message = Vec::new();
-            arguments.for_each(|(key, value)| crate::argo::protobuf::put_bytes(&mut message, key.0, value.as_bytes()));
+            arguments.for_each(|(key, value)| protobuf::put_bytes(&mut message, key.0, value.as_bytes()));
             (
                 Protocol::Grpc,
                 Method::POST,
                 question.grpc.to_owned(),
-                self.grpc_headers(),
+                unary::headers(caller::as_metadata(&self.headers)),
                 framing::grpc_frame(&message),
                 None,
             )
@@ -119,13 +120,6 @@ impl Call {
             upload,
             name_in_path,
         }
-    }
-
-    fn grpc_headers(&self) -> HeaderMap {
-        let mut headers = caller::as_metadata(&self.headers);
-        headers.insert(header::CONTENT_TYPE, Protocol::Grpc.content_type());
-        headers.insert(header::TE, HeaderValue::from_static("trailers"));
-        headers
     }
 
     /// The request as one message, wherever REST has put its parts. `None` if we cannot be sure of reading it.

@@ -9,10 +9,7 @@ use http_body_util::BodyExt;
 
 use super::buffer::{Spool, outlet};
 use crate::{
-    argo::{
-        Code, Doc, Encoding, Protocol, Status,
-        framing::{self, Content, Framing, Splitter},
-    },
+    argo::{Code, Doc, Encoding, Protocol, Status, framing, unary},
     base::{Body, Fault, body},
     pool::{Link, Undelivered},
 };
@@ -131,24 +128,7 @@ impl Answer {
             let doc = Doc::new(Encoding::Json, self.body.clone());
             return if self.head.status == StatusCode::OK { Ok(doc) } else { Err(Status::from_json(&doc)) };
         }
-        let mut status =
-            self.trailers.as_ref().and_then(Status::from_headers).or_else(|| Status::from_headers(&self.head.headers));
-        let mut message = None;
-        for piece in Splitter::whole(Framing::Grpc, &self.body) {
-            match piece.content {
-                Content::Message(doc) => message = Some(doc),
-                Content::End(end) => status = Some(end),
-                Content::Other => {}
-            }
-        }
-        match (status, message) {
-            (Some(status), _) if !status.is_ok() => Err(status),
-            (Some(_), Some(message)) => Ok(message),
-            _ => Err(Status::ours(
-                Code::Internal,
-                format!("argocd-server answered {} with no message", self.head.status),
-            )),
-        }
+        unary::message(&self.head, &self.body, self.trailers.as_ref())
     }
 
     pub fn into_response(self) -> Response<Body> {

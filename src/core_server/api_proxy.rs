@@ -12,12 +12,11 @@ use http_body_util::BodyStream;
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use serde_json::json;
-use subtle::ConstantTimeEq;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::relay::Relay;
 use crate::{
-    base::{self, Body, BoxError, Fault, Task, body, clock, files, tls},
+    base::{self, Body, BoxError, Fault, Task, body, clock, files, text, tls},
     discover::Cluster,
     pool::DOUBT_AFTER,
 };
@@ -55,10 +54,7 @@ impl ApiProxy {
         let (listener, proxy) = (tokio::net::TcpListener::from_std(listener)?, Arc::new(self));
         Ok(base::spawn(async move {
             loop {
-                let Ok((stream, _)) = listener.accept().await else {
-                    sleep(Duration::from_secs(1)).await;
-                    continue;
-                };
+                let (stream, _) = base::accepted(|| listener.accept()).await;
                 let (proxy, _) = (proxy.clone(), stream.set_nodelay(true));
                 tokio::spawn(
                     timeout(HANDSHAKE_DEADLINE, acceptor.accept(stream))
@@ -76,7 +72,7 @@ impl ApiProxy {
 
     async fn answer(self: Arc<Self>, mut request: Request<Incoming>) -> Response<Body> {
         let shown = request.headers_mut().remove(header::AUTHORIZATION);
-        if !shown.is_some_and(|shown| shown.as_bytes().ct_eq(format!("Bearer {}", self.token).as_bytes()).into()) {
+        if !shown.is_some_and(|shown| text::is_same_secret(shown, format!("Bearer {}", self.token))) {
             return refusal(StatusCode::UNAUTHORIZED, "this port is only for argotether's own argocd-server");
         }
         let keep_doubting = async {

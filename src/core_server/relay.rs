@@ -8,7 +8,7 @@ use tokio::{
 };
 
 use crate::{
-    base::{BoxIo, Fault, Kind, clock, platform::LocalListener},
+    base::{BoxIo, Fault, Kind, accepted, clock, platform::LocalListener},
     dial::{Dialer, Path, Pulse},
     discover::{
         Found,
@@ -48,10 +48,7 @@ impl Relay {
         let (publish, found) = watch::channel(Found::default());
         let accept = async {
             loop {
-                match listener.accept().await {
-                    Ok(io) => drop(tokio::spawn(self.clone().carry(io))),
-                    Err(_) => sleep(Duration::from_secs(1)).await,
-                }
+                tokio::spawn(self.clone().carry(accepted(|| listener.accept()).await));
             }
         };
         tokio::join!(

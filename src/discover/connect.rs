@@ -18,7 +18,10 @@ use rustls::{
     pki_types::ServerName,
     sign::{CertifiedKey, SingleCertAndKey},
 };
-use tokio::time::{interval, timeout};
+use tokio::{
+    io::BufReader,
+    time::{interval, timeout},
+};
 use tower::ServiceExt;
 
 use super::kubeconfig::{Pinned, given};
@@ -31,6 +34,8 @@ use crate::base::{
 const DEADLINE: Duration = Duration::from_secs(10);
 /// An attempt begun while the network was down may never finish, so another starts beside it this often.
 const SECOND_ATTEMPT_AFTER: Duration = Duration::from_millis(1500);
+/// Left to itself, rustls makes a system call for every 4 KiB.
+const READ_SIZE: usize = 64 << 10;
 
 pub struct Connector {
     server: Uri,
@@ -103,7 +108,7 @@ impl Connector {
             None => builder.with_no_client_auth(),
         };
         let connector = tls::with_alpn(config, if offer_h2 { &["h2", "http/1.1"] } else { &["http/1.1"] });
-        let stream = connector.connect(name.clone(), io).await?;
+        let stream = connector.connect(name.clone(), BufReader::with_capacity(READ_SIZE, io)).await?;
         Ok(Connected { is_h2: stream.get_ref().1.alpn_protocol() == Some(b"h2"), io: Box::new(stream) })
     }
 

@@ -9,6 +9,7 @@ mod plugin;
 pub mod pods;
 pub mod resources;
 pub mod service;
+mod wire;
 
 pub use api::{Access, Cluster};
 pub use pods::{Found, Pod};

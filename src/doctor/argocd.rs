@@ -15,7 +15,7 @@ use crate::{
     base::{BoxError, BoxIo, Fault, Kind, body, platform},
     config::{Address, Settings},
     daemon::{Fleet, Progress, Purpose},
-    login::saved::{self, CliToken},
+    login::{CliToken, cli_token},
     telemetry::Snapshot,
 };
 
@@ -44,7 +44,7 @@ pub fn escaped(text: &str) -> String {
 impl ArgoCd {
     pub fn through(handout: Handout) -> Self {
         let lent = handout.local_token.map(|value| CliToken { value, origin: "the lent credentials".into() });
-        let token = lent.or_else(|| saved::cli_token(handout.logins.as_deref(), &handout.address.to_string()));
+        let token = lent.or_else(|| cli_token(handout.logins.as_deref(), &handout.address.to_string()));
         Self { address: handout.address, token, turns: Semaphore::new(CONCURRENCY), own: None }
     }
 

@@ -18,11 +18,11 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use tracing::{Instrument, Span, debug, warn};
+use tracing::{Instrument, Span, debug};
 
 pub use self::bind::Listener;
 use crate::{
-    base::{BoxError, BoxIo, body},
+    base::{BoxError, BoxIo, accepted, body},
     route::{Arrival, Counted, HEADER_LIMIT, Router},
 };
 
@@ -45,15 +45,7 @@ pub struct Door {
 
 impl Door {
     pub async fn accept_all(self: Arc<Self>, listener: Listener) {
-        while let Some(accepted) = self.closing.run_until_cancelled(listener.accept()).await {
-            let (mut io, arrival) = match accepted {
-                Ok(accepted) => accepted,
-                Err(error) => {
-                    warn!("cannot accept a client: {error}");
-                    tokio::time::sleep(Duration::from_secs(1)).await;
-                    continue;
-                }
-            };
+        while let Some((mut io, arrival)) = self.closing.run_until_cancelled(accepted(|| listener.accept())).await {
             let Some(counted) = self.router.board.clients.enter_below(CLIENT_LIMIT) else {
                 let _ = timeout(Duration::from_millis(10), io.write_all(TOO_MANY_CLIENTS)).await;
                 continue;

@@ -4,17 +4,13 @@ use std::{sync::Arc, time::Duration};
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use http::{HeaderMap, HeaderValue, Request, header};
-use http_body_util::BodyExt;
 use jiff::Timestamp;
 use tokio::time::{Instant, timeout};
 use tracing::{info, warn};
 
 use super::mint;
 use crate::{
-    argo::{
-        Code, Doc, Encoding, Key, Protocol, Status, caller,
-        framing::{self, Content, Framing, Splitter},
-    },
+    argo::{Code, Doc, Encoding, Key, caller},
     base::{Fault, Kind, clock, files},
     config::{Lending, Origin},
     pool::{Link, Payload, Pool},
@@ -207,7 +203,7 @@ async fn log_in(user: &str, password: &str, state: &mut State, link: &Link) -> R
     }
     let request =
         Doc::empty(Encoding::Protobuf).with_text(Key(1, "username"), user).with_text(Key(2, "password"), password);
-    match call(link, "/session.SessionService/Create", None, &request).await? {
+    match link.call("/session.SessionService/Create", HeaderMap::new(), &request).await? {
         Ok(reply) => Ok(reply.text(Key(1, "token"))),
         Err(status)
             if matches!(status.code, Code::Unauthenticated | Code::InvalidArgument | Code::PermissionDenied) =>
@@ -226,27 +222,12 @@ async fn log_in(user: &str, password: &str, state: &mut State, link: &Link) -> R
 
 /// `None` if Argo CD does not accept the token.
 async fn user_of(token: &str, link: &Link) -> Result<Option<String>, Fault> {
-    match call(link, "/session.SessionService/GetUserInfo", Some(token), &Doc::empty(Encoding::Protobuf)).await? {
+    let metadata = HeaderMap::from_iter([(caller::TOKEN, sensitive(token)?)]);
+    match link.call("/session.SessionService/GetUserInfo", metadata, &Doc::empty(Encoding::Protobuf)).await? {
         Ok(info) => Ok(info.flag(Key(1, "loggedIn")).then(|| info.text(Key(2, "username")))),
         Err(status) if status.code == Code::Unauthenticated => Ok(None),
         Err(status) => Err(unanswered(status.message)),
     }
-}
-
-async fn call(link: &Link, method: &str, token: Option<&str>, message: &Doc) -> Result<Result<Doc, Status>, Fault> {
-    let request = Request::post(method)
-        .header(header::CONTENT_TYPE, Protocol::Grpc.content_type())
-        .header(header::TE, "trailers");
-    let mut request = request.body(Payload::Whole(framing::grpc_frame(&message.bytes))).map_err(unanswered)?;
-    request.headers_mut().extend(token.map(sensitive).transpose()?.map(|token| (caller::TOKEN, token)));
-    let (head, body) = link.send(Protocol::Grpc, request, true).await.map_err(|failure| failure.fault)?.into_parts();
-    let body = body.collect().await.map_err(|error| link.explain(&*error))?;
-    let status = Status::from_headers(body.trailers().unwrap_or(&head.headers))
-        .ok_or_else(|| unanswered("its reply had no status"))?;
-    Ok(match Splitter::whole(Framing::Grpc, &body.to_bytes()).pop().map(|piece| piece.content) {
-        Some(Content::Message(reply)) if status.is_ok() => Ok(reply),
-        _ => Err(status),
-    })
 }
 
 fn expiry(token: &str) -> Option<Timestamp> {

@@ -3,12 +3,11 @@
 use std::{collections::VecDeque, path::Path, sync::Mutex, time::Duration};
 
 use http::{HeaderMap, header};
-use subtle::ConstantTimeEq;
 use tokio::time::Instant;
 
 use crate::{
     argo::caller,
-    base::{Fault, files, lock, platform, text},
+    base::{Fault, files, lock, platform, push_within, text},
 };
 
 /// Lets `env` recognise a token that an earlier `env` left in the shell.
@@ -22,10 +21,6 @@ pub struct LocalAccess {
     /// Browsers send a cookie to every port of localhost, so theirs is a second secret, with a name of its own.
     cookie: String,
     links: Mutex<VecDeque<(String, Instant)>>,
-}
-
-fn same(a: &str, b: &str) -> bool {
-    a.as_bytes().ct_eq(b.as_bytes()).into()
 }
 
 impl LocalAccess {
@@ -51,24 +46,21 @@ impl LocalAccess {
     pub fn admits(&self, headers: &HeaderMap) -> bool {
         let texts = |name| headers.get_all(name).into_iter().filter_map(|value| value.to_str().ok());
         let mut cookies = texts(header::COOKIE).flat_map(|all| all.split(';'));
-        caller::token(headers).is_some_and(|token| same(&token, &self.token))
-            || cookies.any(|cookie| same(cookie.trim(), &self.cookie))
+        caller::token(headers).is_some_and(|token| text::is_same_secret(&token, &self.token))
+            || cookies.any(|cookie| text::is_same_secret(cookie.trim(), &self.cookie))
     }
 
     /// The code for a link that works once, for two minutes.
     pub fn invite(&self) -> Result<String, Fault> {
-        let (code, mut links) = (text::secret()?, lock(&self.links));
-        if links.len() == LINK_LIMIT {
-            links.pop_front();
-        }
-        links.push_back((code.clone(), Instant::now()));
+        let code = text::secret()?;
+        push_within(&mut lock(&self.links), (code.clone(), Instant::now()), LINK_LIMIT);
         Ok(code)
     }
 
     /// The `Set-Cookie` value that a link's code earns.
     pub fn redeem(&self, code: &str) -> Option<String> {
         let mut links = lock(&self.links);
-        let place = links.iter().position(|(known, _)| same(known, code))?;
+        let place = links.iter().position(|(known, _)| text::is_same_secret(known, code))?;
         links
             .remove(place)
             .filter(|(_, made)| made.elapsed() < LINK_LIFETIME)

@@ -1,11 +1,14 @@
 //! Argo CD credentials: those that we lend to clients, the local ones that guard them, and the CLI's saved logins.
 
+mod cli_config;
+mod cli_token;
 mod lender;
 mod local;
 pub mod mint;
 pub mod saved;
 
 pub use self::{
+    cli_token::{CliToken, cli_token},
     lender::{Lender, conceal},
     local::{LOCAL_TOKEN_PREFIX, LocalAccess},
 };

@@ -11,7 +11,7 @@ use std::{
 
 use bytes::Bytes;
 use h2::{Reason, RecvStream, SendStream, client::SendRequest};
-use http::{Request, Response, Uri, Version, uri::Authority};
+use http::{HeaderMap, Method, Request, Response, Uri, Version, uri::Authority};
 use http_body::Frame;
 use http_body_util::BodyExt;
 use tokio_util::sync::CancellationToken;
@@ -21,7 +21,7 @@ use super::{
     wire::{self, Wire},
 };
 use crate::{
-    argo::probe,
+    argo::{Doc, Encoding, Key, Status, framing, unary},
     base::{self, Body, Fault, Task, body},
 };
 
@@ -29,6 +29,7 @@ use crate::{
 /// window is ever memory in use, and no stream can use up the connection's.
 const STREAM_WINDOW: u32 = 32 << 20;
 const CONNECTION_WINDOW: u32 = 1 << 30;
+const OWN_REPLY_LIMIT: usize = 4 << 20;
 
 #[derive(Clone)]
 pub struct Connection {
@@ -73,28 +74,32 @@ impl Connection {
     }
 
     pub async fn version(&self) -> Result<String, Fault> {
-        self.probe(probe::VERSION).await.map_err(|status| match self.wire.pulse.failure() {
-            Some(fault) => fault.clone(),
-            None => wire::server_fault(format!("argocd-server fails the Version call: {}", status.message())),
-        })
+        let answer = self.ask(unary::VERSION).await?;
+        answer.map_err(|status| wire::server_fault(format!("argocd-server fails the Version call: {}", status.message)))
     }
 
     pub async fn public_url(&self) -> Option<String> {
-        self.probe(probe::SETTINGS).await.ok()
+        self.ask(unary::PUBLIC_URL).await.ok()?.ok()
     }
 
-    async fn probe(&self, method: &'static str) -> Result<String, tonic::Status> {
-        let connection = self.clone();
-        let send = move |request: Request<Body>| -> probe::Exchange {
-            let connection = connection.clone();
-            Box::pin(async move {
-                let (head, content) = request.into_parts();
-                let content = body::read(content, 1024).await.map_err(tonic::Status::from_error)?;
-                let sent = connection.send(Request::from_parts(head, Payload::Whole(content))).await;
-                sent.map_err(|undelivered| tonic::Status::unavailable(undelivered.fault.cause))
-            })
-        };
-        probe::first_field(send, method).await
+    async fn ask(&self, (method, key): (&'static str, Key)) -> Result<Result<String, Status>, Fault> {
+        Ok(self.call(method, HeaderMap::new(), &Doc::empty(Encoding::Protobuf)).await?.map(|reply| reply.text(key)))
+    }
+
+    /// A call in our own name. The inner error is the server's verdict.
+    pub async fn call(
+        &self,
+        method: &'static str,
+        metadata: HeaderMap,
+        message: &Doc,
+    ) -> Result<Result<Doc, Status>, Fault> {
+        let mut request = Request::new(Payload::Whole(framing::grpc_frame(&message.bytes)));
+        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
+            (Method::POST, Uri::from_static(method), unary::headers(metadata));
+        let (head, content) = self.send(request).await.map_err(|failure| failure.fault)?.into_parts();
+        let (whole, trailers) =
+            body::read_with_trailers(content, OWN_REPLY_LIMIT).await.map_err(|error| self.wire.fault(&*error))?;
+        Ok(unary::message(&head, &whole, trailers.as_ref()))
     }
 
     pub async fn send(&self, request: Request<Payload>) -> Result<Response<Body>, Undelivered> {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderValue, Request, Response, header};
+use http::{HeaderMap, HeaderValue, Request, Response, header};
 use tokio::{
     sync::Notify,
     time::{Instant, sleep, sleep_until, timeout},
@@ -18,7 +18,7 @@ use super::{
     wire::{Heard, server_fault},
 };
 use crate::{
-    argo::Protocol,
+    argo::{Doc, Protocol, Status},
     base::{self, Body, Fault, Task, clock},
     config::Transport,
     dial::Pulse,
@@ -135,6 +135,16 @@ impl Link {
             };
         }
         grpc.send(request).await
+    }
+
+    /// A gRPC call in our own name. The inner error is the server's verdict.
+    pub async fn call(
+        &self,
+        method: &'static str,
+        metadata: HeaderMap,
+        message: &Doc,
+    ) -> Result<Result<Doc, Status>, Fault> {
+        self.health.grpc.call(method, metadata, message).await
     }
 
     /// HTTP/1.1 wants the host in a header. The root path goes before everything but the health check.

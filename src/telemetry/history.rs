@@ -5,6 +5,8 @@ use std::collections::VecDeque;
 use jiff::Timestamp;
 use serde::Serialize;
 
+use crate::base::push_within;
+
 const CHANGE_LIMIT: usize = 50;
 /// Ten minutes, at one every five seconds.
 const SAMPLE_LIMIT: usize = 120;
@@ -21,13 +23,6 @@ struct Change {
     at: Timestamp,
     ready: bool,
     what: String,
-}
-
-fn push_within<T>(queue: &mut VecDeque<T>, item: T, limit: usize) {
-    if queue.len() == limit {
-        queue.pop_front();
-    }
-    queue.push_back(item);
 }
 
 impl History {

@@ -30,7 +30,7 @@ use crate::{
     argo::{
         Code, Doc, Key, Status, caller,
         keys::{METADATA, SPEC, app::PROJECT, meta, query},
-        methods::Rpc,
+        methods::{Rpc, Stream},
     },
     base::{Body, lock, text},
     config::QueueSettings,
@@ -281,7 +281,7 @@ impl Calls {
     pub(super) async fn watch_applications(self: &Arc<Self>, call: Call) -> Response<Body> {
         match self.turn_for(&call) {
             Some(turn) => Box::pin(turn.watch(self, call)).await,
-            None => self.stream(call, crate::argo::methods::Stream::Applications).await,
+            None => self.stream(call, Stream::Applications).await,
         }
     }
 }

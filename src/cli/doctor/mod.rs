@@ -80,7 +80,7 @@ fn start_logs(general: &mut General) {
     general.start_logs(Prefix::Name);
 }
 
-fn lines(Step { step, outcome, detail, remedy, role, .. }: &Step) -> String {
+fn lines(Step { name, outcome, detail, remedy, role, .. }: &Step) -> String {
     let (mark, colour) = match outcome {
         Outcome::Ok => ("ok", AnsiColor::Green),
         Outcome::Warning => ("warning", AnsiColor::Yellow),
@@ -89,5 +89,5 @@ fn lines(Step { step, outcome, detail, remedy, role, .. }: &Step) -> String {
     let style = colour.on_default();
     let remedy = remedy.as_ref().map(|remedy| format!("{:22}{remedy}\n", "")).unwrap_or_default();
     let role = role.as_ref().map(|role| format!("\n{role}")).unwrap_or_default();
-    format!("{style}{mark:<8}{style:#} {step:<12} {detail}\n{remedy}{role}")
+    format!("{style}{mark:<8}{style:#} {name:<12} {detail}\n{remedy}{role}")
 }

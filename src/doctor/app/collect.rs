@@ -84,8 +84,8 @@ impl<'a> Collector<'a> {
         theirs.checked_add(ours.elapsed()).unwrap_or(theirs)
     }
 
-    fn skip(&self, application: Option<String>, check: &'static str, reason: impl std::fmt::Display) {
-        self.skipped.borrow_mut().push(Skipped::new(application.as_deref(), check, &reason.to_string()));
+    fn skip(&self, application: Option<&str>, check: &'static str, reason: impl std::fmt::Display) {
+        self.skipped.borrow_mut().push(Skipped::new(application, check, &reason.to_string()));
     }
 
     pub async fn estate(&self, wants_all: bool) -> Result<Estate, Fault> {
@@ -129,16 +129,11 @@ impl<'a> Collector<'a> {
         join_all(each).await.into_iter().collect()
     }
 
-    async fn read<T: DeserializeOwned>(&self, label: Option<String>, check: &'static str, path: &str) -> Option<T> {
+    async fn read<T: DeserializeOwned>(&self, label: Option<&str>, check: &'static str, path: &str) -> Option<T> {
         self.argocd.get(path).await.map(|reply| reply.value).map_err(|fault| self.skip(label, check, fault)).ok()
     }
 
-    async fn list<T: DeserializeOwned>(
-        &self,
-        label: Option<String>,
-        check: &'static str,
-        path: &str,
-    ) -> Option<Vec<T>> {
+    async fn list<T: DeserializeOwned>(&self, label: Option<&str>, check: &'static str, path: &str) -> Option<Vec<T>> {
         Some(self.read::<List<T>>(label, check, path).await?.items.unwrap_or_default())
     }
 }
@@ -157,14 +152,14 @@ impl Visit<'_> {
     async fn list<T: DeserializeOwned>(&self, part: &'static str) -> Option<Vec<T>> {
         let ObjectId { namespace, name, .. } = self.app.id();
         let path = format!("applications/{}/{part}?appNamespace={}", escaped(&name), escaped(&namespace));
-        self.collector.list(Some(self.label()), part, &path).await
+        self.collector.list(Some(&self.label()), part, &path).await
     }
 
     async fn facts(&self) -> Facts {
         let (app, mut facts) = (self.app, Facts { now: self.collector.now(), ..Facts::default() });
         if app.status.sync.status.is_empty() {
             self.collector.skip(
-                Some(self.label()),
+                Some(&self.label()),
                 "all",
                 "Argo CD has not compared it yet; is its controller running?",
             );
@@ -184,7 +179,7 @@ impl Visit<'_> {
         }
         if app.failures().any(|(_, outcome)| outcome.message.has("is not permitted in project")) {
             let path = format!("projects/{}", escaped(&app.spec.project));
-            let project = self.collector.read::<Value>(Some(self.label()), "project", &path).await;
+            let project = self.collector.read::<Value>(Some(&self.label()), "project", &path).await;
             facts.project = project.unwrap_or_default()["spec"].clone();
         }
         if app.status.sync.status != "Unknown" {
@@ -201,7 +196,7 @@ impl Visit<'_> {
         ];
         let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
         let path = format!("repositories/{}/apps?{query}", escaped(source.text("repoURL")));
-        let found = self.collector.list::<Value>(Some(self.label()), "repository", &path).await.unwrap_or_default();
+        let found = self.collector.list::<Value>(Some(&self.label()), "repository", &path).await.unwrap_or_default();
         found.iter().any(|folder| folder["type"] == "Helm" && folder["path"] == source.folder())
     }
 
@@ -226,7 +221,11 @@ impl Visit<'_> {
         // In a loop, a child that is not listed has more likely just been deleted.
         let hidden = facts.compared.iter().filter(|object| unlisted.contains(&&object.id) && facts.looping.is_none());
         for child in hidden.filter(is_hidden) {
-            self.collector.skip(Some(self.estate.label(&child.id)), "all", "it exists, but this token may not read it");
+            self.collector.skip(
+                Some(&self.estate.label(&child.id)),
+                "all",
+                "it exists, but this token may not read it",
+            );
         }
     }
 
@@ -234,7 +233,7 @@ impl Visit<'_> {
         let age = self.app.status.reconciled_at.map(|at| self.collector.now().duration_since(at));
         if age.is_none_or(|age| age > COMPARISON_LIFETIME) {
             let reason = "its last comparison is too old to read without causing a refresh; is the controller running?";
-            self.collector.skip(Some(self.label()), "managed-resources", reason);
+            self.collector.skip(Some(&self.label()), "managed-resources", reason);
             return None;
         }
         Some(self.list::<States>("managed-resources").await?.into_iter().map(Compared::of).collect())

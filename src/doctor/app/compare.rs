@@ -64,7 +64,7 @@ pub enum Gap {
 pub struct Difference {
     pub path: FieldPath,
     pub gap: Gap,
-    /// Whether what is wanted now is what was last applied, where the object records that.
+    /// Whether what is wanted now is what Argo CD last applied, where the object records that.
     pub is_as_applied: Option<bool>,
     /// Managers other than Argo CD that own the field.
     pub rivals: Vec<Manager>,
@@ -85,13 +85,16 @@ impl Compared {
             return Self { id: states.id, presence: Presence::Missing, differences: Vec::new() };
         }
         let applied = parse(live["metadata"]["annotations"][LAST_APPLIED].as_str().unwrap_or_default());
+        // An edit with `kubectl apply` replaces that record with its own.
+        let record = FieldPath(["metadata", "annotations", LAST_APPLIED].map(|key| Segment::Key(key.into())).into());
+        let is_recorded = applied.is_object() && rivals(&live, &record).is_empty();
         let describe = |path: FieldPath| Difference {
             gap: match (path.within(&wanted), path.within(&found)) {
                 (Some(value), None) if is_empty(value) => Gap::EmptyNotLive,
                 (_, None) => Gap::NotLive,
                 _ => Gap::OtherValue,
             },
-            is_as_applied: applied.is_object().then(|| path.within(&target) == path.within(&applied)),
+            is_as_applied: is_recorded.then(|| path.within(&target) == path.within(&applied)),
             rivals: rivals(&live, &path),
             path,
         };

@@ -39,7 +39,8 @@ pub enum Outcome {
 #[derive(Serialize)]
 pub struct Step {
     pub target: String,
-    pub step: &'static str,
+    #[serde(rename = "step")]
+    pub name: &'static str,
     pub outcome: Outcome,
     pub detail: String,
     pub remedy: Option<String>,
@@ -82,7 +83,7 @@ impl Walk<'_> {
         role: Option<String>,
     ) {
         let (target, detail) = (self.settings.name.clone(), text::one_line(detail));
-        (self.report)(Step { target, step, outcome, detail, remedy, role });
+        (self.report)(Step { target, name: step, outcome, detail, remedy, role });
     }
 
     fn pass(&mut self, step: &'static str, detail: impl AsRef<str>) {

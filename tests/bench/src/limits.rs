@@ -1,9 +1,6 @@
 //! Goes past each stated limit, under a cap on memory. The simulator is the server, as it can send anything.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use argotether_sim::{
     argocd::TOKEN,
@@ -18,7 +15,7 @@ use futures_util::{StreamExt, future::join_all, stream};
 use http::Request;
 use http_body_util::BodyExt;
 use serde_json::json;
-use tokio::{io::AsyncReadExt, net::TcpStream};
+use tokio::{io::AsyncReadExt, net::TcpStream, time::Instant};
 
 use crate::{lab, table::Table};
 

@@ -1,14 +1,14 @@
 //! argotether beside the other ways to reach Argo CD. They take turns within each round, in a rotating order.
 
-use std::{
-    process::Stdio,
-    time::{Duration, Instant},
-};
+use std::{process::Stdio, time::Duration};
 
 use argotether_sim::daemon::{Finished, User};
 use futures_util::future::join_all;
 use serde_json::json;
-use tokio::{process::Child, time::sleep};
+use tokio::{
+    process::Child,
+    time::{Instant, sleep},
+};
 
 use crate::{
     lab,
@@ -118,8 +118,9 @@ async fn command_line(table: &mut Table) {
         [&get[..], &["--insecure", "--server", &kubectl.address]].concat(),
         [&get[..], &["--insecure", "--port-forward", "--port-forward-namespace", "argocd"]].concat(),
         [&get[..], &["--core"]].concat(),
+        [&get[..], &["--insecure", "--server", lab::SERVICE]].concat(),
     ];
-    let [ours, kubectl, forward, core, exec] = rounds(async |way| {
+    let [ours, kubectl, forward, core, direct, exec] = rounds(async |way| {
         let mut command = match ways.get(way) {
             Some(words) => {
                 let mut command = user.program(words[0]);
@@ -135,6 +136,9 @@ async fn command_line(table: &mut Table) {
     compare(table, work, "ms", &ours, ("kubectl", &kubectl), Some(3.3));
     compare(table, work, "ms", &ours, ("`--port-forward`", &forward), None);
     compare(table, work, "ms", &ours, ("`--core`", &core), None);
+    // The CLI makes five calls, one after the other.
+    let floor = Samples(direct.0.iter().map(|time| time + 5.0 * LONG_LINK_MS as f64).collect());
+    compare(table, work, "ms", &ours, ("no tunnel, plus five round trips", &floor), None);
     compare(table, "`exec` around it, 50 ms", "ms", &exec, ("`--port-forward`", &forward), Some(1.0));
 }
 

@@ -3,7 +3,7 @@
 use std::{
     cell::{Cell, RefCell},
     collections::HashMap,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use argotether_sim::{
@@ -17,7 +17,7 @@ use futures_util::{
     stream::{self, FuturesUnordered},
 };
 use serde_json::json;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::{lab, table::Table};
 

@@ -85,9 +85,9 @@ pub async fn check_cases(names: &[&str]) {
     stream::iter(together).for_each_concurrent(3, check).await;
 }
 
-pub fn all_cases() -> Vec<String> {
+pub fn all_cases() -> BTreeSet<String> {
     let entries = Path::new(CASES).read_dir().unwrap();
-    BTreeSet::from_iter(entries.map(|entry| entry.unwrap().file_name().into_string().unwrap())).into_iter().collect()
+    entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
 }
 
 #[tokio::test]

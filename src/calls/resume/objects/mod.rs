@@ -14,6 +14,7 @@ use crate::{
         Doc, Key,
         keys::{self, ITEMS, METADATA, meta, query},
     },
+    base::push_within,
     calls::{Call, call::Question},
 };
 
@@ -182,12 +183,9 @@ impl Objects {
     fn forget(&mut self, object: &Doc) -> Option<Known> {
         let metadata = object.at(&[METADATA]);
         let (name, uid) = (name_of(&metadata), metadata.text(meta::UID));
-        if self.tombstones.len() == TOMBSTONE_LIMIT {
-            self.tombstones.pop_front();
-        }
         let is_covered =
             self.known.get(&name).is_some_and(|known| known.uid == uid || known.version <= keys::version(object));
-        self.tombstones.push_back(uid);
+        push_within(&mut self.tombstones, uid, TOMBSTONE_LIMIT);
         is_covered.then(|| self.known.remove(&name)).flatten()
     }
 

@@ -32,7 +32,6 @@ pub fn zero_value(subject: &Subject<'_>) -> Vec<Diagnosis> {
 }
 
 pub fn nondeterministic_render(subject: &Subject<'_>) -> Vec<Diagnosis> {
-    // An edit with `kubectl apply` changes the record of what was applied too, but leaves its manager's name.
     let is_rendered_anew =
         |difference: &&Difference| difference.is_as_applied == Some(false) && difference.rivals.is_empty();
     let diagnose = |object: &Compared| {

@@ -1,0 +1,38 @@
+//! gRPC calls with one request and one reply: those that we make in our own name, and how to read any.
+
+use http::{HeaderMap, HeaderValue, header, response::Parts};
+
+use super::{
+    Code, Doc, Key, Protocol, Status,
+    framing::{Content, Framing, Splitter},
+};
+
+/// Unlike an HTTP/2 ping, which argocd-server punishes, this may be asked as often as needed. It needs no token.
+pub const VERSION: (&str, Key) = ("/version.VersionService/Version", Key(1, "Version"));
+/// The `url` in `argocd-cm`. It needs no token either.
+pub const PUBLIC_URL: (&str, Key) = ("/cluster.SettingsService/Get", Key(1, "url"));
+
+/// The headers of a request that has this metadata.
+pub fn headers(mut metadata: HeaderMap) -> HeaderMap {
+    metadata.insert(header::CONTENT_TYPE, Protocol::Grpc.content_type());
+    metadata.insert(header::TE, HeaderValue::from_static("trailers"));
+    metadata
+}
+
+/// The one message of a whole gRPC or gRPC-web reply, or else why there is none.
+pub fn message(head: &Parts, body: &[u8], trailers: Option<&HeaderMap>) -> Result<Doc, Status> {
+    let mut status = trailers.and_then(Status::from_headers).or_else(|| Status::from_headers(&head.headers));
+    let mut message = None;
+    for piece in Splitter::whole(Framing::Grpc, body) {
+        match piece.content {
+            Content::Message(doc) => message = Some(doc),
+            Content::End(end) => status = Some(end),
+            Content::Other => {}
+        }
+    }
+    match (status, message) {
+        (Some(status), _) if !status.is_ok() => Err(status),
+        (Some(_), Some(message)) => Ok(message),
+        _ => Err(Status::ours(Code::Internal, format!("argocd-server answered {} with no message", head.status))),
+    }
+}
