@@ -69,7 +69,7 @@ pub enum Content {
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("a message is larger than 256 MiB")]
+#[error("a message of this stream is larger than 256 MiB; ask for less, or make the object smaller")]
 pub struct TooLarge;
 
 pub struct Splitter {

@@ -39,6 +39,16 @@ impl Trust {
 #[derive(Debug)]
 struct Verifier(Arc<Trust>, WebPkiSupportedAlgorithms);
 
+impl Verifier {
+    /// Where any certificate will do, proof of holding its key proves nothing, and for P-384 it costs milliseconds.
+    fn unless_any(
+        &self,
+        verify: impl Fn() -> Result<HandshakeSignatureValid, Error>,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        if matches!(*self.0, Trust::Any) { Ok(HandshakeSignatureValid::assertion()) } else { verify() }
+    }
+}
+
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
@@ -62,7 +72,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls12_signature(message, certificate, signature, &self.1)
+        self.unless_any(|| verify_tls12_signature(message, certificate, signature, &self.1))
     }
 
     fn verify_tls13_signature(
@@ -71,7 +81,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls13_signature(message, certificate, signature, &self.1)
+        self.unless_any(|| verify_tls13_signature(message, certificate, signature, &self.1))
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -12,13 +12,13 @@ mod settle;
 mod splice;
 
 use std::{
-    sync::{Arc, Mutex, OnceLock},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
 use http::{Response, StatusCode};
 use hyper::upgrade::OnUpgrade;
-use tokio::{sync::Semaphore, time::Instant};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 pub use self::{call::Call, hold::Patience};
@@ -35,8 +35,6 @@ use crate::{
 };
 
 const DEADLINE_MARGIN: Duration = Duration::from_millis(50);
-/// After a fault, this many streams at a time may list what they missed.
-const CATCH_UP_LIMIT: usize = 4;
 
 /// Everything that one target's calls share.
 pub struct Calls {
@@ -51,8 +49,7 @@ pub struct Calls {
     pub draining: CancellationToken,
     /// Calls that are still waiting fail.
     pub stopped: CancellationToken,
-    catching_up: Semaphore,
-    next_reopening: Mutex<Instant>,
+    pacer: resume::Pacer,
 }
 
 impl Calls {
@@ -66,8 +63,7 @@ impl Calls {
             queues: queue::Queues::new(settings.queue),
             draining: CancellationToken::new(),
             stopped: CancellationToken::new(),
-            catching_up: Semaphore::new(CATCH_UP_LIMIT),
-            next_reopening: Mutex::new(Instant::now()),
+            pacer: resume::Pacer::new(),
         })
     }
 

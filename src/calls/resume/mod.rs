@@ -2,6 +2,7 @@
 
 mod logs;
 pub mod objects;
+mod pacer;
 mod sink;
 mod tree;
 mod upstream;
@@ -10,9 +11,13 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::future::{BoxFuture, OptionFuture};
 use http::{Response, header::ACCEPT_ENCODING};
-use tokio::time::{Instant, sleep_until};
+use tokio::{
+    sync::SemaphorePermit,
+    time::{Instant, sleep_until},
+};
 use tracing::{Instrument, debug};
 
+pub use self::pacer::Pacer;
 use self::{
     sink::{Ending, Sink},
     upstream::{Event, Upstream},
@@ -24,15 +29,15 @@ use crate::{
         framing::{Content, Framing, Splitter},
         methods::Stream,
     },
-    base::{Body, clock, lock},
+    base::{Body, clock},
     pool::{DOUBT_AFTER, Link},
 };
 
 /// A snapshot has no end marker, so a stream that has been quiet this long is taken to have sent its own.
 const QUIET: Duration = Duration::from_millis(250);
+/// A busy server is given this much longer to begin one, before it is given a List to answer as well.
+const SLOW_SNAPSHOT: Duration = Duration::from_secs(1);
 const CATCH_UP_AT_LATEST: Duration = Duration::from_secs(5);
-/// Streams are reopened this far apart, so that a thousand of them do not fall on a new pod at once.
-const REOPENING_GAP: Duration = Duration::from_millis(2);
 /// Failures in a row on a healthy link, after which the failure is the answer.
 const FAILURE_LIMIT: u32 = 6;
 
@@ -46,6 +51,11 @@ pub trait Memory: Send + Sync {
 
     /// What to send in place of a message. `None` lets it pass as it is.
     fn filter(&mut self, message: &Doc, home_namespace: &str) -> Option<Vec<Doc>>;
+
+    /// Whether the server is still at work on the snapshot that the present stream begins with.
+    fn awaits_snapshot(&self) -> bool {
+        false
+    }
 
     /// A read that is still needed to know the true state.
     fn question(&mut self) -> Option<Question> {
@@ -119,7 +129,7 @@ enum Outcome {
 
 impl Relay {
     async fn run(&mut self, sink: &Sink) -> Ending {
-        let (mut patience, mut failures) = (Patience::default(), 0);
+        let (calls, mut patience, mut failures) = (self.calls.clone(), Patience::default(), 0);
         loop {
             let link = match self.calls.link(&mut patience, self.call.deadline).await {
                 Ok(link) => link,
@@ -127,11 +137,18 @@ impl Relay {
             };
             let mut request = self.call.clone();
             if self.is_resumed {
-                sleep_until(self.reopening_slot()).await;
                 self.memory.reopen(&mut request);
             }
+            let turn = tokio::select! {
+                biased;
+                turn = calls.pacer.open(self.memory.awaits_snapshot(), self.is_resumed) => turn,
+                _ = link.retired() => {
+                    patience = Patience::default();
+                    continue;
+                }
+            };
             let opened = Instant::now();
-            let ending = match Box::pin(self.leg(&link, &request, sink)).await {
+            let ending = match Box::pin(self.leg(&link, &request, sink, turn)).await {
                 Outcome::Over(ending) => return ending,
                 Outcome::Broken(_) if self.memory.is_finished() => return Ending::ours(Status::OK),
                 Outcome::Broken(ending) => ending,
@@ -152,32 +169,33 @@ impl Relay {
         }
     }
 
-    fn reopening_slot(&self) -> Instant {
-        let mut next = lock(&self.calls.next_reopening);
-        let slot = (*next).max(Instant::now());
-        *next = slot + REOPENING_GAP;
-        slot
-    }
-
     /// Relays one upstream stream. It is left the moment that its link is: argocd-server does not listen again
     /// while any stream is open.
-    async fn leg(&mut self, link: &Link, request: &Call, sink: &Sink) -> Outcome {
+    async fn leg(
+        &mut self,
+        link: &Link,
+        request: &Call,
+        sink: &Sink,
+        mut turn: Option<SemaphorePermit<'_>>,
+    ) -> Outcome {
         let calls = self.calls.clone();
         let mut upstream = Upstream::open(&calls, link, request);
         let mut splitter = Splitter::new(Framing::of(request.protocol, &request.headers));
         let opened = Instant::now();
         let quiet = QUIET + link.round_trip().unwrap_or_default() * 2;
+        let first_pause = if self.memory.awaits_snapshot() { quiet + SLOW_SNAPSHOT } else { quiet };
         let mut answer: Option<BoxFuture<'_, Result<Doc, Status>>> = None;
-        let (mut ask_at, mut asked, mut is_doubted) = (Some(opened + quiet), 0, false);
+        let (mut ask_at, mut asked, mut is_doubted) = (Some(opened + first_pause), 0, false);
         // Set from the first message until the read that follows the snapshot.
         let mut snapshot_until = None;
         self.has_heard = false;
         loop {
+            turn.take_if(|_| !self.memory.awaits_snapshot());
             tokio::select! {
                 biased;
                 fault = link.retired() => return Outcome::Broken(Ending::ours(Status::undelivered(&fault))),
                 Some(answered) = OptionFuture::from(answer.as_mut()) => {
-                    answer = None;
+                    (answer, turn) = (None, None);
                     match answered {
                         Ok(doc) => match sink.send_own(&self.memory.absorb(&doc, &calls.home_namespace())) {
                             Ok(()) => debug!("caught up with {}", request.uri.path()),
@@ -196,11 +214,12 @@ impl Relay {
                         asked += 1;
                         let calls = &calls;
                         answer = Some(Box::pin(async move {
-                            let _turn = calls.catching_up.acquire().await;
+                            let _turn = calls.pacer.catch_up().await;
                             calls.ask(request, &question).await
                         }));
                     }
                 }
+                () = sleep_until(opened + pacer::TURN_LIMIT), if turn.is_some() => turn = None,
                 () = sleep_until(opened + DOUBT_AFTER), if !self.has_heard && !is_doubted => {
                     is_doubted = true;
                     link.doubt();

@@ -6,6 +6,7 @@ use argotether_sim::daemon::{Finished, User};
 use serde_json::{Value, json};
 
 pub const SERVICE: &str = "10.96.0.10:443";
+const CONTROLLER: &str = "statefulset/argocd-application-controller";
 
 pub fn folder() -> String {
     std::env::var("LAB_DIR").expect("this needs the lab: run it with tests/lab/bench")
@@ -34,34 +35,26 @@ pub async fn admin(script: &str) -> String {
     Finished::of(tokio::process::Command::new("bash").args(["-euo", "pipefail", "-c", script])).await.ok()
 }
 
-/// Creates applications with the label `bench=LABEL`, and waits until the controller has compared them all.
+/// Creates copies of the application `quick`, status and all, with the label `bench=LABEL`. The controller is stopped
+/// until they are removed, since comparing thousands of applications would take most of a small machine.
 pub async fn add_applications(label: &str, numbers: std::ops::Range<usize>, info: &Value) {
-    let manifest = |number| {
-        let source = json!({ "repoURL": format!("file://{}/repo", folder()), "path": "quick" });
-        let destination = json!({ "server": "https://kubernetes.default.svc", "namespace": "default" });
-        let spec = json!({ "project": "default", "source": source, "destination": destination, "info": info });
-        let metadata = json!({ "name": format!("{label}-{number}"), "labels": { "bench": label } });
-        json!({ "apiVersion": "argoproj.io/v1alpha1", "kind": "Application", "metadata": metadata, "spec": spec })
-            .to_string()
+    admin("kubectl wait --for jsonpath={.status.sync.status} application/quick").await;
+    admin(&format!("kubectl scale {CONTROLLER} --replicas 0")).await;
+    let mut model: Value = serde_json::from_str(&admin("kubectl get application quick -o json").await).unwrap();
+    model["spec"]["info"] = info.clone();
+    let copy = |number| {
+        model["metadata"] = json!({ "name": format!("{label}-{number}"), "labels": { "bench": label } });
+        model.to_string()
     };
     let file = format!("{}/{label}.json", folder());
-    std::fs::write(&file, numbers.map(manifest).collect::<String>()).unwrap();
+    std::fs::write(&file, numbers.map(copy).collect::<String>()).unwrap();
     admin(&format!("kubectl create --validate=false -f {file}")).await;
-    let states = format!(
-        "kubectl get applications -l bench={label} -o 'jsonpath={{range .items[*]}}<{{.status.sync.status}}>{{end}}'"
-    );
-    for _ in 0..200 {
-        if !admin(&states).await.contains("<>") {
-            return;
-        }
-        tokio::time::sleep(Duration::from_secs(3)).await;
-    }
-    panic!("the controller did not compare the applications within ten minutes");
 }
 
 pub async fn remove_applications(label: &str) {
     let path = "/apis/argoproj.io/v1alpha1/namespaces/argocd/applications";
     admin(&format!("kubectl delete --raw '{path}?labelSelector=bench%3D{label}' >/dev/null")).await;
+    admin(&format!("kubectl scale {CONTROLLER} --replicas 1")).await;
 }
 
 /// The time that all of its threads have spent on a processor.

@@ -1,4 +1,4 @@
-//! argotether beside the other ways to reach Argo CD. They take turns within each round, in a rotating order.
+//! argotether beside the other ways to reach Argo CD. They take turns within each round, in a shuffled order.
 
 use std::{process::Stdio, time::Duration};
 
@@ -16,6 +16,9 @@ use crate::{
     wire::Connection,
 };
 
+const ROUNDS: usize = 11;
+/// A large reply takes up to twice as long when the server collects garbage meanwhile.
+const NOISY_ROUNDS: usize = 41;
 const LONG_LINK_MS: u64 = 50;
 const CLIENTS: usize = 16;
 const BURST: Duration = Duration::from_secs(2);
@@ -57,10 +60,14 @@ impl Tunnel {
 }
 
 /// A first round warms every way's caches, and is not counted.
-async fn rounds<const WAYS: usize>(mut measure: impl AsyncFnMut(usize) -> f64) -> [Samples; WAYS] {
+async fn rounds<const WAYS: usize>(count: usize, mut measure: impl AsyncFnMut(usize) -> f64) -> [Samples; WAYS] {
     let mut samples = std::array::from_fn(|_| Samples::default());
-    for round in 0..=lab::setting("BENCH_ROUNDS", 11) {
-        for way in (0..WAYS).map(|turn| (turn + round) % WAYS) {
+    // A fixed rotation would fall into step with the server's garbage collector.
+    let mut random = fastrand::Rng::with_seed(1);
+    for round in 0..=lab::setting("BENCH_ROUNDS", count) {
+        let mut order: Vec<_> = (0..WAYS).collect();
+        random.shuffle(&mut order);
+        for way in order {
             let value = measure(way).await;
             samples[way].0.extend((round > 0).then_some(value));
         }
@@ -120,7 +127,7 @@ async fn command_line(table: &mut Table) {
         [&get[..], &["--core"]].concat(),
         [&get[..], &["--insecure", "--server", lab::SERVICE]].concat(),
     ];
-    let [ours, kubectl, forward, core, direct, exec] = rounds(async |way| {
+    let [ours, kubectl, forward, core, direct, exec] = rounds(ROUNDS, async |way| {
         let mut command = match ways.get(way) {
             Some(words) => {
                 let mut command = user.program(words[0]);
@@ -146,11 +153,11 @@ async fn connecting(table: &mut Table) {
     let user = lab::user(LONG_LINK_MS).await;
     let tunnels = Tunnel::pair(&user).await;
     let call = async |address| Connection::open(address, false).await.unwrap().version().await;
-    let [ours, kubectl] = rounds(async |way| milliseconds(call(&tunnels[way].address)).await).await;
+    let [ours, kubectl] = rounds(ROUNDS, async |way| milliseconds(call(&tunnels[way].address)).await).await;
     compare(table, "REST call on a new connection, 50 ms", "ms", &ours, ("kubectl", &kubectl), Some(3.5));
-    let [ours, kubectl] = rounds(async |way| milliseconds(Tunnel::start(&user, way)).await).await;
+    let [ours, kubectl] = rounds(ROUNDS, async |way| milliseconds(Tunnel::start(&user, way)).await).await;
     compare(table, "Start to first reply, 50 ms", "ms", &ours, ("kubectl", &kubectl), Some(1.0));
-    let [ours, kubectl] = rounds(async |way| {
+    let [ours, kubectl] = rounds(ROUNDS, async |way| {
         let tunnel = Tunnel::start(&user, way).await;
         sleep(Duration::from_millis(500)).await;
         lab::memory(tunnel.id(), "VmRSS")
@@ -162,7 +169,7 @@ async fn connecting(table: &mut Table) {
 async fn small_calls(table: &mut Table) {
     let tunnels = Tunnel::pair(&lab::user(0).await).await;
     let mut costs = [Samples::default(), Samples::default()];
-    let [ours, kubectl, direct] = rounds(async |way| {
+    let [ours, kubectl, direct] = rounds(ROUNDS, async |way| {
         let tunnel = tunnels.get(way);
         let address = tunnel.map_or(lab::SERVICE, |tunnel| &tunnel.address);
         let mut clients = join_all((0..CLIENTS).map(async |_| Connection::open(address, true).await.unwrap())).await;
@@ -195,17 +202,26 @@ async fn large_replies(table: &mut Table) {
     let filler = json!([{ "name": "filler", "value": "x".repeat(1 << 20) }]);
     lab::add_applications("large", 0..LARGE_MIB, &filler).await;
     let token = lab::token();
+    let has_all = async || {
+        Connection::open(lab::SERVICE, true).await.unwrap().list("bench=large", &token).await.0 > LARGE_MIB << 20
+    };
+    argotether_sim::eventually("argocd-server has them all", has_all).await;
     for round_trip in [0, LONG_LINK_MS] {
         let tunnels = Tunnel::pair(&lab::user(round_trip).await).await;
         for (protocol, is_grpc) in [("gRPC", true), ("REST", false)] {
             let open = async |tunnel: &Tunnel| Connection::open(&tunnel.address, is_grpc).await.unwrap();
             let mut connections = join_all(tunnels.iter().map(open)).await;
-            let [ours, kubectl] = rounds(async |way| {
-                let list = connections[way].list("bench=large", &token);
-                milliseconds(async { assert!(list.await > LARGE_MIB << 20) }).await
+            let mut tails = Samples::default();
+            let [ours, kubectl] = rounds(NOISY_ROUNDS, async |way| {
+                milliseconds(async {
+                    let (size, tail) = connections[way].list("bench=large", &token).await;
+                    assert!(size > LARGE_MIB << 20);
+                    tails.0.extend((way == 0).then_some(tail.as_secs_f64() * 1e3));
+                })
+                .await
             })
             .await;
-            let work = format!("A 20 MiB reply, {protocol}, {round_trip} ms");
+            let work = format!("A 20 MiB reply, {protocol}, {round_trip} ms (handed on in {:.0} ms)", tails.median());
             compare(table, &work, "ms", &ours, ("kubectl", &kubectl), Some(1.0));
         }
     }

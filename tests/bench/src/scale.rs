@@ -39,6 +39,8 @@ struct Tally {
 struct Figures {
     calls: usize,
     failures: usize,
+    /// How long argocd-server takes to open the same watches with no tunnel.
+    direct: f64,
     costs: [f64; 5],
     tunnels: f64,
     busiest_second: usize,
@@ -71,6 +73,7 @@ pub async fn run(table: &mut Table) {
         "0",
         small.failures + large.failures == 0,
     );
+    row("Opening those watches with no tunnel, eight at a time", &|run| format!("{:.2} s", run.direct), "none", true);
     for (place, (name, unit)) in COSTS.into_iter().enumerate() {
         row(
             name,
@@ -88,16 +91,42 @@ pub async fn run(table: &mut Table) {
     );
 }
 
+/// The first few watch every application, as the UI does. The rest watch one, as the CLI does.
+fn watched_by(number: usize) -> Option<String> {
+    (number >= lab::setting("BENCH_WHOLE_WATCHES", 10)).then(|| format!("scale-{}", number % 10))
+}
+
+async fn open_directly(size: usize) -> f64 {
+    let (token, began) = (lab::token(), Instant::now());
+    let open = async |number: usize| {
+        let mut client = Client::connect(
+            lab::SERVICE,
+            [Protocol::Grpc, Protocol::GrpcWeb, Protocol::Rest, Protocol::Rest][number % 4],
+            true,
+            &token,
+        )
+        .await;
+        let name = watched_by(number);
+        let snapshot = if name.is_some() { 1 } else { 2 * size };
+        let mut events = client.watch(Query { name, resource_version: None }).await.unwrap();
+        for _ in 0..snapshot {
+            events.next().await.unwrap();
+        }
+    };
+    stream::iter(0..size).for_each_concurrent(8, open).await;
+    began.elapsed().as_secs_f64()
+}
+
 async fn rollout(size: usize) -> Figures {
+    let direct = open_directly(size).await;
     let (daemon, tally) = (lab::user(0).await.start(&[]).await, Tally::default());
     let (token, mark, began) = (lab::token(), format!("rollout-{size}"), Instant::now());
     let connect = async |number: usize| Client::connect(&daemon.address, Protocol::ALL[number % 4], true, &token).await;
     let mut clients: Vec<_> = stream::iter(0..2 * size).map(connect).buffered(50).collect().await;
-    let whole = lab::setting("BENCH_WHOLE_WATCHES", 10);
-    // The first few watch every application, as the UI does. The rest watch one, as the CLI does.
-    let watches = clients.drain(..size).enumerate().map(|(number, client)| {
-        watch(client, (number >= whole).then(|| format!("scale-{}", number % 10)), 2 * size, &mark, &tally)
-    });
+    let watches = clients
+        .drain(..size)
+        .enumerate()
+        .map(|(number, client)| watch(client, watched_by(number), 2 * size, &mark, &tally));
     let watches = watches.collect::<FuturesUnordered<_>>().count();
     let calls = clients.into_iter().enumerate().map(|(number, client)| keep_calling(client, number, size, &tally));
     let calls = calls.collect::<FuturesUnordered<_>>().count();
@@ -112,6 +141,7 @@ async fn rollout(size: usize) -> Figures {
     Figures {
         calls: tally.calls.get() + size,
         failures,
+        direct,
         costs: [seconds[0], seconds[1], seconds[2], seconds[3], lab::memory(daemon.id(), "VmHWM")],
         tunnels: daemon.status().await["tunnels_opened"].as_f64().unwrap(),
         busiest_second: busiest_second(daemon.status().await["pod"].as_str().unwrap()),

@@ -1,14 +1,18 @@
 //! A client that costs as little as it can: it counts a reply's bytes, and decodes nothing.
 
+use std::time::Duration;
+
 use argotether_sim::{Body, full, messages::frame, pki};
 use http::Request;
 use http_body_util::BodyExt;
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use tokio::net::TcpStream;
+use tokio::{io::BufReader, net::TcpStream, time::Instant};
 
 /// The widest that Go's gRPC grows its windows. A narrower one would hold a plain tunnel back on a long link.
 const WINDOW: u32 = 16 << 20;
+/// Left to itself, rustls makes a system call for every 4 KiB.
+const READ_SIZE: usize = 64 << 10;
 
 pub enum Connection {
     Grpc(http2::SendRequest<Body>),
@@ -21,7 +25,9 @@ impl Connection {
         let stream = TcpStream::connect(address).await?;
         stream.set_nodelay(true)?;
         let connector = pki::trusting_connector(if is_grpc { "h2" } else { "http/1.1" });
-        let io = TokioIo::new(connector.connect("localhost".try_into().unwrap(), stream).await?);
+        let io = TokioIo::new(
+            connector.connect("localhost".try_into().unwrap(), BufReader::with_capacity(READ_SIZE, stream)).await?,
+        );
         if !is_grpc {
             let (sender, connection) = http1::handshake(io).await.map_err(std::io::Error::other)?;
             tokio::spawn(connection);
@@ -38,14 +44,14 @@ impl Connection {
         self.call("version.VersionService/Version", &[], "/api/version", None).await;
     }
 
-    /// Returns the size of the reply.
-    pub async fn list(&mut self, selector: &str, token: &str) -> usize {
+    /// Returns the size of the reply, and the time from its first byte to its last.
+    pub async fn list(&mut self, selector: &str, token: &str) -> (usize, Duration) {
         let query = [&[5 << 3 | 2, selector.len().try_into().unwrap()], selector.as_bytes()].concat();
         let rest = format!("/api/v1/applications?selector={selector}");
         self.call("application.ApplicationService/List", &query, &rest, Some(token)).await
     }
 
-    async fn call(&mut self, grpc: &str, message: &[u8], rest: &str, token: Option<&str>) -> usize {
+    async fn call(&mut self, grpc: &str, message: &[u8], rest: &str, token: Option<&str>) -> (usize, Duration) {
         let mut request = Request::builder();
         if let Some(token) = token {
             request = request.header("authorization", format!("Bearer {token}"));
@@ -62,12 +68,13 @@ impl Connection {
             }
         };
         let (head, mut body) = response.unwrap().into_parts();
+        let first_byte = Instant::now();
         let (mut size, mut is_ok) = (0, head.status == 200 && matches!(self, Self::Rest(_)));
         while let Some(frame) = body.frame().await.transpose().unwrap() {
             size += frame.data_ref().map_or(0, hyper::body::Bytes::len);
             is_ok |= frame.trailers_ref().is_some_and(|trailers| trailers["grpc-status"] == "0");
         }
         assert!(is_ok, "{grpc} failed: {head:?}");
-        size
+        (size, first_byte.elapsed())
     }
 }

@@ -247,6 +247,16 @@ impl Memory for Objects {
         Some(deletion.into_iter().chain(told.map(|kind| self.event(kind, &object))).collect())
     }
 
+    fn awaits_snapshot(&self) -> bool {
+        self.object_key == APPLICATION
+            && match self.leg {
+                Leg::First => self.owed == Owed::Nothing && self.floor == 0 && self.known.is_empty(),
+                Leg::Silent => true,
+                Leg::Heard => self.only.is_none(),
+                Leg::Listed => false,
+            }
+    }
+
     fn question(&mut self) -> Option<Question> {
         self.known.values_mut().for_each(|known| known.is_newer_than_list = false);
         if self.leg == Leg::Heard {

@@ -1,0 +1,56 @@
+//! Keeps a thousand streams from falling on argocd-server at once.
+//!
+//! argocd-server sorts every application for each watch, even a watch of one. So no fixed rate is safe, and the next
+//! watch is opened only when an earlier one has been answered.
+
+use std::{sync::Mutex, time::Duration};
+
+use tokio::{
+    sync::{Semaphore, SemaphorePermit},
+    time::{Instant, sleep_until},
+};
+
+use crate::base::lock;
+
+/// A watch that matches nothing is never answered, so a turn ends after this long at the latest.
+pub const TURN_LIMIT: Duration = Duration::from_secs(2);
+const REOPENING_GAP: Duration = Duration::from_millis(2);
+const SNAPSHOT_LIMIT: usize = 8;
+const CATCH_UP_LIMIT: usize = 4;
+
+pub struct Pacer {
+    next_reopening: Mutex<Instant>,
+    snapshots: Semaphore,
+    catching_up: Semaphore,
+}
+
+impl Pacer {
+    pub fn new() -> Self {
+        Self {
+            next_reopening: Mutex::new(Instant::now()),
+            snapshots: Semaphore::new(SNAPSHOT_LIMIT),
+            catching_up: Semaphore::new(CATCH_UP_LIMIT),
+        }
+    }
+
+    /// Waits until a stream may be opened. One with a snapshot keeps the permit until that has arrived.
+    pub async fn open(&self, has_snapshot: bool, is_resumed: bool) -> Option<SemaphorePermit<'_>> {
+        let permit = if has_snapshot { self.snapshots.acquire().await.ok() } else { None };
+        if !is_resumed {
+            return permit;
+        }
+        let slot = {
+            let mut next = lock(&self.next_reopening);
+            let slot = (*next).max(Instant::now());
+            *next = slot + REOPENING_GAP;
+            slot
+        };
+        sleep_until(slot).await;
+        permit
+    }
+
+    /// Waits until a stream may list what it missed.
+    pub async fn catch_up(&self) -> Option<SemaphorePermit<'_>> {
+        self.catching_up.acquire().await.ok()
+    }
+}
