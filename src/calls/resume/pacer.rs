@@ -54,3 +54,20 @@ impl Pacer {
         self.catching_up.acquire().await.ok()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures_util::{FutureExt, future::join_all};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_snapshot_waits_for_an_earlier_one_but_a_stream_without_one_does_not() {
+        let pacer = Pacer::new();
+        let mut turns = join_all((0..SNAPSHOT_LIMIT).map(|_| pacer.open(true, true))).await;
+        assert!(pacer.open(true, false).now_or_never().is_none());
+        assert!(pacer.open(false, false).now_or_never().is_some());
+        turns.pop();
+        assert!(pacer.open(true, false).now_or_never().is_some());
+    }
+}

@@ -7,9 +7,9 @@ use std::{
 };
 
 use argotether_sim::{
-    client::{Client, Protocol},
+    client::{Client, Protocol, Rpc},
     daemon::Daemon,
-    messages::Query,
+    messages::{Nothing, Query, UserInfo},
 };
 use futures_util::{
     StreamExt,
@@ -188,11 +188,18 @@ async fn watch(mut client: Client, name: Option<String>, applications: usize, ma
     tally.failures.borrow_mut().push(format!("a watch ended: {ending:?}"));
 }
 
+/// It costs argocd-server the same at any size. A Get would wait for the server's 50 requests a second to
+/// Kubernetes, and a List, even by name, grows with the number of applications.
+fn user_info() -> Rpc<Nothing> {
+    let rest = "GET /api/v1/session/userinfo".into();
+    Rpc { grpc: "session.SessionService/GetUserInfo", message: Nothing {}, rest, json: None }
+}
+
 async fn keep_calling(mut client: Client, number: usize, size: usize, tally: &Tally) {
     sleep(PACE.mul_f64(number as f64 / size as f64)).await;
     loop {
         let began = Instant::now();
-        if let Err(failure) = client.get(&format!("scale-{number}")).await {
+        if let Err(failure) = client.call::<UserInfo>(user_info()).await {
             tally.failures.borrow_mut().push(format!("{failure:?}"));
         }
         tally.calls.update(|calls| calls + 1);

@@ -32,7 +32,12 @@ impl Table {
     }
 
     pub fn row(&mut self, cells: &[String], goal: &str, is_met: bool) {
+        let verdict = match is_met {
+            _ if goal == "none" => "",
+            true => "yes",
+            false => "**no**",
+        };
         self.misses += usize::from(!is_met);
-        println!("| {} | {goal} | {} |", cells.join(" | "), if is_met { "yes" } else { "**no**" });
+        println!("| {} | {goal} | {} |", cells.join(" | "), verdict);
     }
 }
