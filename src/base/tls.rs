@@ -39,16 +39,6 @@ impl Trust {
 #[derive(Debug)]
 struct Verifier(Arc<Trust>, WebPkiSupportedAlgorithms);
 
-impl Verifier {
-    /// Where any certificate will do, proof of holding its key proves nothing, and for P-384 it costs milliseconds.
-    fn unless_any(
-        &self,
-        verify: impl Fn() -> Result<HandshakeSignatureValid, Error>,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        if matches!(*self.0, Trust::Any) { Ok(HandshakeSignatureValid::assertion()) } else { verify() }
-    }
-}
-
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
@@ -72,7 +62,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.unless_any(|| verify_tls12_signature(message, certificate, signature, &self.1))
+        verify_tls12_signature(message, certificate, signature, &self.1)
     }
 
     fn verify_tls13_signature(
@@ -81,7 +71,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.unless_any(|| verify_tls13_signature(message, certificate, signature, &self.1))
+        verify_tls13_signature(message, certificate, signature, &self.1)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
@@ -94,7 +84,9 @@ impl ServerCertVerifier for Verifier {
     reason = "ring has no post-quantum key exchange, but it builds without cmake and is kube's choice"
 )]
 fn default_provider() -> CryptoProvider {
-    rustls::crypto::ring::default_provider()
+    use rustls::crypto::ring::kx_group::{SECP256R1, SECP384R1, X25519};
+    // The first is the one that we offer a key for, and ring takes milliseconds for each step on P-384.
+    CryptoProvider { kx_groups: vec![X25519, SECP256R1, SECP384R1], ..rustls::crypto::ring::default_provider() }
 }
 
 /// Makes ring the process's provider. Calling it again does nothing.
@@ -155,6 +147,6 @@ pub fn self_signed(names: Vec<String>) -> Result<(String, String), rcgen::Error>
     params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
     params.not_before = date(Timestamp::now() - DAY);
     params.not_after = date(Timestamp::now() + DAY * LIFETIME_DAYS);
-    let key = KeyPair::generate()?;
+    let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
     Ok((params.self_signed(&key)?.pem(), key.serialize_pem()))
 }

@@ -48,7 +48,12 @@ impl Authority {
 }
 
 pub fn trusting_connector(alpn: &str) -> TlsConnector {
-    let builder = rustls::ClientConfig::builder().dangerous().with_custom_certificate_verifier(Arc::new(Trusting));
+    // X25519 comes first, as it does for Go, curl and browsers.
+    let mut provider = rustls::crypto::CryptoProvider::clone(rustls::ClientConfig::builder().crypto_provider());
+    provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519);
+    let builder =
+        rustls::ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions().unwrap();
+    let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(Trusting));
     let mut config = builder.with_no_client_auth();
     config.alpn_protocols = vec![alpn.into()];
     Arc::new(config).into()
