@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, path::Path, time::Duration};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use futures_util::{StreamExt, stream};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::{core::core_install, lab, permissions::restrict};
@@ -163,29 +163,25 @@ async fn core_mode_is_used_but_never_started_for_the_first_time() {
     assert_eq!(written, "");
 }
 
-/// Every application has drifted, so each costs a call of its own.
+/// Every application was synced once and has drifted, so each costs a call of its own.
 pub async fn a_thousand_applications() {
     let world = lab().await;
-    world.add_apps(0..1000, true).await;
-    let count = async |state: &str| {
-        let states = world.admin("kubectl get applications -l test -o 'jsonpath={.items[*].status.sync.status}'").await;
-        states.split(' ').filter(|found| *found == state).count()
+    let manifest = |number| {
+        let mut app = json!(world.app(&format!("bulk-{number}")));
+        (app["apiVersion"], app["kind"]) = ("argoproj.io/v1alpha1".into(), "Application".into());
+        app["spec"]["destination"]["namespace"] = format!("bulk-{number}").into();
+        app["status"] = json!({ "history": [{ "id": 0, "deployedAt": "2026-01-01T00:00:00Z" }] });
+        app.to_string()
     };
-    for (state, change) in [
-        (
-            "Synced",
-            "kubectl get configmaps -A -o json --field-selector metadata.name=quick | jq '.items[].data.greeting = \"ahoy\"' | kubectl replace --field-manager edit -f -",
-        ),
-        ("OutOfSync", "true"),
-    ] {
-        for part in 1..=20 {
-            eventually(state, async || {
-                sleep(Duration::from_secs(3)).await;
-                count(state).await >= part * 50
-            })
-            .await;
-        }
-        world.admin(change).await;
+    let file = world.user.write("bulk.json", (0..1000).map(manifest).collect::<String>());
+    world.admin(&format!("kubectl create --validate=false -f {}", file.display())).await;
+    let states = "kubectl get applications -l test -o 'jsonpath={.items[*].status.sync.status}'";
+    for compared in (100..=1000).step_by(100) {
+        eventually("the controller has compared more of them", async || {
+            sleep(Duration::from_secs(2)).await;
+            world.admin(states).await.matches("OutOfSync").count() >= compared
+        })
+        .await;
     }
     let viewer = user_as(&world, "viewer").await;
     for round_trip in [0, 50] {

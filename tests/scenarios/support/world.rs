@@ -181,23 +181,6 @@ impl World {
         self.try_admin(&format!("kubectl apply --server-side --validate=false -f - <<< '{manifest}'")).await;
     }
 
-    /// Makes `bulk-NUMBER` in the lab, each with a namespace of its own.
-    pub async fn add_apps(&self, numbers: std::ops::Range<usize>, is_automated: bool) {
-        let manifest = |number| {
-            let name = format!("bulk-{number}");
-            let mut spec = json!(self.app(&name).spec);
-            spec["destination"]["namespace"] = name.clone().into();
-            if is_automated {
-                spec["syncPolicy"] = json!({ "automated": {}, "syncOptions": ["CreateNamespace=true"] });
-            }
-            let metadata = json!({ "name": name, "labels": { "test": "true" } });
-            json!({ "apiVersion": "argoproj.io/v1alpha1", "kind": "Application", "metadata": metadata, "spec": spec })
-                .to_string()
-        };
-        let file = self.user.write("bulk.json", numbers.map(manifest).collect::<String>());
-        self.admin(&format!("kubectl create --validate=false -f {}", file.display())).await;
-    }
-
     pub async fn remove_app(&self, name: &str) {
         match &self.simulator {
             Some(cluster) => drop(cluster.apps.delete(name)),
