@@ -34,14 +34,19 @@ pub struct Loop {
     calm: SignedDuration,
 }
 
+/// As a sync begins, Argo CD clears all that it knew of the last one.
+fn is_in_mid_turn(app: &Application) -> bool {
+    ["", "Running"].contains(&app.status.operation_state.phase.as_str()) && app.has_synced_as_it_is()
+}
+
 impl Loop {
     /// Whether Events are worth reading. Most applications are ruled out here, with no call.
     pub fn may_be_healing(app: &Application, now: Timestamp) -> bool {
         let operation = &app.status.operation_state;
-        app.spec.sync_policy["automated"]["selfHeal"] == true
-            && operation.request["sync"]["resources"].is_array()
+        let has_just_healed = operation.request["sync"]["resources"].is_array()
             && operation.sync_result.at == app.status.sync.at
-            && operation.started_at.is_some_and(|started| now.duration_since(started) < WINDOW)
+            && operation.started_at.is_some_and(|started| now.duration_since(started) < WINDOW);
+        app.spec.sync_policy["automated"]["selfHeal"] == true && (has_just_healed || is_in_mid_turn(app))
     }
 
     /// A new revision begins with a full sync, so the heals since the last of those are all of one revision.
@@ -57,16 +62,13 @@ impl Loop {
         let partial = times(&|event| event.reason == "OperationCompleted" && is_partial(event));
         let by_hand = times(&|event| event.reason == "OperationStarted" && event.message.has("initiated partial sync"));
         let syncs = partial.len().checked_sub(by_hand.len()).filter(|syncs| *syncs >= LEAST_SYNCS)?;
+        // The next heal may come before we have looked, and hide the difference for a moment.
+        let is_turning = is_in_mid_turn(app) || app.objects().any(|object| object.status == "OutOfSync");
+        let last = if is_turning { now } else { *partial.last()? };
         let relapses = times(&|event| event.message.has("Synced -> OutOfSync"));
         let calm = |from: &Timestamp| relapses.iter().find(|at| *at >= from).map(|at| at.duration_since(*from));
         let calm = times(&|event| event.message.has("OutOfSync -> Synced")).iter().filter_map(calm).max();
-        Some(Self {
-            is_full: false,
-            syncs,
-            since: *partial.first()?,
-            last: *partial.last()?,
-            calm: calm.unwrap_or_default(),
-        })
+        Some(Self { is_full: false, syncs, since: *partial.first()?, last, calm: calm.unwrap_or_default() })
     }
 
     /// One revision with changing parameters is ordinary work, so the same sources have to come round again.
@@ -109,5 +111,31 @@ impl Loop {
     pub fn describe(&self) -> String {
         let kind = if self.is_full { "automated syncs" } else { "self-heals" };
         format!("{} {kind} of one revision since {:.0}", self.syncs, self.since)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_loop_is_seen_even_as_its_next_sync_begins() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let status = json!({ "sync": { "revision": "a" }, "history": [{ "revision": "a", "deployedAt": at(0) }] });
+        let spec = json!({ "syncPolicy": { "automated": { "selfHeal": true } } });
+        let app: Application = serde_json::from_value(json!({ "spec": spec, "status": status })).unwrap();
+        let heal = |second| {
+            let message = "Partial sync operation to a succeeded";
+            serde_json::from_value(
+                json!({ "reason": "OperationCompleted", "message": message, "firstTimestamp": at(second) }),
+            )
+            .unwrap()
+        };
+        let events = [2, 8, 26].map(heal);
+        assert!(Loop::may_be_healing(&app, at(80)));
+        assert!(Loop::of_heals(&app, &events, at(80)).unwrap().due_by() > at(80));
+        assert!(Loop::of_heals(&app, &events[..2], at(80)).is_none());
     }
 }
