@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::time::timeout;
 
-use super::{Order, Report, Target};
+use super::{AdminCommand, Report, Target};
 use crate::{
     base::{
         Body, BoxError, Fault, accepted, body, files,
@@ -67,13 +67,13 @@ async fn answer(target: Arc<Target>, request: String) -> Response<Body> {
     let outcome = match request.as_str() {
         "GET /status" => {
             // A target that could not start has no socket of its own, so its siblings speak for it.
-            let boards = std::iter::once(target.board.clone()).chain(target.hub.unstarted());
-            Ok(json!(Report::new(boards.map(|board| board.snapshot()).collect())))
+            let status_stores = std::iter::once(target.status_store.clone()).chain(target.hub.unstarted());
+            Ok(json!(Report::new(status_stores.map(|status_store| status_store.snapshot()).collect())))
         }
-        "POST /reload" => target.hub.order(Order::Reload).await.map(|summary| json!(summary)),
+        "POST /reload" => target.hub.order(AdminCommand::Reload).await.map(|summary| json!(summary)),
         stop if stop.starts_with("POST /stop/") => {
             let only = stop.rsplit('/').next().filter(|name| !name.is_empty());
-            target.hub.order(Order::Stop(only.map(str::to_owned))).await.map(|summary| json!(summary))
+            target.hub.order(AdminCommand::Stop(only.map(str::to_owned))).await.map(|summary| json!(summary))
         }
         "GET /handout" => Ok(json!(target.handout())),
         "POST /invite" => target.invite().map(|path| json!(path)),

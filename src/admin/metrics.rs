@@ -8,7 +8,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::telemetry::{Board, Snapshot};
+use crate::telemetry::{Snapshot, StatusStore};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -35,9 +35,12 @@ const TOTALS: [Metric<u64>; 6] = [
     ("writes_unknown", "Writes that were reported as of unknown outcome", |target| target.writes_unknown),
 ];
 
-pub fn render(boards: &[Arc<Board>]) -> String {
-    let targets: Vec<(Labels, _)> =
-        boards.iter().map(|board| board.snapshot()).map(|target| ([("target", target.name.clone())], target)).collect();
+pub fn render(status_stores: &[Arc<StatusStore>]) -> String {
+    let targets: Vec<(Labels, _)> = status_stores
+        .iter()
+        .map(|status_store| status_store.snapshot())
+        .map(|target| ([("target", target.name.clone())], target))
+        .collect();
     let mut registry = Registry::with_prefix("argotether");
     for (name, help, read) in LEVELS {
         let family = Family::<Labels, Gauge>::default();

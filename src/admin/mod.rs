@@ -9,14 +9,14 @@ use std::{path::PathBuf, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-pub use self::hub::{Hub, Order, Ordered};
+pub use self::hub::{AdminCommand, AdminRequest, Hub};
 use crate::{
     base::Fault,
     calls::Calls,
     config::Address,
     login::LocalAccess,
     route::borrowers::INVITATION_PATH,
-    telemetry::{Board, Snapshot},
+    telemetry::{Snapshot, StatusStore},
 };
 
 /// What may be asked about one running target.
@@ -24,7 +24,7 @@ pub struct Target {
     /// With the real port.
     pub address: Address,
     pub is_plaintext_only: bool,
-    pub board: Arc<Board>,
+    pub status_store: Arc<StatusStore>,
     pub calls: Arc<Calls>,
     pub hub: Arc<Hub>,
     pub local: Option<Arc<LocalAccess>>,

@@ -9,7 +9,7 @@ use hyper_util::rt::TokioIo;
 use serde_json::json;
 use tokio::time::timeout;
 
-use super::{Hub, Order, metrics};
+use super::{AdminCommand, Hub, metrics};
 use crate::{
     base::{Body, accepted, body},
     listen::Listener,
@@ -46,12 +46,12 @@ async fn answer(hub: Arc<Hub>, request: Parts, arrival: Arrival) -> Response<Bod
         ("GET" | "HEAD", "/readyz") => {
             readiness(&hub, request.uri.query().and_then(|query| query.strip_prefix("target=")))
         }
-        ("GET", "/metrics") => (StatusCode::OK, metrics::CONTENT_TYPE, metrics::render(&hub.boards())),
+        ("GET", "/metrics") => (StatusCode::OK, metrics::CONTENT_TYPE, metrics::render(&hub.status_stores())),
         _ if !is_local => {
             (StatusCode::FORBIDDEN, TEXT, "only /healthz, /readyz and /metrics are served beyond localhost\n".into())
         }
         ("POST", "/quitquitquit") => {
-            let _ = hub.order(Order::Stop(None)).await;
+            let _ = hub.order(AdminCommand::Stop(None)).await;
             (StatusCode::OK, TEXT, "draining\n".into())
         }
         (_, "/quitquitquit") => (StatusCode::METHOD_NOT_ALLOWED, TEXT, "use POST\n".into()),
@@ -60,9 +60,9 @@ async fn answer(hub: Arc<Hub>, request: Parts, arrival: Arrival) -> Response<Bod
         ("GET", "/page.js") => (StatusCode::OK, "text/javascript", include_str!("page/page.js").into()),
         ("GET", "/status.json") => {
             let targets = hub
-                .boards()
+                .status_stores()
                 .iter()
-                .map(|board| json!({ "status": board.snapshot(), "history": board.history() }))
+                .map(|status_store| json!({ "status": status_store.snapshot(), "history": status_store.history() }))
                 .collect::<Vec<_>>();
             (StatusCode::OK, "application/json", json!(targets).to_string())
         }
@@ -82,9 +82,9 @@ async fn answer(hub: Arc<Hub>, request: Parts, arrival: Arrival) -> Response<Bod
 
 fn readiness(hub: &Hub, only: Option<&str>) -> (StatusCode, &'static str, String) {
     let targets: Vec<_> = hub
-        .boards()
+        .status_stores()
         .iter()
-        .map(|board| board.snapshot())
+        .map(|status_store| status_store.snapshot())
         .filter(|target| only.is_none_or(|name| name == target.name))
         .collect();
     let reasons: String = targets

@@ -212,7 +212,7 @@ impl Doc {
 /// An object's members in order, with their values unparsed.
 fn members(json: &[u8]) -> Option<Vec<(Cow<'_, str>, &RawValue)>> {
     #[derive(serde::Deserialize)]
-    struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
+    struct MemberName<'a>(#[serde(borrow)] Cow<'a, str>);
     struct Members;
     impl<'de> Visitor<'de> for Members {
         type Value = Vec<(Cow<'de, str>, &'de RawValue)>;
@@ -222,7 +222,7 @@ fn members(json: &[u8]) -> Option<Vec<(Cow<'_, str>, &RawValue)>> {
         }
 
         fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-            let entries = std::iter::from_fn(|| map.next_entry::<Name<'de>, &'de RawValue>().transpose());
+            let entries = std::iter::from_fn(|| map.next_entry::<MemberName<'de>, &'de RawValue>().transpose());
             entries.map(|entry| entry.map(|(name, value)| (name.0, value))).collect()
         }
     }

@@ -33,7 +33,7 @@ impl Calls {
         let acquired = self.stopped.run_until_cancelled(self.pool.acquire(until, self.hold)).await;
         acquired
             .unwrap_or_else(|| Err(stopped()))
-            .inspect_err(|_| self.board.update(|status| status.calls_undelivered += 1))
+            .inspect_err(|_| self.status_store.update(|status| status.calls_undelivered += 1))
     }
 
     /// Just short of the call's own deadline, so that its client hears the cause rather than a bare timeout.
@@ -64,7 +64,7 @@ impl Calls {
                 return Err(failure);
             }
             tracing::debug!("sending {} again: {}", call.uri.path(), failure.fault.cause);
-            link.doubt();
+            link.request_probe();
             let _ = timeout(clock::backoff(attempts, Duration::from_secs(1)), link.retired()).await;
             last = Some(failure);
         }
@@ -92,7 +92,7 @@ impl Calls {
             biased;
             reply = exchange => reply?,
             fault = link.stalled(), if is_safe => return Err(Undelivered::lost(fault)),
-            never = link.keep_doubting() => never,
+            never = link.keep_probing() => never,
         };
         match is_unary.then(|| reply.failure(call.protocol)).flatten() {
             Some(status) => dying_words(link, &status, is_safe).await.map_or(Ok(reply), Err),

@@ -31,7 +31,7 @@ use crate::{
     config::Settings,
     login::{Lender, saved::Logins},
     pool::{Pool, Undelivered},
-    telemetry::Board,
+    telemetry::StatusStore,
 };
 
 const DEADLINE_MARGIN: Duration = Duration::from_millis(50);
@@ -39,7 +39,7 @@ const DEADLINE_MARGIN: Duration = Duration::from_millis(50);
 /// Everything that one target's calls share.
 pub struct Calls {
     pool: Pool,
-    board: Arc<Board>,
+    status_store: Arc<StatusStore>,
     hold: Duration,
     lender: Option<Lender>,
     /// Set once the target has been found, where clients bring their own tokens.
@@ -53,10 +53,10 @@ pub struct Calls {
 }
 
 impl Calls {
-    pub fn new(pool: Pool, board: Arc<Board>, settings: &Settings, lender: Option<Lender>) -> Arc<Self> {
+    pub fn new(pool: Pool, status_store: Arc<StatusStore>, settings: &Settings, lender: Option<Lender>) -> Arc<Self> {
         Arc::new(Self {
             pool,
-            board,
+            status_store,
             hold: settings.hold,
             lender,
             logins: OnceLock::new(),
@@ -100,7 +100,7 @@ impl Calls {
 
     /// Argo CD's own namespace, which is what an empty application namespace means.
     fn home_namespace(&self) -> String {
-        self.board.read(|status| status.namespace.clone()).unwrap_or_default()
+        self.status_store.read(|status| status.namespace.clone()).unwrap_or_default()
     }
 }
 

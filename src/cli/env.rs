@@ -15,13 +15,13 @@ Examples:
 pub struct Arguments {
     /// The syntax to print
     #[arg(long, visible_alias = "shell", value_name = "FORMAT", default_value = "sh", ignore_case = true)]
-    format: Format,
+    format: ShellFormat,
     #[command(flatten)]
     which: Which,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Format {
+enum ShellFormat {
     #[value(aliases = ["bash", "zsh"])]
     Sh,
     Fish,
@@ -37,7 +37,7 @@ pub async fn main(Arguments { format, which }: Arguments) -> Result<u8, Failure>
     let variables = variables::for_clients(&handout, &variables::lasting_scratch()?)?;
     let lines = variables.iter().map(|(name, value)| format.line(name, value.as_deref()));
     let text = lines.collect::<Result<String, _>>()?;
-    if let Some(token) = handout.local_token.filter(|_| format == Format::Github) {
+    if let Some(token) = handout.local_token.filter(|_| format == ShellFormat::Github) {
         // The runner obeys this on stderr too, and stdout is going to a file.
         eprintln!("::add-mask::{token}");
     }
@@ -45,7 +45,7 @@ pub async fn main(Arguments { format, which }: Arguments) -> Result<u8, Failure>
     Ok(0)
 }
 
-impl Format {
+impl ShellFormat {
     fn line(self, name: &str, value: Option<&str>) -> Result<String, Fault> {
         let unquotable = || {
             Fault::config(
@@ -84,11 +84,11 @@ mod tests {
 
     #[test]
     fn a_value_stays_text_in_every_format() {
-        let line = |format: Format, value| format.line("A", Some(value)).ok();
-        assert_eq!(line(Format::Sh, "it's $x").unwrap(), "export A='it'\\''s $x'\n");
-        assert_eq!(line(Format::Fish, r"it's \").unwrap(), "set -gx A 'it\\'s \\\\';\n");
-        assert_eq!(line(Format::Powershell, "it’s 'x").unwrap(), "$Env:A = 'it’’s ''x'\n");
-        assert_eq!(line(Format::Dotenv, "a $b").unwrap(), "A='a $b'\n");
-        assert_eq!(line(Format::Github, "a\nPATH=/evil"), None);
+        let line = |format: ShellFormat, value| format.line("A", Some(value)).ok();
+        assert_eq!(line(ShellFormat::Sh, "it's $x").unwrap(), "export A='it'\\''s $x'\n");
+        assert_eq!(line(ShellFormat::Fish, r"it's \").unwrap(), "set -gx A 'it\\'s \\\\';\n");
+        assert_eq!(line(ShellFormat::Powershell, "it’s 'x").unwrap(), "$Env:A = 'it’’s ''x'\n");
+        assert_eq!(line(ShellFormat::Dotenv, "a $b").unwrap(), "A='a $b'\n");
+        assert_eq!(line(ShellFormat::Github, "a\nPATH=/evil"), None);
     }
 }

@@ -8,7 +8,7 @@ use tracing::{error, info, warn};
 
 use super::{Failure, General, detach};
 use crate::{
-    admin::{self, Hub, Order, Ordered},
+    admin::{self, AdminCommand, AdminRequest, Hub},
     base::{
         self, Fault, Kind,
         platform::{self, Signal, Signals},
@@ -97,10 +97,10 @@ pub async fn main(arguments: Arguments) -> Result<u8, Failure> {
 }
 
 /// Returns when it is time to stop.
-async fn serve(fleet: &mut Fleet, reload: &Reload, signals: &mut Signals, orders: &mut mpsc::Receiver<Ordered>) {
+async fn serve(fleet: &mut Fleet, reload: &Reload, signals: &mut Signals, orders: &mut mpsc::Receiver<AdminRequest>) {
     loop {
         let (order, answer) = tokio::select! {
-            signal = signals.next() => (if signal == Signal::Hangup { Order::Reload } else { Order::Stop(None) }, None),
+            signal = signals.next() => (if signal == Signal::Hangup { AdminCommand::Reload } else { AdminCommand::Stop(None) }, None),
             Some((order, answer)) = orders.recv() => (order, Some(answer)),
             () = tokio::time::sleep(base::clock::scaled(RETRY_EVERY)) => {
                 fleet.retry_broken();
@@ -108,12 +108,12 @@ async fn serve(fleet: &mut Fleet, reload: &Reload, signals: &mut Signals, orders
             }
         };
         let (outcome, is_over) = match order {
-            Order::Reload => (reload.apply_to(fleet).await, false),
-            Order::Stop(Some(name)) if fleet.len() > 1 => {
+            AdminCommand::Reload => (reload.apply_to(fleet).await, false),
+            AdminCommand::Stop(Some(name)) if fleet.len() > 1 => {
                 fleet.remove(|settings| settings.name == name).await;
                 (Ok(format!("stopping {name}")), false)
             }
-            Order::Stop(_) => (Ok("stopping".to_owned()), true),
+            AdminCommand::Stop(_) => (Ok("stopping".to_owned()), true),
         };
         drop(answer.map(|answer| answer.send(outcome)));
         if is_over {

@@ -39,7 +39,7 @@ fn is_target_name(name: &str) -> bool {
 pub fn read(path: &Path) -> Result<File, Fault> {
     let text = files::read_text(path)
         .map_err(|error| Fault::config(format!("cannot read {}: {error}", path.display()), "check --config"))?;
-    let source = Source { path, text: &text };
+    let source = SourceText { path, text: &text };
     let table = DeTable::parse(&text).map_err(|error| {
         source.fault(error.span().unwrap_or_default().start, error.message(), "correct the TOML there")
     })?;
@@ -80,12 +80,12 @@ fn spelled(key: &str) -> String {
     key.to_lowercase().replace('_', "-")
 }
 
-struct Source<'a> {
+struct SourceText<'a> {
     path: &'a Path,
     text: &'a str,
 }
 
-impl Source<'_> {
+impl SourceText<'_> {
     fn fault(&self, offset: usize, problem: impl std::fmt::Display, remedy: impl std::fmt::Display) -> Fault {
         let line = 1 + self.text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
         Fault::config(format!("{}, line {line}: {problem}", self.path.display()), remedy)

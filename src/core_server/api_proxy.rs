@@ -18,7 +18,7 @@ use super::relay::Relay;
 use crate::{
     base::{self, Body, BoxError, Fault, Task, body, clock, files, text, tls},
     discover::Cluster,
-    pool::DOUBT_AFTER,
+    pool::PROBE_AFTER,
 };
 
 /// In the error for a write that may have happened. argocd-server quotes it in its own.
@@ -75,15 +75,15 @@ impl ApiProxy {
         if !shown.is_some_and(|shown| text::is_same_secret(shown, format!("Bearer {}", self.token))) {
             return refusal(StatusCode::UNAUTHORIZED, "this port is only for argotether's own argocd-server");
         }
-        let keep_doubting = async {
+        let keep_probing = async {
             loop {
-                sleep(DOUBT_AFTER).await;
-                self.relays.iter().for_each(|relay| relay.doubt());
+                sleep(PROBE_AFTER).await;
+                self.relays.iter().for_each(|relay| relay.request_probe());
             }
         };
         tokio::select! {
             outcome = self.pass_on(request) => outcome.unwrap_or_else(|fault| refusal(StatusCode::BAD_GATEWAY, &fault.to_string())),
-            never = keep_doubting => never,
+            never = keep_probing => never,
         }
     }
 

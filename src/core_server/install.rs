@@ -10,7 +10,7 @@ use crate::{
     config::CoreSettings,
     discover::{
         Cluster,
-        resources::{Settings, Variable},
+        resources::{ContainerSettings, Variable},
         service::{self, Service, Wanted},
     },
     login::mint,
@@ -132,7 +132,7 @@ struct Mirror<'a> {
     cluster: &'a Cluster,
     namespace: &'a str,
     /// The install's own argocd-server if it has one, then its controller.
-    models: &'a [&'a Settings],
+    models: &'a [&'a ContainerSettings],
     parameters: &'a BTreeMap<String, String>,
 }
 

@@ -9,7 +9,7 @@ use tokio::{
 
 use crate::{
     base::{BoxIo, Fault, Kind, accepted, clock, platform::LocalListener},
-    dial::{Dialer, Path, Pulse},
+    dial::{Dialer, Path, TunnelHealth},
     discover::{
         Found,
         pods::{self, Phase},
@@ -17,7 +17,7 @@ use crate::{
     },
 };
 
-type Open = (Path, Arc<Pulse>);
+type Open = (Path, Arc<TunnelHealth>);
 
 pub struct Relay {
     dialer: Arc<Dialer>,
@@ -38,9 +38,9 @@ impl Relay {
     }
 
     /// Has the tunnel pinged, since something is taking long.
-    pub fn doubt(&self) {
+    pub fn request_probe(&self) {
         if let Some(open) = &*self.open.borrow() {
-            open.1.nudge();
+            open.1.request_ping();
         }
     }
 
@@ -71,15 +71,15 @@ impl Relay {
                 let _ = found.changed().await;
                 continue;
             };
-            let pulse = Arc::new(Pulse::default());
-            let fault = match self.dialer.open(pod, &pulse).await {
+            let tunnel_health = Arc::new(TunnelHealth::default());
+            let fault = match self.dialer.open(pod, &tunnel_health).await {
                 Ok(path) => {
-                    self.open.send_replace(Some(Arc::new((path, pulse.clone()))));
+                    self.open.send_replace(Some(Arc::new((path, tunnel_health.clone()))));
                     self.fault.send_replace(None);
                     let has_left =
                         |found: &Found| !found.pods.iter().any(|now| now.uid == pod.uid && now.phase == Phase::Ready);
                     let failure = tokio::select! {
-                        fault = pulse.failed() => Some(fault),
+                        fault = tunnel_health.failed() => Some(fault),
                         _ = found.wait_for(has_left) => None,
                     };
                     self.open.send_replace(None);
@@ -101,14 +101,14 @@ impl Relay {
     async fn carry(self: Arc<Self>, mut local: BoxIo) -> Option<()> {
         let mut paths = self.open.subscribe();
         let open = timeout(self.hold, paths.wait_for(Option::is_some)).await.ok()?.ok()?.clone()?;
-        let (path, pulse) = &*open;
+        let (path, tunnel_health) = &*open;
         let (mut from_pod, mut to_pod) = tokio::io::split(path.connect().await.ok()?);
         let (mut from_child, mut to_child) = tokio::io::split(&mut local);
         // Port-forward has no half-close, so the end of either direction is the end.
         tokio::select! {
             _ = tokio::io::copy(&mut from_pod, &mut to_child) => {}
             _ = tokio::io::copy(&mut from_child, &mut to_pod) => {}
-            _ = pulse.failed() => {}
+            _ = tunnel_health.failed() => {}
         }
         Some(())
     }

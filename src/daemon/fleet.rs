@@ -12,7 +12,7 @@ use crate::{
     base::Fault,
     config::{DEFAULT_TARGET, Settings},
     discover::Cluster,
-    telemetry::Board,
+    telemetry::StatusStore,
 };
 
 /// Who the daemon is for.
@@ -34,7 +34,7 @@ pub struct Fleet {
 
 struct Member {
     settings: Settings,
-    board: Arc<Board>,
+    status_store: Arc<StatusStore>,
     span: Span,
     /// What an earlier start of this target pinned, where its settings name no context.
     context: Option<String>,
@@ -90,7 +90,7 @@ impl Fleet {
             ));
         }
         let is_running = |name: &str| {
-            self.members.iter().any(|member| member.settings.name == name && member.board.snapshot().ready)
+            self.members.iter().any(|member| member.settings.name == name && member.status_store.snapshot().ready)
         };
         let is_same = |settings: &Settings| self.members.iter().any(|member| member.settings == *settings);
         for changed in
@@ -99,7 +99,8 @@ impl Fleet {
             Cluster::pin(&changed.cluster, Arc::default())?;
         }
         // A target that restarts for another setting must not move to whichever context is current by now.
-        let pinned = |member: &Member| (member.settings.clone(), member.board.read(|status| status.context.clone()));
+        let pinned =
+            |member: &Member| (member.settings.clone(), member.status_store.read(|status| status.context.clone()));
         let pinned: Vec<_> = self
             .members
             .iter()
@@ -143,32 +144,35 @@ impl Fleet {
     }
 
     fn publish(&self) {
-        self.hub
-            .set_boards(self.members.iter().map(|member| (member.board.clone(), member.tether.is_some())).collect());
+        self.hub.set_status_stores(
+            self.members.iter().map(|member| (member.status_store.clone(), member.tether.is_some())).collect(),
+        );
     }
 }
 
 impl Member {
     fn new(settings: Settings, is_named: bool) -> Self {
-        let board = Arc::new(Board::default());
-        board.update(|status| (status.name, status.listen) = (settings.name.clone(), settings.listen.to_string()));
+        let status_store = Arc::new(StatusStore::default());
+        status_store
+            .update(|status| (status.name, status.listen) = (settings.name.clone(), settings.listen.to_string()));
         let span = if is_named { error_span!("target", target = %settings.name) } else { Span::none() };
-        Self { settings, board, span, context: None, tether: None }
+        Self { settings, status_store, span, context: None, tether: None }
     }
 
     fn start(&mut self, hub: &Arc<Hub>, purpose: Purpose, is_patient: bool) -> Result<(), Fault> {
         let _entered = self.span.enter();
         let mut settings = self.settings.clone();
         settings.cluster.context = settings.cluster.context.or(self.context.clone());
-        self.tether = Some(Tether::start(&settings, self.board.clone(), hub.clone(), purpose, is_patient)?);
+        self.tether = Some(Tether::start(&settings, self.status_store.clone(), hub.clone(), purpose, is_patient)?);
         Ok(())
     }
 
     fn report(&self, fault: Option<&Fault>) {
-        let Some(fault) = fault.filter(|fault| self.board.read(|status| status.fault.as_ref() != Some(fault))) else {
+        let Some(fault) = fault.filter(|fault| self.status_store.read(|status| status.fault.as_ref() != Some(fault)))
+        else {
             return;
         };
         self.span.in_scope(|| error!("{fault}"));
-        self.board.update(|status| status.fault = Some(fault.clone()));
+        self.status_store.update(|status| status.fault = Some(fault.clone()));
     }
 }

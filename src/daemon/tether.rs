@@ -17,11 +17,11 @@ use crate::{
     config::{Address, Settings},
     core_server::child,
     discover::Cluster,
-    listen::{Door, Listener, certificate},
+    listen::{Listener, Server, certificate},
     login::{Lender, LocalAccess},
     pool,
     route::{Router, guard::Guard},
-    telemetry::Board,
+    telemetry::StatusStore,
 };
 
 /// After the last call, how long clients get to read what was written to them.
@@ -31,7 +31,7 @@ pub struct Tether {
     pub target: Arc<Target>,
     pub control_socket: Option<PathBuf>,
     pub progress: watch::Receiver<Progress>,
-    door: Arc<Door>,
+    server: Arc<Server>,
     drain: Duration,
     listening: Vec<Task>,
     _upstream: Task,
@@ -41,20 +41,21 @@ impl Tether {
     /// Fails on anything that is wrong locally. What the cluster has to say arrives through `progress`.
     pub fn start(
         settings: &Settings,
-        board: Arc<Board>,
+        status_store: Arc<StatusStore>,
         hub: Arc<Hub>,
         purpose: Purpose,
         is_patient: bool,
     ) -> Result<Self, Fault> {
-        let cluster = match (!settings.is_lazy).then(|| Cluster::pin(&settings.cluster, board.clone())).transpose() {
-            Err(_) if is_patient => None,
-            pinned => pinned?,
-        };
+        let cluster =
+            match (!settings.is_lazy).then(|| Cluster::pin(&settings.cluster, status_store.clone())).transpose() {
+                Err(_) if is_patient => None,
+                pinned => pinned?,
+            };
         settings.core.as_ref().map(|core| child::find_program(core.program.as_deref())).transpose()?;
         let lender = settings
             .lending
             .clone()
-            .map(|source| Lender::new(source, board.clone(), settings.is_lazy || is_patient))
+            .map(|source| Lender::new(source, status_store.clone(), settings.is_lazy || is_patient))
             .transpose()?;
         let tls = (!settings.is_plaintext_only)
             .then(|| certificate::acceptor(settings.certificate.as_ref(), &settings.allowed_hosts))
@@ -64,30 +65,36 @@ impl Tether {
             .as_ref()
             .map(|_| LocalAccess::new(settings.local_token_file.as_deref(), &address.to_string()).map(Arc::new))
             .transpose()?;
-        board.update(|status| {
+        status_store.update(|status| {
             (status.listen, status.plaintext_only) = (address.to_string(), settings.is_plaintext_only)
         });
 
-        let (pool, control) = pool::new(board.clone());
-        let calls = Calls::new(pool, board.clone(), settings, lender);
+        let (pool, control) = pool::new(status_store.clone());
+        let calls = Calls::new(pool, status_store.clone(), settings, lender);
         let router = Router {
             guard: Guard::new(settings.allowed_hosts.clone()),
             local: local.clone(),
             calls: calls.clone(),
-            board: board.clone(),
+            status_store: status_store.clone(),
         };
-        let door = Arc::new(Door { router, tls, closing: CancellationToken::new(), clients: TaskTracker::new() });
+        let server = Arc::new(Server { router, tls, closing: CancellationToken::new(), clients: TaskTracker::new() });
         let (report, progress) = watch::channel(Progress::Looking(None));
         let upstream = Upstream {
             settings: settings.clone(),
             cluster,
-            board: board.clone(),
+            status_store: status_store.clone(),
             calls: calls.clone(),
             progress: report,
         };
-        let target =
-            Arc::new(Target { address, is_plaintext_only: settings.is_plaintext_only, board, calls, hub, local });
-        let mut listening = vec![base::spawn(door.clone().accept_all(listener).in_current_span())];
+        let target = Arc::new(Target {
+            address,
+            is_plaintext_only: settings.is_plaintext_only,
+            status_store,
+            calls,
+            hub,
+            local,
+        });
+        let mut listening = vec![base::spawn(server.clone().accept_all(listener).in_current_span())];
         let control_socket =
             open_control_socket(&target.address, purpose == Purpose::Private).map(|(path, listener)| {
                 listening.push(base::spawn(control::serve(listener, target.clone())));
@@ -95,7 +102,7 @@ impl Tether {
             });
         info!("listening on {}", target.address);
         let upstream = base::spawn(upstream.run(control).in_current_span());
-        Ok(Self { target, control_socket, progress, door, drain: settings.drain, listening, _upstream: upstream })
+        Ok(Self { target, control_socket, progress, server, drain: settings.drain, listening, _upstream: upstream })
     }
 
     /// Closes its port and its control socket, so that another target can have them at once.
@@ -108,12 +115,12 @@ impl Tether {
 
     /// Stops accepting, ends the endless streams, and lets the other calls finish. The tunnels close on drop.
     pub async fn drain(&self) {
-        let Router { calls, board, .. } = &self.door.router;
-        self.door.closing.cancel();
+        let Router { calls, status_store, .. } = &self.server.router;
+        self.server.closing.cancel();
         calls.draining.cancel();
-        board.update(|status| status.is_draining = true);
+        status_store.update(|status| status.is_draining = true);
         let finished = async || {
-            while board.calls.get() > 0 {
+            while status_store.calls.get() > 0 {
                 sleep(Duration::from_millis(10)).await;
             }
         };
@@ -121,20 +128,20 @@ impl Tether {
             info!(
                 "waiting up to {} for {} calls; signal again to exit now",
                 text::duration(self.drain),
-                board.calls.get()
+                status_store.calls.get()
             );
             if timeout(self.drain.saturating_sub(FLUSH), finished()).await.is_err() {
-                warn!("giving up on {} calls", board.calls.get());
+                warn!("giving up on {} calls", status_store.calls.get());
             }
         }
         self.stop().await;
-        self.door.clients.close();
-        let _ = timeout(FLUSH, self.door.clients.wait()).await;
+        self.server.clients.close();
+        let _ = timeout(FLUSH, self.server.clients.wait()).await;
     }
 
     /// Fails whatever still waits, and gives back the leases.
     pub async fn stop(&self) {
-        let calls = &self.door.router.calls;
+        let calls = &self.server.router.calls;
         calls.stopped.cancel();
         calls.queues.closed().await;
     }

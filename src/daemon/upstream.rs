@@ -19,8 +19,8 @@ use crate::{
         service::{self, Service},
     },
     login::saved::Logins,
-    pool::{self, Control, Plan},
-    telemetry::Board,
+    pool::{self, Connector, Control},
+    telemetry::StatusStore,
 };
 
 /// How far the search for Argo CD has come.
@@ -43,12 +43,12 @@ pub struct Upstream {
     pub settings: Settings,
     /// Absent until it has been pinned.
     pub cluster: Option<Arc<Cluster>>,
-    pub board: Arc<Board>,
+    pub status_store: Arc<StatusStore>,
     pub calls: Arc<Calls>,
     pub progress: watch::Sender<Progress>,
 }
 
-enum Server {
+enum ServerKind {
     InCluster(Service),
     Local(Box<CoreServer>),
 }
@@ -61,7 +61,7 @@ impl Upstream {
                 "the target is not looked for until the first call, because of --lazy",
                 "make a call",
             ));
-            control.hurried().await;
+            control.retry_requested().await;
             control.begin();
         }
         let mut failures = 0;
@@ -76,10 +76,13 @@ impl Upstream {
             control.fail(fault);
             failures += 1;
             if self.settings.is_lazy && self.cluster.is_none() {
-                control.hurried().await;
+                control.retry_requested().await;
             } else {
-                let _ =
-                    timeout(clock::backoff(failures + 2, clock::retry_cap(control.outage())), control.hurried()).await;
+                let _ = timeout(
+                    clock::backoff(failures + 2, clock::retry_cap(control.outage())),
+                    control.retry_requested(),
+                )
+                .await;
             }
         };
         if failures > 0 {
@@ -87,26 +90,30 @@ impl Upstream {
         }
         self.progress.send_replace(Progress::Found);
 
-        let ((publish, found), hurry) = (watch::channel(Found::default()), Arc::new(Notify::new()));
+        let ((publish, found), retry_now) = (watch::channel(Found::default()), Arc::new(Notify::new()));
         let (transport, root_path) = match server {
-            Server::InCluster(_) => (self.settings.transport, self.settings.root_path.as_deref()),
-            Server::Local(_) => (Transport::Direct, Some("")),
+            ServerKind::InCluster(_) => (self.settings.transport, self.settings.root_path.as_deref()),
+            ServerKind::Local(_) => (Transport::Direct, Some("")),
         };
-        let plan = Plan::new(Dialer::new(cluster.clone(), transport, self.board.clone()), root_path);
+        let connector = Connector::new(Dialer::new(cluster.clone(), transport, self.status_store.clone()), root_path);
         let discover = async {
             match server {
-                Server::InCluster(service) => pods::follow(cluster, service, publish, hurry.clone()).await,
-                Server::Local(server) => server.run(&publish).await,
+                ServerKind::InCluster(service) => pods::follow(cluster, service, publish, retry_now.clone()).await,
+                ServerKind::Local(server) => server.run(&publish).await,
             }
         };
-        tokio::join!(discover, pool::supervise(control, plan, found, hurry.clone()), self.calls.keep_logged_in());
+        tokio::join!(
+            discover,
+            pool::supervise(control, connector, found, retry_now.clone()),
+            self.calls.keep_logged_in()
+        );
     }
 
-    async fn find(&mut self, control: &mut Control) -> Result<(Arc<Cluster>, Server), Fault> {
+    async fn find(&mut self, control: &mut Control) -> Result<(Arc<Cluster>, ServerKind), Fault> {
         let cluster = if let Some(pinned) = &self.cluster {
             pinned.clone()
         } else {
-            let pinned = Cluster::pin(&self.settings.cluster, self.board.clone())?;
+            let pinned = Cluster::pin(&self.settings.cluster, self.status_store.clone())?;
             control.begin();
             self.cluster.insert(pinned).clone()
         };
@@ -114,14 +121,14 @@ impl Upstream {
             let install = Box::pin(Install::inspect(&cluster, &self.settings.wanted, core)).await?;
             let namespace = install.repo_server.namespace.clone();
             info!("found Services {} and {}", install.repo_server, install.redis);
-            let dialer = Dialer::new(cluster.clone(), self.settings.transport, self.board.clone());
+            let dialer = Dialer::new(cluster.clone(), self.settings.transport, self.status_store.clone());
             let server = CoreServer::prepare(install, dialer, &self.settings, core)?;
-            self.board.update(|status| (status.namespace, status.core) = (Some(namespace), true));
-            return Ok((cluster, Server::Local(Box::new(server))));
+            self.status_store.update(|status| (status.namespace, status.core) = (Some(namespace), true));
+            return Ok((cluster, ServerKind::Local(Box::new(server))));
         }
         let service = service::find(&cluster, &self.settings.wanted, &service::SERVER).await?;
         info!("found Service {service}");
-        self.board.update(|status| {
+        self.status_store.update(|status| {
             (status.namespace, status.service) = (Some(service.namespace.clone()), Some(service.name.clone()))
         });
         if self.settings.lending.is_none()
@@ -129,6 +136,6 @@ impl Upstream {
         {
             let _ = self.calls.logins.set(logins);
         }
-        Ok((cluster, Server::InCluster(service)))
+        Ok((cluster, ServerKind::InCluster(service)))
     }
 }

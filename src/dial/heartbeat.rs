@@ -20,9 +20,9 @@ use crate::base::{Fault, lock};
 
 /// Below the idle limit of every known load balancer.
 const PING_EVERY: Duration = Duration::from_secs(5);
-const LEAST_PATIENCE: Duration = Duration::from_secs(3);
+const SHORTEST_DEADLINE: Duration = Duration::from_secs(3);
 /// While bulk data fills the network's queues, an answer may be this far behind.
-const MOST_PATIENCE: Duration = Duration::from_secs(30);
+const LONGEST_DEADLINE: Duration = Duration::from_secs(30);
 const DEAF_DESPITE_BULK: Duration = Duration::from_secs(120);
 /// An upload is interleaved with pings, whose answers show that it is getting through.
 const PING_EVERY_BYTES: usize = 64 << 10;
@@ -31,9 +31,9 @@ const BURST_GAP: Duration = Duration::from_millis(50);
 
 /// What the tunnels to one pod know together. They share a network, so one's download explains another's delay.
 #[derive(Default)]
-pub struct Pulse {
+pub struct TunnelHealth {
     readings: Mutex<Readings>,
-    nudge: Notify,
+    request_ping: Notify,
     failure: OnceLock<Fault>,
     failed: CancellationToken,
 }
@@ -44,10 +44,10 @@ struct Readings {
     bulk_at: Option<Instant>,
 }
 
-impl Pulse {
+impl TunnelHealth {
     /// Asks every tunnel to ping now.
-    pub fn nudge(&self) {
-        self.nudge.notify_waiters();
+    pub fn request_ping(&self) {
+        self.request_ping.notify_waiters();
     }
 
     pub fn round_trip(&self) -> Option<Duration> {
@@ -55,13 +55,13 @@ impl Pulse {
     }
 
     fn usual_patience(&self) -> Duration {
-        (self.round_trip().unwrap_or_default() * 4).clamp(LEAST_PATIENCE, MOST_PATIENCE)
+        (self.round_trip().unwrap_or_default() * 4).clamp(SHORTEST_DEADLINE, LONGEST_DEADLINE)
     }
 
     /// How long an answer may take, given the round trip and whether bulk data is on its way.
-    pub fn patience(&self) -> Duration {
+    pub fn answer_deadline(&self) -> Duration {
         let usual = self.usual_patience();
-        if lock(&self.readings).bulk_at.is_some_and(|at| at.elapsed() < usual) { MOST_PATIENCE } else { usual }
+        if lock(&self.readings).bulk_at.is_some_and(|at| at.elapsed() < usual) { LONGEST_DEADLINE } else { usual }
     }
 
     /// Ends every tunnel. The first reason stands.
@@ -82,21 +82,21 @@ impl Pulse {
 
 /// Something that the other end must answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Question {
+pub enum Probe {
     Ping(u32),
     Stream(u32),
 }
 
 struct Asked {
-    question: Question,
+    probe: Probe,
     at: Instant,
-    /// When a later question was answered first.
+    /// When a later probe was answered first.
     overtaken: Option<Instant>,
     follows_upload: bool,
 }
 
 pub struct Heartbeat {
-    pulse: Arc<Pulse>,
+    tunnel_health: Arc<TunnelHealth>,
     open: VecDeque<Asked>,
     heard: Instant,
     /// Bytes that have arrived back to back.
@@ -106,20 +106,20 @@ pub struct Heartbeat {
 }
 
 impl Heartbeat {
-    pub fn new(pulse: Arc<Pulse>) -> Self {
-        Self { pulse, open: VecDeque::new(), heard: Instant::now(), burst: 0, next_ping: 1, unpinged_bytes: 0 }
+    pub fn new(tunnel_health: Arc<TunnelHealth>) -> Self {
+        Self { tunnel_health, open: VecDeque::new(), heard: Instant::now(), burst: 0, next_ping: 1, unpinged_bytes: 0 }
     }
 
-    pub fn ask(&mut self, question: Question) {
+    pub fn ask(&mut self, probe: Probe) {
         let follows_upload = self.unpinged_bytes >= PING_EVERY_BYTES;
-        self.open.push_back(Asked { question, at: Instant::now(), overtaken: None, follows_upload });
+        self.open.push_back(Asked { probe, at: Instant::now(), overtaken: None, follows_upload });
     }
 
     /// The id to send. A SPDY client's ids are odd.
     pub fn ping(&mut self) -> u32 {
         let id = self.next_ping;
         self.next_ping = id.wrapping_add(2);
-        self.ask(Question::Ping(id));
+        self.ask(Probe::Ping(id));
         self.unpinged_bytes = 0;
         id
     }
@@ -138,18 +138,18 @@ impl Heartbeat {
         self.heard = now;
         if self.burst >= BULK_BYTES {
             self.burst = 0;
-            lock(&self.pulse.readings).bulk_at = Some(self.heard);
+            lock(&self.tunnel_health.readings).bulk_at = Some(self.heard);
         }
     }
 
-    pub fn answered(&mut self, question: Question) {
-        let Some(place) = self.open.iter().position(|asked| asked.question == question) else { return };
+    pub fn answered(&mut self, probe: Probe) {
+        let Some(place) = self.open.iter().position(|asked| asked.probe == probe) else { return };
         let now = Instant::now();
         for earlier in self.open.iter_mut().take(place) {
             earlier.overtaken.get_or_insert(now);
         }
         let Some(asked) = self.open.remove(place) else { return };
-        let mut readings = lock(&self.pulse.readings);
+        let mut readings = lock(&self.tunnel_health.readings);
         if asked.follows_upload {
             readings.bulk_at = Some(now);
         } else {
@@ -166,23 +166,24 @@ impl Heartbeat {
 
     fn verdict(&self) -> Option<&'static str> {
         let oldest = self.open.front()?;
-        let (usual, patience) = (self.pulse.usual_patience(), self.pulse.patience());
-        if self.heard.max(oldest.at).elapsed() >= patience {
+        let (usual, answer_deadline) = (self.tunnel_health.usual_patience(), self.tunnel_health.answer_deadline());
+        if self.heard.max(oldest.at).elapsed() >= answer_deadline {
             return Some("it went silent");
         }
         // A later answer has crossed the same queues, so only a pod that is slow to read an upload excuses this.
         let is_uploading = self.open.iter().any(|asked| asked.follows_upload);
-        if oldest.overtaken.is_some_and(|since| since.elapsed() >= if is_uploading { MOST_PATIENCE } else { usual }) {
+        if oldest.overtaken.is_some_and(|since| since.elapsed() >= if is_uploading { LONGEST_DEADLINE } else { usual })
+        {
             return Some("the node stopped serving some of its streams");
         }
-        let limit = if patience > usual { DEAF_DESPITE_BULK } else { usual + Duration::from_secs(1) };
+        let limit = if answer_deadline > usual { DEAF_DESPITE_BULK } else { usual + Duration::from_secs(1) };
         (oldest.at.elapsed() >= limit).then_some("the node still sends, but no longer listens")
     }
 }
 
 /// Pings through `send_pings` now, then regularly and when nudged. Returns once the tunnel is judged dead.
 pub async fn keep_watch(
-    pulse: &Pulse,
+    tunnel_health: &TunnelHealth,
     with_heartbeat: impl Fn(&mut dyn FnMut(&mut Heartbeat)),
     send_pings: impl Fn(),
 ) -> &'static str {
@@ -195,7 +196,7 @@ pub async fn keep_watch(
             let wake = if is_waiting { Instant::now() + JUDGE_EVERY } else { next_round };
             tokio::select! {
                 () = sleep_until(wake) => {}
-                () = pulse.nudge.notified(), if !is_waiting => break,
+                () = tunnel_health.request_ping.notified(), if !is_waiting => break,
             }
             let mut verdict = None;
             with_heartbeat(&mut |heartbeat| {
@@ -234,8 +235,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_download_on_the_other_tunnel_excuses_a_late_answer() {
-        let pulse = Arc::new(Pulse::default());
-        let (mut waiting, mut downloading) = (Heartbeat::new(pulse.clone()), Heartbeat::new(pulse));
+        let tunnel_health = Arc::new(TunnelHealth::default());
+        let (mut waiting, mut downloading) = (Heartbeat::new(tunnel_health.clone()), Heartbeat::new(tunnel_health));
         waiting.ping();
         for _ in 0..20 {
             advance(SECOND).await;
@@ -261,9 +262,9 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn an_overtaken_question_means_a_wedge_however_much_else_arrives() {
         let mut heartbeat = Heartbeat::new(Arc::default());
-        heartbeat.ask(Question::Stream(1));
+        heartbeat.ask(Probe::Stream(1));
         let later = heartbeat.ping();
-        heartbeat.answered(Question::Ping(later));
+        heartbeat.answered(Probe::Ping(later));
         advance(SECOND * 3).await;
         heartbeat.heard(100);
         assert_eq!(heartbeat.verdict(), Some("the node stopped serving some of its streams"));

@@ -10,7 +10,7 @@ use tokio::{
 use tokio_tungstenite::tungstenite::Message;
 
 use super::{
-    heartbeat::{Heartbeat, Pulse, Question, keep_watch},
+    heartbeat::{Heartbeat, Probe, TunnelHealth, keep_watch},
     upgrade::Carrier,
 };
 use crate::base::{BoxIo, lock};
@@ -19,15 +19,15 @@ const DATA: u8 = 0;
 const ERRORS: u8 = 1;
 const CHUNK: usize = 32 << 10;
 
-pub fn open(carrier: Carrier, pulse: Arc<Pulse>) -> BoxIo {
+pub fn open(carrier: Carrier, tunnel_health: Arc<TunnelHealth>) -> BoxIo {
     let (ours, theirs) = tokio::io::duplex(2 * CHUNK);
-    tokio::spawn(relay(carrier, ours, pulse));
+    tokio::spawn(relay(carrier, ours, tunnel_health));
     Box::new(theirs)
 }
 
-async fn relay(Carrier { mut incoming, mut outgoing }: Carrier, pipe: DuplexStream, pulse: Arc<Pulse>) {
+async fn relay(Carrier { mut incoming, mut outgoing }: Carrier, pipe: DuplexStream, tunnel_health: Arc<TunnelHealth>) {
     let (mut from_caller, mut to_caller) = tokio::io::split(pipe);
-    let (heartbeat, ping_due) = (Mutex::new(Heartbeat::new(pulse.clone())), Notify::new());
+    let (heartbeat, ping_due) = (Mutex::new(Heartbeat::new(tunnel_health.clone())), Notify::new());
     let receive = async {
         // Each channel begins with the port's number.
         let mut preamble = [2_usize; 2];
@@ -48,7 +48,7 @@ async fn relay(Carrier { mut incoming, mut outgoing }: Carrier, pipe: DuplexStre
                 }
                 Message::Pong(id) => {
                     let id = id.as_ref().try_into().map_or(0, u32::from_be_bytes);
-                    lock(&heartbeat).answered(Question::Ping(id));
+                    lock(&heartbeat).answered(Probe::Ping(id));
                 }
                 Message::Close(_) => return,
                 _ => {}
@@ -77,9 +77,9 @@ async fn relay(Carrier { mut incoming, mut outgoing }: Carrier, pipe: DuplexStre
     tokio::select! {
         () = receive => {}
         _ = send => {}
-        verdict = keep_watch(&pulse, |visit| visit(&mut lock(&heartbeat)), || ping_due.notify_one()) => {
-            pulse.fail(super::broken(verdict));
+        verdict = keep_watch(&tunnel_health, |visit| visit(&mut lock(&heartbeat)), || ping_due.notify_one()) => {
+            tunnel_health.fail(super::broken(verdict));
         }
-        _ = pulse.failed() => {}
+        _ = tunnel_health.failed() => {}
     }
 }

@@ -14,13 +14,13 @@ use std::{
 use tokio::{net::TcpStream, time::timeout};
 use tracing::debug;
 
-pub use self::heartbeat::Pulse;
+pub use self::heartbeat::TunnelHealth;
 use self::upgrade::{Carrier, Refusal};
 use crate::{
     base::{BoxIo, Fault, Kind, lock},
     config::Transport,
     discover::{Access, Cluster, Pod},
-    telemetry::Board,
+    telemetry::StatusStore,
 };
 
 const DIRECT_DEADLINE: Duration = Duration::from_secs(5);
@@ -31,7 +31,7 @@ pub struct Dialer {
     cluster: Arc<Cluster>,
     wanted: Transport,
     last_working: Mutex<Option<Transport>>,
-    board: Arc<Board>,
+    status_store: Arc<StatusStore>,
 }
 
 /// A way to one pod's port, over which any number of connections can be opened.
@@ -46,23 +46,23 @@ enum Way {
     Legacy {
         dialer: Arc<Dialer>,
         pod: Pod,
-        pulse: Arc<Pulse>,
+        tunnel_health: Arc<TunnelHealth>,
         first: Mutex<Option<BoxIo>>,
     },
     Direct(SocketAddr),
 }
 
 impl Dialer {
-    pub fn new(cluster: Arc<Cluster>, wanted: Transport, board: Arc<Board>) -> Arc<Self> {
-        Arc::new(Self { cluster, wanted, last_working: Mutex::default(), board })
+    pub fn new(cluster: Arc<Cluster>, wanted: Transport, status_store: Arc<StatusStore>) -> Arc<Self> {
+        Arc::new(Self { cluster, wanted, last_working: Mutex::default(), status_store })
     }
 
     pub fn cluster(&self) -> &Arc<Cluster> {
         &self.cluster
     }
 
-    /// Opens a path whose tunnels report their health to `pulse`.
-    pub async fn open(self: &Arc<Self>, pod: &Pod, pulse: &Arc<Pulse>) -> Result<Path, Fault> {
+    /// Opens a path whose tunnels report their health to `tunnel_health`.
+    pub async fn open(self: &Arc<Self>, pod: &Pod, tunnel_health: &Arc<TunnelHealth>) -> Result<Path, Fault> {
         if self.wanted == Transport::Direct {
             let no_address =
                 || Fault::new(Kind::NoPod, format!("pod {} has no address yet", pod.name), "wait for it to start");
@@ -71,10 +71,10 @@ impl Dialer {
         }
         let (transport, carrier) = self.negotiate(pod).await?;
         let way = if transport == Transport::Legacy {
-            let first = Mutex::new(Some(legacy::open(carrier, pulse.clone())));
-            Way::Legacy { dialer: self.clone(), pod: pod.clone(), pulse: pulse.clone(), first }
+            let first = Mutex::new(Some(legacy::open(carrier, tunnel_health.clone())));
+            Way::Legacy { dialer: self.clone(), pod: pod.clone(), tunnel_health: tunnel_health.clone(), first }
         } else {
-            Way::Multiplexed(spdy::Tunnel::start(carrier, pod.port, pulse.clone()))
+            Way::Multiplexed(spdy::Tunnel::start(carrier, pod.port, tunnel_health.clone()))
         };
         Ok(Path { transport, way })
     }
@@ -110,7 +110,7 @@ impl Dialer {
     async fn upgrade(&self, pod: &Pod, form: Transport) -> Result<Result<Carrier, Refusal>, Fault> {
         let outcome = upgrade::request(&self.cluster, pod, form).await?;
         if outcome.is_ok() {
-            self.board.update(|status| status.tunnels_opened += 1);
+            self.status_store.update(|status| status.tunnels_opened += 1);
         }
         Ok(outcome)
     }
@@ -135,12 +135,12 @@ impl Path {
     pub async fn connect(&self) -> Result<BoxIo, Fault> {
         match &self.way {
             Way::Multiplexed(tunnel) => Ok(Box::new(tunnel.open()?)),
-            Way::Legacy { dialer, pod, pulse, first } => {
+            Way::Legacy { dialer, pod, tunnel_health, first } => {
                 if let Some(io) = lock(first).take() {
                     return Ok(io);
                 }
                 match dialer.upgrade(pod, Transport::Legacy).await? {
-                    Ok(carrier) => Ok(legacy::open(carrier, pulse.clone())),
+                    Ok(carrier) => Ok(legacy::open(carrier, tunnel_health.clone())),
                     Err(refusal) => Err(dialer.all_refused(pod, &[(Transport::Legacy, refusal)])),
                 }
             }

@@ -16,15 +16,15 @@ use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, info};
 
 use super::{
-    connect::Connector,
-    credentials::{self, Credentials, Source},
+    api_connections::{ApiConnections, REQUEST_DEADLINE},
+    connect::ApiDialer,
+    credentials::{self, CredentialSource, Credentials},
     identity::Identity,
     kubeconfig::{Choice, Pinned},
-    wire::{REQUEST_DEADLINE, Wire},
 };
 use crate::{
     base::{self, Fault, Kind, fault::root_cause, lock},
-    telemetry::Board,
+    telemetry::StatusStore,
 };
 
 /// However many parts of the daemon are retrying, the API server sees at most one new session in this time.
@@ -36,16 +36,16 @@ pub struct Cluster {
     pub pinned: Pinned,
     /// Its address and its authority. Two clusters behind one SSH tunnel differ in the second.
     pub fingerprint: String,
-    connector: Arc<Connector>,
-    board: Arc<Board>,
+    dialer: Arc<ApiDialer>,
+    status_store: Arc<StatusStore>,
     session: Mutex<Option<Shared<Opening>>>,
-    memory: Arc<tokio::sync::Mutex<Memory>>,
+    cache: Arc<tokio::sync::Mutex<SessionCache>>,
 }
 
 /// What outlasts a session. Its lock also keeps plugin runs to one at a time.
 #[derive(Default)]
-struct Memory {
-    source: Source,
+struct SessionCache {
+    source: CredentialSource,
     last: Option<Session>,
     identity: Option<Identity>,
     attempted: Option<Instant>,
@@ -53,7 +53,7 @@ struct Memory {
 
 #[derive(Clone)]
 struct Session {
-    wire: Arc<Wire>,
+    connections: Arc<ApiConnections>,
     credentials: Credentials,
     client: kube::Client,
 }
@@ -74,11 +74,11 @@ impl<'a> Access<'a> {
 
 impl Cluster {
     /// Checks everything that needs no network.
-    pub fn pin(choice: &Choice, board: Arc<Board>) -> Result<Arc<Self>, Fault> {
+    pub fn pin(choice: &Choice, status_store: Arc<StatusStore>) -> Result<Arc<Self>, Fault> {
         let pinned = Pinned::load(choice)?;
         credentials::from_files(&pinned.user)?;
-        let connector = Arc::new(Connector::new(&pinned)?);
-        board.update(|status| {
+        let dialer = Arc::new(ApiDialer::new(&pinned)?);
+        status_store.update(|status| {
             status.context.clone_from(&pinned.context);
             status.server = pinned.server_text();
             status.user.clone_from(&pinned.user_name);
@@ -86,7 +86,14 @@ impl Cluster {
         let authority = super::connect::authority(&pinned)?
             .map_or(pinned.context.clone(), |pem| String::from_utf8_lossy(&pem).into_owned());
         let fingerprint = base::text::digest(&format!("{} {authority}", pinned.server_text()));
-        Ok(Arc::new(Self { pinned, fingerprint, connector, board, session: Mutex::default(), memory: Arc::default() }))
+        Ok(Arc::new(Self {
+            pinned,
+            fingerprint,
+            dialer,
+            status_store,
+            session: Mutex::default(),
+            cache: Arc::default(),
+        }))
     }
 
     /// Runs one API call under a deadline. A missing object is `None`.
@@ -97,13 +104,13 @@ impl Cluster {
         let mut may_renew = true;
         loop {
             let session = self.session().await?;
-            let outcome = session.wire.bounded(call(session.client.clone())).await?;
+            let outcome = session.connections.bounded(call(session.client.clone())).await?;
             match outcome {
                 Ok(value) => return Ok(Some(value)),
                 Err(kube::Error::Api(status)) if status.code == 404 => return Ok(None),
                 Err(kube::Error::Api(status)) if status.code == 403 => return Err(self.denied(access)),
                 Err(kube::Error::Api(status)) if status.code == 401 && may_renew => may_renew = false,
-                Err(error) => return Err(describe(error, &self.pinned, &self.connector)),
+                Err(error) => return Err(describe(error, &self.pinned, &self.dialer)),
             }
         }
     }
@@ -113,11 +120,12 @@ impl Cluster {
     pub async fn pass(&self, request: Request<bytes::Bytes>) -> Result<(Response<Incoming>, CancellationToken), Fault> {
         let mut may_renew = true;
         loop {
-            let wire = self.session().await?.wire;
-            let sent = wire.broken.run_until_cancelled(wire.send(request.clone().map(Into::into), true)).await;
-            let response = sent.unwrap_or_else(|| Err(self.connector.unreachable("the connection was lost")))?;
+            let connections = self.session().await?.connections;
+            let sent =
+                connections.broken.run_until_cancelled(connections.send(request.clone().map(Into::into), true)).await;
+            let response = sent.unwrap_or_else(|| Err(self.dialer.unreachable("the connection was lost")))?;
             if response.status() != StatusCode::UNAUTHORIZED || !std::mem::take(&mut may_renew) {
-                return Ok((response, wire.broken.clone()));
+                return Ok((response, connections.broken.clone()));
             }
         }
     }
@@ -125,9 +133,9 @@ impl Cluster {
     /// Sends a request to switch protocols, on a connection of its own.
     pub async fn upgrade(&self, request: Request<()>) -> Result<Response<Incoming>, Fault> {
         for _ in 0..2 {
-            let wire = self.session().await?.wire;
+            let connections = self.session().await?.connections;
             let request = request.clone().map(|()| kube::client::Body::empty());
-            let response = wire.bounded(wire.send(request, false)).await??;
+            let response = connections.bounded(connections.send(request, false)).await??;
             if response.status() != StatusCode::UNAUTHORIZED {
                 return Ok(response);
             }
@@ -139,17 +147,17 @@ impl Cluster {
     /// next has to prove that it is the same cluster.
     pub fn distrust_session(&self) {
         if let Some(Ok(session)) = lock(&self.session).as_ref().and_then(Shared::peek) {
-            session.wire.broken.cancel();
+            session.connections.broken.cancel();
         }
     }
 
     /// Is cancelled once the current session is given up, and with it any watch that runs over it.
     pub async fn session_end(&self) -> Result<CancellationToken, Fault> {
-        Ok(self.session().await?.wire.broken.clone())
+        Ok(self.session().await?.connections.broken.clone())
     }
 
     pub fn denied(&self, Access { verb, resource, namespace }: Access<'_>) -> Fault {
-        let who = self.board.snapshot().identity.unwrap_or_else(|| format!("user {}", self.pinned.user_name));
+        let who = self.status_store.snapshot().identity.unwrap_or_else(|| format!("user {}", self.pinned.user_name));
         let place = namespace.map_or("across the cluster".to_owned(), |name| format!("in namespace {name}"));
         let cause = format!("{who} may not {verb} {resource} {place}");
         Fault::new(Kind::Denied, cause, format!("grant the verb `{verb}` on `{resource}` in a Role"))
@@ -160,7 +168,7 @@ impl Cluster {
         let pending = {
             let mut slot = lock(&self.session);
             let is_spent = |outcome: &Result<Session, Fault>| {
-                !outcome.as_ref().is_ok_and(|session| session.wire.is_sound() && !session.credentials.is_due())
+                !outcome.as_ref().is_ok_and(|session| session.connections.is_sound() && !session.credentials.is_due())
             };
             slot.take_if(|pending| pending.clone().now_or_never().as_ref().is_some_and(is_spent));
             slot.get_or_insert_with(|| self.start_session().shared()).clone()
@@ -169,46 +177,51 @@ impl Cluster {
     }
 
     fn start_session(&self) -> Opening {
-        let (memory, pinned) = (self.memory.clone(), self.pinned.clone());
-        let (connector, board) = (self.connector.clone(), self.board.clone());
+        let (cache, pinned) = (self.cache.clone(), self.pinned.clone());
+        let (dialer, status_store) = (self.dialer.clone(), self.status_store.clone());
         let task =
-            base::spawn(async move { memory.lock().await.open(&pinned, connector, &board).await }.in_current_span());
-        let lost = self.connector.unreachable("the attempt was abandoned");
+            base::spawn(async move { cache.lock().await.open(&pinned, dialer, &status_store).await }.in_current_span());
+        let lost = self.dialer.unreachable("the attempt was abandoned");
         Box::pin(async move { task.await.unwrap_or(Err(lost)) })
     }
 }
 
-impl Memory {
-    async fn open(&mut self, pinned: &Pinned, connector: Arc<Connector>, board: &Board) -> Result<Session, Fault> {
+impl SessionCache {
+    async fn open(
+        &mut self,
+        pinned: &Pinned,
+        dialer: Arc<ApiDialer>,
+        status_store: &StatusStore,
+    ) -> Result<Session, Fault> {
         if let Some(attempted) = self.attempted {
             sleep_until(attempted + SESSION_GAP).await;
         }
         self.attempted = Some(Instant::now());
-        let usable = |last: &&Session| !last.credentials.is_due() && !last.wire.refused.is_cancelled();
+        let usable = |last: &&Session| !last.credentials.is_due() && !last.connections.refused.is_cancelled();
         let credentials = match self.last.as_ref().filter(usable) {
             Some(last) => last.credentials.clone(),
-            None => self.source.obtain(pinned, board).await?,
+            None => self.source.obtain(pinned, status_store).await?,
         };
-        if let Some(last) = self.last.as_mut().filter(|last| last.wire.is_sound())
+        if let Some(last) = self.last.as_mut().filter(|last| last.connections.is_sound())
             && last.credentials.same_secrets(&credentials)
         {
             last.credentials = credentials;
             return Ok(last.clone());
         }
 
-        let mut wire = Wire::new(connector, pinned.server.clone(), credentials.clone());
-        let connected = wire.connect().await;
-        let wire = Arc::new(wire);
-        let sender = wire.clone();
+        let mut connections = ApiConnections::new(dialer, pinned.server.clone(), credentials.clone());
+        let connected = connections.connect().await;
+        let connections = Arc::new(connections);
+        let sender = connections.clone();
         let service = tower::service_fn(move |request| {
-            let wire = sender.clone();
-            async move { wire.send(request, true).await }
+            let connections = sender.clone();
+            async move { connections.send(request, true).await }
         });
-        let session = Session { wire, credentials, client: kube::Client::new(service, "default") };
+        let session = Session { connections, credentials, client: kube::Client::new(service, "default") };
         // Kept even if it fails, so that an outage does not run the plugin again for every attempt.
         if let Some(replaced) = self.last.replace(session.clone()) {
             // Its calls in flight may finish; then its watches move over.
-            let broken = replaced.wire.broken.clone();
+            let broken = replaced.connections.broken.clone();
             tokio::spawn(async move {
                 let _ = timeout(REQUEST_DEADLINE, broken.cancelled()).await;
                 broken.cancel();
@@ -216,20 +229,20 @@ impl Memory {
         }
         let confirmed = async {
             connected?;
-            self.confirm(&session, pinned, board).await
+            self.confirm(&session, pinned, status_store).await
         };
         confirmed.await.inspect_err(|fault| {
-            session.wire.broken.cancel();
+            session.connections.broken.cancel();
             if fault.kind == Kind::WrongCluster {
-                session.wire.refused.cancel();
+                session.connections.refused.cancel();
             }
         })?;
         Ok(session)
     }
 
-    async fn confirm(&mut self, session: &Session, pinned: &Pinned, board: &Board) -> Result<(), Fault> {
-        let answer = session.wire.bounded(Identity::ask(session.client.clone())).await?;
-        let now = answer.map_err(|error| describe(error, pinned, &session.wire.connector))?;
+    async fn confirm(&mut self, session: &Session, pinned: &Pinned, status_store: &StatusStore) -> Result<(), Fault> {
+        let answer = session.connections.bounded(Identity::ask(session.client.clone())).await?;
+        let now = answer.map_err(|error| describe(error, pinned, &session.connections.dialer))?;
         if self.identity.is_none() {
             let who = now.username.as_deref().unwrap_or("not reported");
             info!(
@@ -241,7 +254,7 @@ impl Memory {
         }
         let identity = self.identity.get_or_insert_default();
         identity.confirm(now, &pinned.server_text())?;
-        board.update(|status| status.identity.clone_from(&identity.username));
+        status_store.update(|status| status.identity.clone_from(&identity.username));
         Ok(())
     }
 }
@@ -259,13 +272,13 @@ fn rejected(pinned: &Pinned) -> Fault {
     )
 }
 
-fn describe(error: kube::Error, pinned: &Pinned, connector: &Connector) -> Fault {
+fn describe(error: kube::Error, pinned: &Pinned, dialer: &ApiDialer) -> Fault {
     match error {
         kube::Error::Api(status) if status.code == 401 => rejected(pinned),
-        kube::Error::Api(status) => connector.unreachable(&format!("it answers {}: {}", status.code, status.message)),
+        kube::Error::Api(status) => dialer.unreachable(&format!("it answers {}: {}", status.code, status.message)),
         kube::Error::Service(error) => {
-            error.downcast::<Fault>().map_or_else(|other| connector.fault(&*other), |fault| *fault)
+            error.downcast::<Fault>().map_or_else(|other| dialer.fault(&*other), |fault| *fault)
         }
-        other => connector.unreachable(&root_cause(&other)),
+        other => dialer.unreachable(&root_cause(&other)),
     }
 }

@@ -37,7 +37,7 @@ const SECOND_ATTEMPT_AFTER: Duration = Duration::from_millis(1500);
 /// Left to itself, rustls makes a system call for every 4 KiB.
 const READ_SIZE: usize = 64 << 10;
 
-pub struct Connector {
+pub struct ApiDialer {
     server: Uri,
     server_text: String,
     /// Absent for a plain-HTTP server.
@@ -56,7 +56,7 @@ pub fn authority(pinned: &Pinned) -> Result<Option<Vec<u8>>, Fault> {
     pinned.cluster.pem("certificate-authority", data, path)
 }
 
-impl Connector {
+impl ApiDialer {
     /// Reads the certificate authority once: it is part of what makes the cluster the pinned one.
     pub fn new(pinned: &Pinned) -> Result<Self, Fault> {
         let cluster = &pinned.cluster;

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     base::{Fault, Kind, fault::root_cause, files, tls},
-    telemetry::Board,
+    telemetry::StatusStore,
 };
 
 /// How long files are trusted not to have rotated. A refusal makes us read them sooner.
@@ -46,13 +46,13 @@ impl Credentials {
 
 /// Obtains credentials again and again, for one user.
 #[derive(Default)]
-pub struct Source {
+pub struct CredentialSource {
     plugin: Plugin,
     oidc: Option<kube::client::middleware::AuthLayer>,
 }
 
-impl Source {
-    pub async fn obtain(&mut self, pinned: &Pinned, board: &Board) -> Result<Credentials, Fault> {
+impl CredentialSource {
+    pub async fn obtain(&mut self, pinned: &Pinned, status_store: &StatusStore) -> Result<Credentials, Fault> {
         let user = pinned.current_user();
         let mut credentials = from_files(&user)?;
         // As in kubectl, a static secret outranks a plugin.
@@ -60,7 +60,7 @@ impl Source {
             return Ok(credentials);
         }
         if let Some(exec) = user.value.exec.as_ref().filter(|_| credentials.certificate.is_none()) {
-            let issued = self.plugin.run(exec, &user, pinned, board).await?;
+            let issued = self.plugin.run(exec, &user, pinned, status_store).await?;
             if let Some(token) = &issued.token {
                 credentials.headers.insert(AUTHORIZATION, secret(&user, "exec", &format!("Bearer {}", token.trim()))?);
             }

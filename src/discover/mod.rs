@@ -1,6 +1,7 @@
 //! The pinned cluster and identity, and the ready pods behind a Service.
 
 mod api;
+mod api_connections;
 mod connect;
 mod credentials;
 mod identity;
@@ -9,7 +10,6 @@ mod plugin;
 pub mod pods;
 pub mod resources;
 pub mod service;
-mod wire;
 
 pub use api::{Access, Cluster};
 pub use pods::{Found, Pod};

@@ -21,7 +21,7 @@ use tracing::warn;
 use super::kubeconfig::{Entry, Pinned};
 use crate::{
     base::{Fault, Kind, clock, text},
-    telemetry::Board,
+    telemetry::StatusStore,
 };
 
 /// Long enough for a login in a browser.
@@ -45,10 +45,10 @@ pub struct Issued {
 #[derive(Default)]
 pub struct Plugin {
     has_run: bool,
-    failure: Option<Failure>,
+    failure: Option<PluginFailure>,
 }
 
-struct Failure {
+struct PluginFailure {
     fault: Fault,
     at: Instant,
     unasked_runs_left: u32,
@@ -60,12 +60,12 @@ impl Plugin {
         exec: &ExecConfig,
         user: &Entry<AuthInfo>,
         pinned: &Pinned,
-        board: &Board,
+        status_store: &StatusStore,
     ) -> Result<Issued, Fault> {
         if let Some(failure) = &self.failure {
             let pause = Duration::from_secs(1 << (UNASKED_RUNS - failure.unasked_runs_left));
             let is_due = failure.unasked_runs_left > 0 && failure.at.elapsed() >= clock::scaled(pause);
-            if !is_due && board.held_calls.get() == 0 {
+            if !is_due && status_store.held_calls.get() == 0 {
                 return Err(failure.fault.clone());
             }
         }
@@ -74,10 +74,10 @@ impl Plugin {
             && exec.interactive_mode != Some(ExecInteractiveMode::Never)
             && std::io::stdin().is_terminal();
         let started = Instant::now();
-        let outcome = run_once(exec, user, pinned, interactive, board).await;
-        board.update(|status| status.hint = None);
+        let outcome = run_once(exec, user, pinned, interactive, status_store).await;
+        status_store.update(|status| status.hint = None);
         let runs_left = self.failure.as_ref().map_or(UNASKED_RUNS, |last| last.unasked_runs_left.saturating_sub(1));
-        self.failure = outcome.as_ref().err().map(|fault| Failure {
+        self.failure = outcome.as_ref().err().map(|fault| PluginFailure {
             fault: fault.clone(),
             at: Instant::now(),
             unasked_runs_left: if started.elapsed() < clock::scaled(WAITED_FOR_A_PERSON) { runs_left } else { 0 },
@@ -91,7 +91,7 @@ async fn run_once(
     user: &Entry<AuthInfo>,
     pinned: &Pinned,
     interactive: bool,
-    board: &Board,
+    status_store: &StatusStore,
 ) -> Result<Issued, Fault> {
     let name = exec.command.as_deref().unwrap_or_default();
     let program = if name.contains(std::path::is_separator) { user.path(name) } else { PathBuf::from(name) };
@@ -117,7 +117,7 @@ async fn run_once(
     let finished = async {
         let read = async { stdout?.take(OUTPUT_LIMIT).read_to_end(&mut output).await.ok() };
         let ended = async { tokio::join!(read, child.wait()).1 };
-        let relay = relay_hint(stderr, &mut hint, interactive, board);
+        let relay = relay_hint(stderr, &mut hint, interactive, status_store);
         tokio::pin!(ended, relay);
         // A browser that the plugin opened can keep its stderr for hours, so that end is not waited for.
         tokio::select! {
@@ -153,7 +153,12 @@ fn parse(output: &[u8]) -> Option<Issued> {
     (issued.token.is_some() || has_certificate).then_some(issued)
 }
 
-async fn relay_hint(stderr: Option<impl AsyncRead + Unpin>, hint: &mut Vec<u8>, interactive: bool, board: &Board) {
+async fn relay_hint(
+    stderr: Option<impl AsyncRead + Unpin>,
+    hint: &mut Vec<u8>,
+    interactive: bool,
+    status_store: &StatusStore,
+) {
     let Some(mut stderr) = stderr else { return };
     let mut chunk = [0; 1024];
     while let Ok(length @ 1..) = stderr.read(&mut chunk).await {
@@ -166,7 +171,7 @@ async fn relay_hint(stderr: Option<impl AsyncRead + Unpin>, hint: &mut Vec<u8>, 
                 warn!("the credential plugin says: {}", String::from_utf8_lossy(said));
             }
             hint.extend_from_slice(said);
-            board.update(|status| status.hint = Some(text::one_line(&String::from_utf8_lossy(hint))));
+            status_store.update(|status| status.hint = Some(text::one_line(&String::from_utf8_lossy(hint))));
         }
     }
 }

@@ -16,7 +16,7 @@ use tracing::{debug, warn};
 
 use super::{
     Access, Cluster,
-    resources::Settings,
+    resources::ContainerSettings,
     service::{self, Service},
 };
 use crate::base::{Fault, Kind, clock};
@@ -36,7 +36,7 @@ pub struct Pod {
     pub phase: Phase,
     pub created: i64,
     /// The container that has the port, for the settings that it was started with.
-    pub container: Arc<Settings>,
+    pub container: Arc<ContainerSettings>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -91,14 +91,14 @@ impl Pod {
             port: u16::try_from(port).ok()?,
             phase,
             created: pod.creation_timestamp().map_or(0, |time| time.0.as_second()),
-            container: Arc::new(Settings::of(container)),
+            container: Arc::new(ContainerSettings::of(container)),
         })
     }
 }
 
-/// Publishes the Service's pods for ever. `hurry` cuts a pause between attempts short.
-pub async fn follow(cluster: Arc<Cluster>, service: Service, found: watch::Sender<Found>, hurry: Arc<Notify>) {
-    let mut follower = Follower { cluster, service, found, is_installed: true, is_fresh: true, may_watch: true };
+/// Publishes the Service's pods for ever. `retry_now` cuts a pause between attempts short.
+pub async fn follow(cluster: Arc<Cluster>, service: Service, found: watch::Sender<Found>, retry_now: Arc<Notify>) {
+    let mut follower = PodWatcher { cluster, service, found, is_installed: true, is_fresh: true, may_watch: true };
     let mut outage: Option<(Instant, u32)> = None;
     loop {
         let started = Instant::now();
@@ -111,13 +111,13 @@ pub async fn follow(cluster: Arc<Cluster>, service: Service, found: watch::Sende
                 let (since, failures) = outage.get_or_insert((started, 0));
                 *failures += 1;
                 let pause = clock::backoff(*failures, clock::retry_cap(since.elapsed()));
-                let _ = tokio::time::timeout(pause, hurry.notified()).await;
+                let _ = tokio::time::timeout(pause, retry_now.notified()).await;
             }
         }
     }
 }
 
-struct Follower {
+struct PodWatcher {
     cluster: Arc<Cluster>,
     service: Service,
     found: watch::Sender<Found>,
@@ -127,7 +127,7 @@ struct Follower {
     may_watch: bool,
 }
 
-impl Follower {
+impl PodWatcher {
     async fn list_and_watch(&mut self, outage: &mut Option<(Instant, u32)>) -> Result<(), Fault> {
         let (cluster, Service { namespace, selector, .. }) = (self.cluster.clone(), self.service.clone());
         let api = |client| Api::<KubePod>::namespaced(client, &namespace);

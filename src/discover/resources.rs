@@ -13,7 +13,7 @@ use crate::base::{Fault, text};
 
 /// How a container was started.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Settings {
+pub struct ContainerSettings {
     pub image: String,
     pub arguments: Vec<String>,
     pub variables: BTreeMap<String, Variable>,
@@ -26,7 +26,7 @@ pub enum Variable {
     Secret { name: String, key: String },
 }
 
-impl Settings {
+impl ContainerSettings {
     pub(super) fn of(container: &Container) -> Self {
         let variable = |entry: &EnvVar| {
             let source = entry.value_from.clone().unwrap_or_default();
@@ -98,12 +98,12 @@ impl Cluster {
     }
 
     /// Of every pod that is not on its way out.
-    pub async fn containers(&self, namespace: &str) -> Result<Vec<Settings>, Fault> {
+    pub async fn containers(&self, namespace: &str) -> Result<Vec<ContainerSettings>, Fault> {
         let list = |client| async move {
             Api::<Pod>::namespaced(client, namespace).list(&ListParams::default().limit(500)).await
         };
         let pods = self.call(Access::to("list", "pods", namespace), list).await?.into_iter().flatten();
         let specs = pods.filter(|pod| pod.metadata.deletion_timestamp.is_none()).filter_map(|pod| pod.spec);
-        Ok(specs.flat_map(|spec| spec.containers).map(|container| Settings::of(&container)).collect())
+        Ok(specs.flat_map(|spec| spec.containers).map(|container| ContainerSettings::of(&container)).collect())
     }
 }

@@ -31,7 +31,7 @@ pub struct ArgoCd {
     own: Option<Fleet>,
 }
 
-pub struct Reply<T> {
+pub struct DatedReply<T> {
     pub value: T,
     /// By argocd-server's clock, which is nearer than ours to the one that stamps Events.
     pub at: Timestamp,
@@ -66,11 +66,11 @@ impl ArgoCd {
 
     /// The state of our own tether.
     pub fn status(&self) -> Option<Snapshot> {
-        Some(self.own.as_ref()?.tethers().next()?.target.board.snapshot())
+        Some(self.own.as_ref()?.tethers().next()?.target.status_store.snapshot())
     }
 
     /// No fault quotes Argo CD or its reply, since either can hold a secret.
-    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Reply<T>, Fault> {
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<DatedReply<T>, Fault> {
         let _turn = self.turns.acquire().await;
         let exchanged = timeout(DEADLINE, self.exchange(path)).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
         let (head, json) = exchanged
@@ -91,7 +91,7 @@ impl ArgoCd {
         })?;
         let date = head.headers.get(header::DATE).and_then(|date| date.to_str().ok());
         let at = date.and_then(|date| jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(date).ok());
-        Ok(Reply { value, at: at.unwrap_or_else(Timestamp::now) })
+        Ok(DatedReply { value, at: at.unwrap_or_else(Timestamp::now) })
     }
 
     async fn exchange(&self, path: &str) -> Result<Response<Bytes>, BoxError> {

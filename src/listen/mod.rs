@@ -23,7 +23,7 @@ use tracing::{Instrument, Span, debug};
 pub use self::bind::Listener;
 use crate::{
     base::{BoxError, BoxIo, accepted, body},
-    route::{Arrival, Counted, HEADER_LIMIT, Router},
+    route::{Arrival, CountedBody, HEADER_LIMIT, Router},
 };
 
 const CLIENT_LIMIT: usize = 8192;
@@ -34,7 +34,7 @@ const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(60);
 const TLS_HANDSHAKE: u8 = 0x16;
 const TOO_MANY_CLIENTS: &[u8] = b"HTTP/1.1 429 Too Many Requests\r\nConnection: close\r\n\r\nargotether: 8192 clients are already connected; close some\n";
 
-pub struct Door {
+pub struct Server {
     pub router: Router,
     /// Absent if TLS is to be refused.
     pub tls: Option<TlsAcceptor>,
@@ -43,16 +43,16 @@ pub struct Door {
     pub clients: TaskTracker,
 }
 
-impl Door {
+impl Server {
     pub async fn accept_all(self: Arc<Self>, listener: Listener) {
         while let Some((mut io, arrival)) = self.closing.run_until_cancelled(accepted(|| listener.accept())).await {
-            let Some(counted) = self.router.board.clients.enter_below(CLIENT_LIMIT) else {
+            let Some(counted) = self.router.status_store.clients.enter_below(CLIENT_LIMIT) else {
                 let _ = timeout(Duration::from_millis(10), io.write_all(TOO_MANY_CLIENTS)).await;
                 continue;
             };
-            let door = self.clone();
+            let server = self.clone();
             let serve = async move {
-                if let Err(error) = door.serve(io, arrival).await {
+                if let Err(error) = server.serve(io, arrival).await {
                     debug!("a client's connection ended: {error}");
                 }
                 drop(counted);
@@ -65,7 +65,7 @@ impl Door {
         let _on_close = arrival.closed.clone().drop_guard();
         let handshake = Box::pin(timeout(HANDSHAKE_DEADLINE, self.unwrap_tls(io)));
         let Some(io) = self.closing.run_until_cancelled(handshake).await else { return Ok(()) };
-        let service = Client { door: self.clone(), arrival: Arc::new(arrival), span: Span::current() };
+        let service = Client { server: self.clone(), arrival: Arc::new(arrival), span: Span::current() };
         speak_http(io??, service).await
     }
 
@@ -83,25 +83,25 @@ impl Door {
 
 /// One connection's requests.
 struct Client {
-    door: Arc<Door>,
+    server: Arc<Server>,
     arrival: Arc<Arrival>,
     span: Span,
 }
 
 impl Service<Request<Incoming>> for Client {
-    type Response = Response<Counted>;
+    type Response = Response<CountedBody>;
     type Error = Infallible;
-    type Future = BoxFuture<'static, Result<Response<Counted>, Infallible>>;
+    type Future = BoxFuture<'static, Result<Response<CountedBody>, Infallible>>;
 
     fn call(&self, request: Request<Incoming>) -> Self::Future {
-        let (door, arrival, request) = (self.door.clone(), self.arrival.clone(), request.map(body::boxed));
-        Box::pin(async move { Ok(door.router.route(request, &arrival).await) }.instrument(self.span.clone()))
+        let (server, arrival, request) = (self.server.clone(), self.arrival.clone(), request.map(body::boxed));
+        Box::pin(async move { Ok(server.router.route(request, &arrival).await) }.instrument(self.span.clone()))
     }
 }
 
 /// Not an `async fn`: the compiler cannot prove hyper's connection `Send` inside one.
 fn speak_http(io: BoxIo, client: Client) -> BoxFuture<'static, Result<(), BoxError>> {
-    let mut closing = Some(Box::pin(client.door.closing.clone().cancelled_owned()));
+    let mut closing = Some(Box::pin(client.server.closing.clone().cancelled_owned()));
     let mut connection =
         Box::pin(http_settings().serve_connection_with_upgrades(TokioIo::new(io), client).into_owned());
     Box::pin(std::future::poll_fn(move |cx| {

@@ -14,7 +14,7 @@ use crate::{
     base::{Fault, Kind, clock, files},
     config::{Lending, Origin},
     pool::{Link, Payload, Pool},
-    telemetry::Board,
+    telemetry::StatusStore,
 };
 
 /// How soon a rotated file or Secret is noticed, unless Argo CD refuses the old token first.
@@ -26,12 +26,12 @@ const DEADLINE: Duration = Duration::from_secs(20);
 
 pub struct Lender {
     source: Lending,
-    board: Arc<Board>,
-    state: tokio::sync::Mutex<State>,
+    status_store: Arc<StatusStore>,
+    state: tokio::sync::Mutex<LenderState>,
 }
 
 #[derive(Default)]
-struct State {
+struct LenderState {
     token: Option<String>,
     /// On the wall clock, which goes on while a laptop sleeps.
     renew_at: Timestamp,
@@ -48,14 +48,14 @@ pub fn conceal(reply: &mut HeaderMap) {
 
 impl Lender {
     /// Checks the files, which is all that can be checked without the cluster.
-    pub fn new(source: Lending, board: Arc<Board>, may_come_later: bool) -> Result<Self, Fault> {
+    pub fn new(source: Lending, status_store: Arc<StatusStore>, may_come_later: bool) -> Result<Self, Fault> {
         if let Lending::Token(Origin::File(path)) | Lending::Password { password: Origin::File(path), .. } = &source
             && !may_come_later
         {
             read_file(path, matches!(source, Lending::Token(_)))?;
         }
-        board.update(|status| status.lends = true);
-        Ok(Self { source, board, state: tokio::sync::Mutex::default() })
+        status_store.update(|status| status.lends = true);
+        Ok(Self { source, status_store, state: tokio::sync::Mutex::default() })
     }
 
     pub async fn authorize(&self, request: &mut Request<Payload>, link: &Link) -> Result<(), Fault> {
@@ -101,7 +101,7 @@ impl Lender {
             let renewal = tokio::select! {
                 renewal = timeout(DEADLINE, self.renew(&mut state, link)) => renewal.unwrap_or_else(|_| Err(unanswered("no answer within 20 s"))),
                 fault = link.stalled() => Err(fault),
-                never = link.keep_doubting() => never,
+                never = link.keep_probing() => never,
             };
             let is_news = |fault: &Fault| state.failure.as_ref().is_none_or(|(_, before)| before != fault);
             if let Some(fault) = renewal.as_ref().err().filter(|fault| fault.is_lasting() && is_news(fault)) {
@@ -110,13 +110,13 @@ impl Lender {
             state.failure = renewal.err().map(|fault| (Instant::now(), fault));
             // Until it is refused, the old token is better than none.
             let fault = state.failure.clone().filter(|_| state.token.is_none()).map(|(_, fault)| fault);
-            self.board.update(|status| status.login_fault = fault);
+            self.status_store.update(|status| status.login_fault = fault);
         }
         let failure = || state.failure.clone().map_or_else(|| unanswered("there is no token yet"), |(_, fault)| fault);
         state.token.clone().ok_or_else(failure)
     }
 
-    async fn renew(&self, state: &mut State, link: &Link) -> Result<(), Fault> {
+    async fn renew(&self, state: &mut LenderState, link: &Link) -> Result<(), Fault> {
         let token = match &self.source {
             Lending::Token(origin) => read(origin, link, true).await?,
             Lending::Password { user, password } => {
@@ -132,9 +132,9 @@ impl Lender {
                 "it may have expired or been revoked, so replace it",
             ));
         };
-        if self.board.read(|status| status.argocd_user.as_ref() != Some(&user)) {
+        if self.status_store.read(|status| status.argocd_user.as_ref() != Some(&user)) {
             info!("lending clients the access of Argo CD user {user}");
-            self.board.update(|status| status.argocd_user = Some(user));
+            self.status_store.update(|status| status.argocd_user = Some(user));
         }
         let now = Timestamp::now();
         let lifetime = expiry(&token).and_then(|at| Duration::try_from(now.duration_until(at)).ok());
@@ -195,7 +195,7 @@ async fn read(origin: &Origin, link: &Link, is_token: bool) -> Result<String, Fa
         .to_owned())
 }
 
-async fn log_in(user: &str, password: &str, state: &mut State, link: &Link) -> Result<String, Fault> {
+async fn log_in(user: &str, password: &str, state: &mut LenderState, link: &Link) -> Result<String, Fault> {
     if let Some((_, _, fault)) =
         state.refused_password.as_ref().filter(|(at, refused, _)| refused == password && at.elapsed() < LOCKOUT_WINDOW)
     {

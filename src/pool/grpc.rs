@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Payload, Undelivered,
-    wire::{self, Wire},
+    pod_socket::{self, PodSocket},
 };
 use crate::{
     argo::{Doc, Encoding, Key, Status, framing, unary},
@@ -34,15 +34,15 @@ const OWN_REPLY_LIMIT: usize = 4 << 20;
 #[derive(Clone)]
 pub struct Connection {
     sender: SendRequest<Bytes>,
-    wire: Wire,
+    socket: PodSocket,
     /// The server has sent GOAWAY or closed the connection.
     pub leaving: CancellationToken,
     _driver: Arc<Task>,
 }
 
 impl Connection {
-    pub async fn open(wire: Wire) -> Result<Self, Fault> {
-        let io = wire.connect(&wire::H2).await?;
+    pub async fn open(socket: PodSocket) -> Result<Self, Fault> {
+        let io = socket.connect(&pod_socket::H2).await?;
         let (sender, connection) = h2::client::Builder::new()
             .initial_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
@@ -50,9 +50,9 @@ impl Connection {
             .enable_push(false)
             .handshake(io)
             .await
-            .map_err(|error| wire.fault(&error))?;
+            .map_err(|error| socket.fault(&error))?;
         let leaving = CancellationToken::new();
-        let (signal, mut spare, pulse) = (leaving.clone(), sender.clone(), wire.pulse.clone());
+        let (signal, mut spare, tunnel_health) = (leaving.clone(), sender.clone(), socket.tunnel_health.clone());
         let driver = base::spawn(async move {
             let _on_close = signal.clone().drop_guard();
             let mut connection = pin!(connection);
@@ -67,15 +67,17 @@ impl Connection {
             tokio::select! {
                 biased;
                 _ = run => {}
-                _ = pulse.failed() => {}
+                _ = tunnel_health.failed() => {}
             }
         });
-        Ok(Self { sender, wire, leaving, _driver: Arc::new(driver) })
+        Ok(Self { sender, socket, leaving, _driver: Arc::new(driver) })
     }
 
     pub async fn version(&self) -> Result<String, Fault> {
         let answer = self.ask(unary::VERSION).await?;
-        answer.map_err(|status| wire::server_fault(format!("argocd-server fails the Version call: {}", status.message)))
+        answer.map_err(|status| {
+            pod_socket::server_fault(format!("argocd-server fails the Version call: {}", status.message))
+        })
     }
 
     pub async fn public_url(&self) -> Option<String> {
@@ -98,15 +100,15 @@ impl Connection {
             (Method::POST, Uri::from_static(method), unary::headers(metadata));
         let (head, content) = self.send(request).await.map_err(|failure| failure.fault)?.into_parts();
         let (whole, trailers) =
-            body::read_with_trailers(content, OWN_REPLY_LIMIT).await.map_err(|error| self.wire.fault(&*error))?;
+            body::read_with_trailers(content, OWN_REPLY_LIMIT).await.map_err(|error| self.socket.fault(&*error))?;
         Ok(unary::message(&head, &whole, trailers.as_ref()))
     }
 
     pub async fn send(&self, request: Request<Payload>) -> Result<Response<Body>, Undelivered> {
-        let unsent = |error: &(dyn std::error::Error + 'static)| Undelivered::unsent(self.wire.fault(error));
+        let unsent = |error: &(dyn std::error::Error + 'static)| Undelivered::unsent(self.socket.fault(error));
         let (mut head, payload) = request.into_parts();
         let mut uri = head.uri.into_parts();
-        uri.scheme = Some(if self.wire.uses_tls { http::uri::Scheme::HTTPS } else { http::uri::Scheme::HTTP });
+        uri.scheme = Some(if self.socket.uses_tls { http::uri::Scheme::HTTPS } else { http::uri::Scheme::HTTP });
         uri.authority.get_or_insert(Authority::from_static("localhost"));
         head.uri = Uri::from_parts(uri).map_err(|error| unsent(&error))?;
         head.version = Version::HTTP_2;
@@ -130,7 +132,7 @@ impl Connection {
             {
                 Err(unsent(&error))
             }
-            Err(error) => Err(Undelivered::lost(self.wire.fault(&error))),
+            Err(error) => Err(Undelivered::lost(self.socket.fault(&error))),
         }
     }
 }

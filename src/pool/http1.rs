@@ -16,7 +16,7 @@ use tokio::{
 
 use super::{
     Payload, Undelivered,
-    wire::{self, Wire},
+    pod_socket::{self, PodSocket},
 };
 use crate::base::{Body, Fault, body, lock};
 
@@ -31,23 +31,23 @@ const OPEN_DEADLINE: Duration = Duration::from_secs(30);
 type Sender = SendRequest<Body>;
 
 #[derive(Clone)]
-pub struct Connections(Arc<Shared>);
+pub struct Connections(Arc<Http1Pool>);
 
-struct Shared {
-    wire: Wire,
-    state: Mutex<State>,
+struct Http1Pool {
+    socket: PodSocket,
+    state: Mutex<Http1State>,
 }
 
 #[derive(Default)]
-struct State {
+struct Http1State {
     idle: VecDeque<(Sender, Instant)>,
     waiting: VecDeque<oneshot::Sender<Result<Sender, Fault>>>,
     opening: usize,
 }
 
 impl Connections {
-    pub fn new(wire: Wire) -> Self {
-        Self(Arc::new(Shared { wire, state: Mutex::default() }))
+    pub fn new(socket: PodSocket) -> Self {
+        Self(Arc::new(Http1Pool { socket, state: Mutex::default() }))
     }
 
     /// With `confirm`, the connection has to answer a health check first. One that the pod has closed can look open
@@ -71,8 +71,8 @@ impl Connections {
                 self.recycle(sender);
                 Ok(response.map(body::boxed))
             }
-            Err(error) if error.message().is_some() => Err(Undelivered::unsent(self.0.wire.fault(error.error()))),
-            Err(error) => Err(Undelivered::lost(self.0.wire.fault(error.error()))),
+            Err(error) if error.message().is_some() => Err(Undelivered::unsent(self.0.socket.fault(error.error()))),
+            Err(error) => Err(Undelivered::lost(self.0.socket.fault(error.error()))),
         }
     }
 
@@ -90,17 +90,17 @@ impl Connections {
 
     async fn healthy(&self, mut sender: Sender) -> Result<Sender, Fault> {
         match self.get(&mut sender, "/healthz").await? {
-            StatusCode::OK => sender.ready().await.map(|()| sender).map_err(|error| self.0.wire.fault(&error)),
-            status => Err(wire::server_fault(format!("argocd-server's health check answers {status}"))),
+            StatusCode::OK => sender.ready().await.map(|()| sender).map_err(|error| self.0.socket.fault(&error)),
+            status => Err(pod_socket::server_fault(format!("argocd-server's health check answers {status}"))),
         }
     }
 
     async fn get(&self, sender: &mut Sender, path: &str) -> Result<StatusCode, Fault> {
-        let wire = &self.0.wire;
+        let socket = &self.0.socket;
         let request = Request::get(path).header(header::HOST, "localhost").body(body::empty());
-        let response = sender.send_request(request.map_err(|error| wire.fault(&error))?).await;
-        let (head, content) = response.map_err(|error| wire.fault(&error))?.into_parts();
-        body::read(body::boxed(content), 1 << 20).await.map_err(|error| wire.fault(&*error))?;
+        let response = sender.send_request(request.map_err(|error| socket.fault(&error))?).await;
+        let (head, content) = response.map_err(|error| socket.fault(&error))?.into_parts();
+        body::read(body::boxed(content), 1 << 20).await.map_err(|error| socket.fault(&*error))?;
         Ok(head.status)
     }
 
@@ -135,7 +135,7 @@ impl Connections {
             self.0.open_more(&mut state);
             next_free
         };
-        next_free.await.unwrap_or_else(|error| Err(self.0.wire.fault(&error)))
+        next_free.await.unwrap_or_else(|error| Err(self.0.socket.fault(&error)))
     }
 
     /// Takes the connection back once its reply has been read to the end.
@@ -152,8 +152,8 @@ impl Connections {
     }
 }
 
-impl Shared {
-    fn open_more(self: &Arc<Self>, state: &mut State) {
+impl Http1Pool {
+    fn open_more(self: &Arc<Self>, state: &mut Http1State) {
         while state.opening < OPENING_LIMIT.min(state.waiting.len()) {
             state.opening += 1;
             let shared = self.clone();
@@ -172,23 +172,23 @@ impl Shared {
 
     async fn open(&self) -> Result<Sender, Fault> {
         let opened = async {
-            let io = TokioIo::new(self.wire.connect(&wire::HTTP1).await?);
+            let io = TokioIo::new(self.socket.connect(&pod_socket::HTTP1).await?);
             let handshake = Builder::new().title_case_headers(true).writev(false).handshake(io).await;
-            let (mut sender, connection) = handshake.map_err(|error| self.wire.fault(&error))?;
-            let pulse = self.wire.pulse.clone();
+            let (mut sender, connection) = handshake.map_err(|error| self.socket.fault(&error))?;
+            let tunnel_health = self.socket.tunnel_health.clone();
             tokio::spawn(async move {
                 tokio::select! {
                     biased;
                     _ = connection.with_upgrades() => {}
-                    _ = pulse.failed() => {}
+                    _ = tunnel_health.failed() => {}
                 }
             });
-            sender.ready().await.map_err(|error| self.wire.fault(&error))?;
+            sender.ready().await.map_err(|error| self.socket.fault(&error))?;
             Ok(sender)
         };
         tokio::select! {
-            opened = timeout(OPEN_DEADLINE, opened) => opened.unwrap_or_else(|elapsed| Err(self.wire.fault(&elapsed))),
-            fault = self.wire.pulse.failed() => Err(fault),
+            opened = timeout(OPEN_DEADLINE, opened) => opened.unwrap_or_else(|elapsed| Err(self.socket.fault(&elapsed))),
+            fault = self.socket.tunnel_health.failed() => Err(fault),
         }
     }
 

@@ -15,18 +15,18 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     grpc, http1,
-    wire::{Heard, server_fault},
+    pod_socket::{LastHeard, server_fault},
 };
 use crate::{
     argo::{Doc, Protocol, Status},
     base::{self, Body, Fault, Task, clock},
     config::Transport,
-    dial::Pulse,
+    dial::TunnelHealth,
     discover::{Cluster, Pod},
 };
 
 /// A call that has heard nothing for this long has the link checked.
-pub const DOUBT_AFTER: Duration = Duration::from_millis(800);
+pub const PROBE_AFTER: Duration = Duration::from_millis(800);
 const PROBE_IDLE_EVERY: Duration = Duration::from_secs(15);
 /// How many times longer a server may take to answer the probe while it sends other things.
 const BUSY_FACTOR: u32 = 4;
@@ -70,16 +70,16 @@ pub struct Link {
     pub cluster: Arc<Cluster>,
     pub pod: Pod,
     pub about: About,
-    health: Arc<Health>,
+    health: Arc<LinkMonitor>,
     _monitor: Task,
 }
 
-struct Health {
+struct LinkMonitor {
     grpc: grpc::Connection,
     http: http1::Connections,
-    pulse: Arc<Pulse>,
-    heard: Heard,
-    doubted: Notify,
+    tunnel_health: Arc<TunnelHealth>,
+    heard: LastHeard,
+    probe_requested: Notify,
     /// How long the last Version call took.
     probe_time: std::sync::Mutex<Option<Duration>>,
     reason: OnceLock<Fault>,
@@ -96,16 +96,16 @@ impl Link {
         about: About,
         grpc: grpc::Connection,
         http: http1::Connections,
-        pulse: Arc<Pulse>,
-        heard: Heard,
+        tunnel_health: Arc<TunnelHealth>,
+        heard: LastHeard,
     ) -> Self {
         let stalled = CancellationToken::new();
-        let health = Arc::new(Health {
+        let health = Arc::new(LinkMonitor {
             grpc,
             http,
-            pulse,
+            tunnel_health,
             heard,
-            doubted: Notify::new(),
+            probe_requested: Notify::new(),
             probe_time: std::sync::Mutex::default(),
             reason: OnceLock::new(),
             retired: stalled.child_token(),
@@ -122,7 +122,7 @@ impl Link {
         mut request: Request<Payload>,
         is_safe_to_repeat: bool,
     ) -> Result<Response<Body>, Undelivered> {
-        let Health { grpc, http, .. } = &*self.health;
+        let LinkMonitor { grpc, http, .. } = &*self.health;
         if protocol != Protocol::Grpc {
             self.address(&mut request);
             return http.send(request, (!is_safe_to_repeat).then(|| self.retired())).await;
@@ -160,21 +160,21 @@ impl Link {
     }
 
     /// Has the tunnels pinged and the server probed.
-    pub fn doubt(&self) {
-        self.health.pulse.nudge();
-        self.health.doubted.notify_one();
+    pub fn request_probe(&self) {
+        self.health.tunnel_health.request_ping();
+        self.health.probe_requested.notify_one();
     }
 
-    /// Never returns. Run beside a call that is owed an answer, it keeps doubting the link.
-    pub async fn keep_doubting<T>(&self) -> T {
+    /// Never returns. Run beside a call that is owed an answer, it keeps probing the link.
+    pub async fn keep_probing<T>(&self) -> T {
         loop {
-            sleep(DOUBT_AFTER).await;
-            self.doubt();
+            sleep(PROBE_AFTER).await;
+            self.request_probe();
         }
     }
 
     pub fn round_trip(&self) -> Option<Duration> {
-        self.health.pulse.round_trip().or(*base::lock(&self.health.probe_time))
+        self.health.tunnel_health.round_trip().or(*base::lock(&self.health.probe_time))
     }
 
     pub fn is_retired(&self) -> bool {
@@ -198,7 +198,7 @@ impl Link {
 
     /// The fault behind an error in one of this link's replies.
     pub fn explain(&self, error: &(dyn std::error::Error + 'static)) -> Fault {
-        let known = self.health.pulse.failure().or(self.health.reason.get()).cloned();
+        let known = self.health.tunnel_health.failure().or(self.health.reason.get()).cloned();
         known.unwrap_or_else(|| {
             server_fault(format!("argocd-server's reply broke off: {}", base::fault::root_cause(error)))
         })
@@ -215,11 +215,11 @@ impl Link {
 
 impl Drop for Link {
     fn drop(&mut self) {
-        self.health.pulse.fail(server_fault("the link was closed"));
+        self.health.tunnel_health.fail(server_fault("the link was closed"));
     }
 }
 
-impl Health {
+impl LinkMonitor {
     fn retire(&self, reason: Fault, is_stalled: bool) {
         let _ = self.reason.set(reason);
         if is_stalled { &self.stalled } else { &self.retired }.cancel();
@@ -229,7 +229,7 @@ impl Health {
         let leave = async {
             self.grpc.leaving.cancelled().await;
             self.retire(
-                self.pulse
+                self.tunnel_health
                     .failure()
                     .cloned()
                     .unwrap_or_else(|| server_fault("argocd-server is stopping or restarting")),
@@ -241,7 +241,7 @@ impl Health {
             let fault = self.until_hung().await;
             self.retire(fault.clone(), true);
             sleep(clock::scaled(HUNG_GRACE)).await;
-            self.pulse.fail(fault);
+            self.tunnel_health.fail(fault);
         };
         let tend = async {
             while self.reason.get().is_none() {
@@ -252,7 +252,7 @@ impl Health {
         };
         tokio::select! {
             biased;
-            fault = self.pulse.failed() => self.retire(fault, true),
+            fault = self.tunnel_health.failed() => self.retire(fault, true),
             () = leave => {}
             () = hang => {}
             () = tend => {}
@@ -263,13 +263,15 @@ impl Health {
     /// only feeds the streams that it already has.
     async fn until_hung(&self) -> Fault {
         loop {
-            let _ = timeout(PROBE_IDLE_EVERY, self.doubted.notified()).await;
+            let _ = timeout(PROBE_IDLE_EVERY, self.probe_requested.notified()).await;
             // The tunnel's own verdict comes first, as it is the more exact.
-            self.pulse.nudge();
+            self.tunnel_health.request_ping();
             let asked = Instant::now();
             let silence = async {
-                let patience = || self.pulse.patience() + Duration::from_millis(800);
-                while asked.elapsed().min(self.heard.ago()) < patience() && asked.elapsed() < patience() * BUSY_FACTOR {
+                let answer_deadline = || self.tunnel_health.answer_deadline() + Duration::from_millis(800);
+                while asked.elapsed().min(self.heard.ago()) < answer_deadline()
+                    && asked.elapsed() < answer_deadline() * BUSY_FACTOR
+                {
                     sleep(Duration::from_millis(200)).await;
                 }
             };
@@ -280,7 +282,7 @@ impl Health {
                 },
                 () = silence => return server_fault("argocd-server stopped answering"),
             }
-            sleep_until(asked + DOUBT_AFTER).await;
+            sleep_until(asked + PROBE_AFTER).await;
         }
     }
 }

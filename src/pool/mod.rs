@@ -1,12 +1,12 @@
 //! Keeps one working link to one argocd-server pod, and makes calls wait while there is none.
 
-mod establish;
+mod connector;
 mod grpc;
 mod http1;
 mod link;
-mod roster;
+mod pod_selector;
+mod pod_socket;
 mod supervisor;
-mod wire;
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,13 +17,13 @@ use tokio::{
 use tracing::{debug, info, warn};
 
 pub use self::{
-    establish::Plan,
-    link::{DOUBT_AFTER, Link, Payload, Undelivered},
+    connector::Connector,
+    link::{Link, PROBE_AFTER, Payload, Undelivered},
     supervisor::supervise,
 };
 use crate::{
     base::{Fault, Kind, text},
-    telemetry::Board,
+    telemetry::StatusStore,
 };
 
 /// How long a call waits for its one fresh attempt, once waiting has proved pointless.
@@ -33,7 +33,7 @@ const FRESH_ATTEMPT: Duration = Duration::from_secs(5);
 const LASTING_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
-enum State {
+enum PoolState {
     Serving(Arc<Link>),
     Down(Outage),
 }
@@ -50,25 +50,25 @@ struct Outage {
 /// The callers' side.
 #[derive(Clone)]
 pub struct Pool {
-    state: watch::Receiver<State>,
-    hurry: Arc<Notify>,
-    board: Arc<Board>,
+    state: watch::Receiver<PoolState>,
+    retry_now: Arc<Notify>,
+    status_store: Arc<StatusStore>,
 }
 
-/// The side of whoever finds the links. It keeps the status board in step.
+/// The side of whoever finds the links. It keeps the status in step.
 pub struct Control {
-    state: watch::Sender<State>,
-    hurry: Arc<Notify>,
-    board: Arc<Board>,
+    state: watch::Sender<PoolState>,
+    retry_now: Arc<Notify>,
+    status_store: Arc<StatusStore>,
     has_served: bool,
     lasting_since: Option<Instant>,
 }
 
-pub fn new(board: Arc<Board>) -> (Pool, Control) {
-    let (state, receiver) = watch::channel(State::Down(Outage::before_first_link()));
-    let hurry = Arc::new(Notify::new());
-    let pool = Pool { state: receiver, hurry: hurry.clone(), board: board.clone() };
-    let mut control = Control { state, hurry, board, has_served: false, lasting_since: None };
+pub fn new(status_store: Arc<StatusStore>) -> (Pool, Control) {
+    let (state, receiver) = watch::channel(PoolState::Down(Outage::before_first_link()));
+    let retry_now = Arc::new(Notify::new());
+    let pool = Pool { state: receiver, retry_now: retry_now.clone(), status_store: status_store.clone() };
+    let mut control = Control { state, retry_now, status_store, has_served: false, lasting_since: None };
     control.begin();
     (pool, control)
 }
@@ -83,14 +83,14 @@ impl Outage {
 impl Pool {
     pub fn current(&self) -> Option<Arc<Link>> {
         match &*self.state.borrow() {
-            State::Serving(link) if !link.is_retired() => Some(link.clone()),
+            PoolState::Serving(link) if !link.is_retired() => Some(link.clone()),
             _ => None,
         }
     }
 
     /// Returns once some link is serving, however long that takes.
     pub async fn serving(&self) {
-        let is_serving = |state: &State| matches!(state, State::Serving(link) if !link.is_retired());
+        let is_serving = |state: &PoolState| matches!(state, PoolState::Serving(link) if !link.is_retired());
         if self.state.clone().wait_for(is_serving).await.is_err() {
             std::future::pending::<()>().await;
         }
@@ -99,7 +99,7 @@ impl Pool {
     /// Waits for a link until `deadline`. If waiting cannot help, or the outage is already older than `hold`, it
     /// waits for one fresh attempt only. Cancel safe.
     pub async fn acquire(&self, deadline: Instant, hold: Duration) -> Result<Arc<Link>, Fault> {
-        let _held = self.board.held_calls.enter();
+        let _held = self.status_store.held_calls.enter();
         let (mut state, arrived) = (self.state.clone(), Instant::now());
         // The outage as this call first found it, and whether it was hopeless then.
         let mut first_seen: Option<(Outage, bool)> = None;
@@ -107,12 +107,12 @@ impl Pool {
         loop {
             let mut until = deadline;
             match &*state.borrow_and_update() {
-                State::Serving(link) if !link.is_retired() => return Ok(link.clone()),
-                State::Serving(_) => {}
-                State::Down(outage) => {
+                PoolState::Serving(link) if !link.is_retired() => return Ok(link.clone()),
+                PoolState::Serving(_) => {}
+                PoolState::Down(outage) => {
                     first_seen.take_if(|(seen, _)| seen.since != outage.since);
                     let (seen, was_hopeless) = first_seen.get_or_insert_with(|| {
-                        self.hurry.notify_one();
+                        self.retry_now.notify_one();
                         (outage.clone(), outage.is_lasting || (outage.attempts > 0 && outage.since.elapsed() > hold))
                     });
                     fault = outage.fault.clone();
@@ -128,15 +128,15 @@ impl Pool {
                 break;
             }
         }
-        let hint = self.board.snapshot().hint;
+        let hint = self.status_store.snapshot().hint;
         Err(hint.map_or(fault, |hint| Fault::new(Kind::Credentials, "the credential plugin is waiting for you", hint)))
     }
 }
 
 impl Control {
     /// Returns when a call has begun to wait. Cancel safe.
-    pub async fn hurried(&self) {
-        self.hurry.notified().await;
+    pub async fn retry_requested(&self) {
+        self.retry_now.notified().await;
     }
 
     /// Starts the wait for a first link anew: whatever stood in its way has gone.
@@ -144,25 +144,25 @@ impl Control {
         let outage = Outage::before_first_link();
         self.idle(outage.fault.clone());
         self.lasting_since = None;
-        self.state.send_replace(State::Down(outage));
+        self.state.send_replace(PoolState::Down(outage));
     }
 
     /// Says why nothing is being tried.
     pub fn idle(&self, reason: Fault) {
-        self.board.update(|status| status.fault = Some(reason));
+        self.status_store.update(|status| status.fault = Some(reason));
     }
 
     pub fn outage(&self) -> Duration {
         match &*self.state.borrow() {
-            State::Down(outage) => outage.since.elapsed(),
-            State::Serving(_) => Duration::ZERO,
+            PoolState::Down(outage) => outage.since.elapsed(),
+            PoolState::Serving(_) => Duration::ZERO,
         }
     }
 
     fn serve(&mut self, link: Arc<Link>) {
         let (pod, about) = (&link.pod.name, &link.about);
         let after = if self.has_served { format!(", after {}", text::duration(self.outage())) } else { String::new() };
-        self.board.record(|history| history.change(true, format!("serving from {pod}{after}")));
+        self.status_store.record(|history| history.change(true, format!("serving from {pod}{after}")));
         if self.has_served {
             info!("serving again from pod {pod}{after}");
         } else {
@@ -171,7 +171,7 @@ impl Control {
                 if about.root_path.is_empty() { String::new() } else { format!(", root path {}", about.root_path) };
             info!("ready: Argo CD {} in pod {pod}, by {} ({security}{root})", about.version, about.transport);
         }
-        self.board.update(|status| {
+        self.status_store.update(|status| {
             (status.ready, status.fault, status.pod) = (true, None, Some(pod.clone()));
             status.transport = Some(about.transport.to_string());
             status.upstream_tls = Some(about.uses_tls);
@@ -179,17 +179,17 @@ impl Control {
             status.argocd_version = Some(about.version.clone());
         });
         (self.has_served, self.lasting_since) = (true, None);
-        self.state.send_replace(State::Serving(link));
+        self.state.send_replace(PoolState::Serving(link));
     }
 
     fn report_round_trip(&self) {
         let round_trip = match &*self.state.borrow() {
-            State::Serving(link) => link.round_trip(),
-            State::Down(_) => None,
+            PoolState::Serving(link) => link.round_trip(),
+            PoolState::Down(_) => None,
         };
         let milliseconds = round_trip.map(|time| (time.as_secs_f64() * 1e4).round() / 10.0);
-        self.board.update(|status| status.round_trip_ms = milliseconds);
-        self.board.record(|history| history.round_trip(milliseconds));
+        self.status_store.update(|status| status.round_trip_ms = milliseconds);
+        self.status_store.record(|history| history.round_trip(milliseconds));
     }
 
     /// Records that the link was lost, or that an attempt to make one failed.
@@ -197,13 +197,13 @@ impl Control {
         self.lasting_since = fault.is_lasting().then(|| self.lasting_since.unwrap_or_else(Instant::now));
         let is_lasting = self.lasting_since.is_some_and(|since| !self.has_served || since.elapsed() >= LASTING_AFTER);
         let previous = match &*self.state.borrow() {
-            State::Down(outage) => Some(outage.clone()),
-            State::Serving(_) => None,
+            PoolState::Down(outage) => Some(outage.clone()),
+            PoolState::Serving(_) => None,
         };
         match &previous {
             None => {
                 info!("holding calls: {}", fault.cause);
-                self.board.record(|history| history.change(false, fault.cause.clone()));
+                self.status_store.record(|history| history.change(false, fault.cause.clone()));
             }
             Some(outage) if outage.fault.kind == fault.kind && (outage.attempts > 0 || self.has_served) => {
                 debug!("{fault}")
@@ -211,7 +211,7 @@ impl Control {
             Some(_) if fault.kind == Kind::NoPod => info!("waiting: {}", fault.cause),
             Some(_) => warn!("{fault}"),
         }
-        self.board.update(|status| {
+        self.status_store.update(|status| {
             (status.ready, status.pod, status.round_trip_ms) = (false, None, None);
             status.outages += u64::from(previous.is_none());
             status.fault = Some(fault.clone());
@@ -221,6 +221,6 @@ impl Control {
             }
         });
         let (since, attempts) = previous.map_or((Instant::now(), 0), |outage| (outage.since, outage.attempts + 1));
-        self.state.send_replace(State::Down(Outage { since, fault, is_lasting, attempts }));
+        self.state.send_replace(PoolState::Down(Outage { since, fault, is_lasting, attempts }));
     }
 }

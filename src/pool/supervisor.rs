@@ -1,4 +1,4 @@
-//! Carries out the roster's decisions. It is the only owner of a target's links.
+//! Carries out the pod selector's decisions. It is the only owner of a target's links.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -9,8 +9,8 @@ use tokio::{
 use tracing::{Instrument, debug};
 
 use super::{
-    Control, Link, Plan,
-    roster::{Roster, Step},
+    Connector, Control, Link,
+    pod_selector::{PodAction, PodSelector},
 };
 use crate::{
     base::{self, Fault, Kind, Task, clock},
@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// However many calls are waiting, a failing pod is dialled no more often than this.
-const HURRIED_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE_FOR_A_CALL: Duration = Duration::from_millis(500);
 
 /// A pod that is being dialled or has a link. Its task reports under `serial`, so that stale reports can be told.
 struct Contact {
@@ -27,7 +27,7 @@ struct Contact {
     _task: Task,
 }
 
-struct Report {
+struct DialResult {
     uid: String,
     serial: u64,
     news: Result<Arc<Link>, Fault>,
@@ -35,26 +35,26 @@ struct Report {
 
 struct Supervisor {
     control: Control,
-    plan: Arc<Plan>,
-    roster: Roster,
+    connector: Arc<Connector>,
+    selector: PodSelector,
     contacts: HashMap<String, Contact>,
     serving: Option<String>,
     serial: u64,
-    reports: mpsc::Sender<Report>,
+    reports: mpsc::Sender<DialResult>,
 }
 
-/// Runs until `found` is closed. `hurry_discovery` is notified when a call is waiting.
+/// Runs until `found` is closed. `retry_discovery` is notified when a call is waiting.
 pub async fn supervise(
     control: Control,
-    plan: Arc<Plan>,
+    connector: Arc<Connector>,
     mut found: watch::Receiver<Found>,
-    hurry_discovery: Arc<Notify>,
+    retry_discovery: Arc<Notify>,
 ) {
     let (reports, mut inbox) = mpsc::channel(16);
     let mut this = Supervisor {
         control,
-        plan,
-        roster: Roster::default(),
+        connector,
+        selector: PodSelector::default(),
         contacts: HashMap::new(),
         serving: None,
         serial: 0,
@@ -70,16 +70,16 @@ pub async fn supervise(
                     return;
                 }
                 let found = found.borrow_and_update().clone();
-                this.roster.observe(&found.pods, Instant::now());
+                this.selector.observe(&found.pods, Instant::now());
                 this.act();
                 if let Some(fault) = found.fault.filter(|_| this.serving.is_none()) {
                     this.control.fail(fault);
                 }
             }
             Some(report) = inbox.recv() => this.hear(report),
-            () = this.control.hurried() => {
-                this.roster.hurry(Instant::now(), HURRIED_PAUSE);
-                hurry_discovery.notify_one();
+            () = this.control.retry_requested() => {
+                this.selector.retry_now(Instant::now(), LONGEST_PAUSE_FOR_A_CALL);
+                retry_discovery.notify_one();
                 // The watch is live, so there is nothing fresher to try: the answer stands.
                 let standing = found.borrow().fault.clone().filter(|fault| fault.kind == Kind::NoPod);
                 if let Some(fault) = standing.filter(|_| this.serving.is_none()) {
@@ -94,12 +94,12 @@ pub async fn supervise(
 
 impl Supervisor {
     fn act(&mut self) -> Option<Instant> {
-        let (steps, wake) = self.roster.plan(Instant::now());
+        let (steps, wake) = self.selector.plan(Instant::now());
         for step in steps {
             match step {
-                Step::Dial(pod) => self.dial(pod),
-                Step::Leave(pod) => self.leave(&pod),
-                Step::Promote(pod) => {
+                PodAction::Dial(pod) => self.dial(pod),
+                PodAction::Leave(pod) => self.leave(&pod),
+                PodAction::Promote(pod) => {
                     if let Some(link) = self.contacts.get(&pod.uid).and_then(|contact| contact.link.clone()) {
                         self.control.serve(link);
                         self.control.report_round_trip();
@@ -113,10 +113,11 @@ impl Supervisor {
 
     fn dial(&mut self, pod: Pod) {
         self.serial += 1;
-        let (plan, reports, serial, uid) = (self.plan.clone(), self.reports.clone(), self.serial, pod.uid.clone());
+        let (connector, reports, serial, uid) =
+            (self.connector.clone(), self.reports.clone(), self.serial, pod.uid.clone());
         let task = async move {
-            let report = |news| reports.send(Report { uid: pod.uid.clone(), serial, news });
-            let fault = match plan.establish(&pod).await.map(Arc::new) {
+            let report = |news| reports.send(DialResult { uid: pod.uid.clone(), serial, news });
+            let fault = match connector.establish(&pod).await.map(Arc::new) {
                 Ok(link) => {
                     let _ = report(Ok(link.clone())).await;
                     link.retired().await
@@ -144,12 +145,12 @@ impl Supervisor {
         }
     }
 
-    fn hear(&mut self, Report { uid, serial, news }: Report) {
+    fn hear(&mut self, DialResult { uid, serial, news }: DialResult) {
         let Some(contact) = self.contacts.get_mut(&uid).filter(|contact| contact.serial == serial) else { return };
         let fault = match news {
             Ok(link) => {
                 contact.link = Some(link);
-                return self.roster.answered(&uid);
+                return self.selector.answered(&uid);
             }
             Err(fault) => fault,
         };
@@ -159,13 +160,13 @@ impl Supervisor {
         let is_network = was_serving && fault.kind == Kind::Tunnel;
         let failed: Vec<_> = self.contacts.extract_if(|other, _| is_network || *other == uid).collect();
         for (uid, _) in failed {
-            self.roster.failed(&uid, Instant::now(), clock::retry_cap(self.control.outage()));
+            self.selector.failed(&uid, Instant::now(), clock::retry_cap(self.control.outage()));
         }
         let is_list_stale = fault.kind == Kind::NoPod && self.contacts.is_empty();
         if is_network || is_list_stale {
-            self.plan.distrust_network();
+            self.connector.distrust_network();
         }
-        if was_serving || (self.serving.is_none() && self.roster.has_ready_pod()) {
+        if was_serving || (self.serving.is_none() && self.selector.has_ready_pod()) {
             self.control.fail(fault);
         }
     }

@@ -1,4 +1,4 @@
-//! Guards the door, then hands each request to `calls` in the form that argocd-server expects.
+//! Checks who is asking, then hands each request to `calls` in the form that argocd-server expects.
 
 pub mod borrowers;
 pub mod guard;
@@ -22,7 +22,7 @@ use crate::{
     base::{Body, BoxError, body},
     calls::{Call, Calls, Patience},
     login::LocalAccess,
-    telemetry::{Board, Count},
+    telemetry::{Count, StatusStore},
 };
 
 /// Calls in progress, whether held, streaming or being answered.
@@ -35,16 +35,16 @@ pub struct Router {
     /// Present while the daemon lends its access.
     pub local: Option<Arc<LocalAccess>>,
     pub calls: Arc<Calls>,
-    pub board: Arc<Board>,
+    pub status_store: Arc<StatusStore>,
 }
 
 /// A reply's body. Its call counts as in progress until it is dropped.
-pub struct Counted {
+pub struct CountedBody {
     body: Body,
     _count: Option<Count>,
 }
 
-impl http_body::Body for Counted {
+impl http_body::Body for CountedBody {
     type Data = Bytes;
     type Error = BoxError;
 
@@ -62,20 +62,20 @@ impl http_body::Body for Counted {
 }
 
 impl Router {
-    pub async fn route(&self, request: Request<Body>, arrival: &Arrival) -> Response<Counted> {
+    pub async fn route(&self, request: Request<Body>, arrival: &Arrival) -> Response<CountedBody> {
         let protocol = Protocol::of(request.version(), request.headers());
-        let Some(counted) = self.board.calls.enter_below(CALL_LIMIT) else {
+        let Some(counted) = self.status_store.calls.enter_below(CALL_LIMIT) else {
             let refusal = format!("{CALL_LIMIT} calls are already in progress; wait for some to finish");
             return Status::ours(Code::ResourceExhausted, refusal)
                 .to_response(protocol)
-                .map(|body| Counted { body, _count: None });
+                .map(|body| CountedBody { body, _count: None });
         };
         let mut response =
             self.pass(request, protocol, arrival).await.unwrap_or_else(|status| status.to_response(protocol));
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
             remove_hop_headers(response.headers_mut());
         }
-        response.map(|body| Counted { body, _count: Some(counted) })
+        response.map(|body| CountedBody { body, _count: Some(counted) })
     }
 
     async fn pass(
@@ -120,7 +120,7 @@ impl Router {
 
     /// Clients may leave the root path out or put it in. A browser is sent to it, since the UI's links need it.
     async fn remove_root_path(&self, head: &mut Parts) -> Result<Option<Response<Body>>, Status> {
-        let root_path = || self.board.read(|status| status.root_path.clone());
+        let root_path = || self.status_store.read(|status| status.root_path.clone());
         let path = head.uri.path();
         let is_bare_api =
             path.starts_with("/api/") || path.split('/').nth(1).is_some_and(|first| first.ends_with("Service"));

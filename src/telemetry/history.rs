@@ -13,13 +13,13 @@ const SAMPLE_LIMIT: usize = 120;
 
 #[derive(Clone, Default, Serialize)]
 pub struct History {
-    changes: VecDeque<Change>,
+    changes: VecDeque<Transition>,
     /// In milliseconds, and none during an outage.
     round_trips: VecDeque<(Timestamp, Option<f64>)>,
 }
 
 #[derive(Clone, Serialize)]
-struct Change {
+struct Transition {
     at: Timestamp,
     ready: bool,
     what: String,
@@ -27,7 +27,7 @@ struct Change {
 
 impl History {
     pub fn change(&mut self, ready: bool, what: String) {
-        push_within(&mut self.changes, Change { at: Timestamp::now(), ready, what }, CHANGE_LIMIT);
+        push_within(&mut self.changes, Transition { at: Timestamp::now(), ready, what }, CHANGE_LIMIT);
     }
 
     pub fn round_trip(&mut self, milliseconds: Option<f64>) {

@@ -1,7 +1,7 @@
 //! What the daemon tells people about itself: logs, and the one snapshot behind every view of its health.
 
-mod board;
 mod history;
 pub mod logs;
+mod status_store;
 
-pub use board::{Board, Count, Gauge, QueueSnapshot, Snapshot};
+pub use status_store::{Count, Gauge, QueueSnapshot, Snapshot, StatusStore};

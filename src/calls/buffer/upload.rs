@@ -44,12 +44,12 @@ struct Recording {
 }
 
 /// Counts against the budget for as long as the bytes live.
-struct Counted {
+struct BudgetedBytes {
     bytes: Vec<u8>,
     _share: Share,
 }
 
-impl AsRef<[u8]> for Counted {
+impl AsRef<[u8]> for BudgetedBytes {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
@@ -77,7 +77,7 @@ impl Upload {
         };
         while wait && !recording.is_overfull {
             let Some(frame) = timeout(stall_limit(), recording.source.frame()).await? else {
-                let counted = Counted { bytes: recording.chunks.concat(), _share: recording.share };
+                let counted = BudgetedBytes { bytes: recording.chunks.concat(), _share: recording.share };
                 return Ok(Self::whole(Bytes::from_owner(counted)));
             };
             if let Ok(chunk) = frame?.into_data() {

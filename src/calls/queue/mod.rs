@@ -254,7 +254,7 @@ impl Calls {
         };
         let mut queues: Vec<_> = self.queues.lines.iter().map(|line| describe(&line)).collect();
         queues.sort_by(|a, b| a.application.cmp(&b.application));
-        self.board.update(|status| status.queues = queues);
+        self.status_store.update(|status| status.queues = queues);
     }
 
     /// The turn whose result this Get or Watch may be reading, judging by its application and credentials.

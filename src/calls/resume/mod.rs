@@ -30,7 +30,7 @@ use crate::{
         methods::Stream,
     },
     base::{Body, clock},
-    pool::{DOUBT_AFTER, Link},
+    pool::{Link, PROBE_AFTER},
 };
 
 /// A snapshot has no end marker, so a stream that has been quiet this long is taken to have sent its own.
@@ -155,7 +155,7 @@ impl Relay {
             };
             debug!("resuming {}: {}", self.call.uri.path(), ending.status.message);
             self.is_resumed = true;
-            self.calls.board.update(|status| status.streams_resumed += 1);
+            self.calls.status_store.update(|status| status.streams_resumed += 1);
             if link.is_retired() || opened.elapsed() > CATCH_UP_AT_LATEST * 2 {
                 (patience, failures) = (Patience::default(), 0);
                 continue;
@@ -164,7 +164,7 @@ impl Relay {
             if failures >= FAILURE_LIMIT {
                 return ending;
             }
-            link.doubt();
+            link.request_probe();
             let _ = tokio::time::timeout(clock::backoff(failures + 1, Duration::from_secs(2)), link.retired()).await;
         }
     }
@@ -220,9 +220,9 @@ impl Relay {
                     }
                 }
                 () = sleep_until(opened + pacer::TURN_LIMIT), if turn.is_some() => turn = None,
-                () = sleep_until(opened + DOUBT_AFTER), if !self.has_heard && !is_doubted => {
+                () = sleep_until(opened + PROBE_AFTER), if !self.has_heard && !is_doubted => {
                     is_doubted = true;
-                    link.doubt();
+                    link.request_probe();
                 }
                 event = upstream.next() => {
                     let had_heard = self.has_heard;

@@ -56,10 +56,10 @@ pub async fn send(calls: &Calls, call: &Call, evidence: &Evidence) -> Result<Ans
     let status = unknown(call, &failure.fault);
     if let Some(message) = evidence.read_back(calls, call).await {
         info!("the reply to {} was lost, but reading back shows that it succeeded", describe(call));
-        calls.board.update(|status| status.writes_read_back += 1);
+        calls.status_store.update(|status| status.writes_read_back += 1);
         return Ok(Answer::success(call.protocol, &message));
     }
-    calls.board.update(|status| status.writes_unknown += 1);
+    calls.status_store.update(|status| status.writes_unknown += 1);
     warn!("{}", status.message.trim_start_matches("argotether: "));
     Err(status)
 }

@@ -11,7 +11,7 @@ use tracing::level_filters::LevelFilter;
 use super::{Failure, General};
 use crate::{
     config::{CallOptions, ListenOptions, Options, TargetOptions},
-    doctor::path::{self, Outcome, Step},
+    doctor::path::{self, Step, Verdict},
     telemetry::logs::Prefix,
 };
 
@@ -27,7 +27,7 @@ Examples:
 )]
 pub struct Arguments {
     #[command(subcommand)]
-    subject: Option<Subject>,
+    subject: Option<DoctorCommand>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -42,13 +42,13 @@ pub struct Arguments {
 }
 
 #[derive(Subcommand)]
-enum Subject {
+enum DoctorCommand {
     /// Say why an application, or one of its children, is broken or looping
     App(Box<app::Arguments>),
 }
 
 pub async fn main(Arguments { subject, json, target, listener, calls, mut general }: Arguments) -> Result<u8, Failure> {
-    if let Some(Subject::App(arguments)) = subject {
+    if let Some(DoctorCommand::App(arguments)) = subject {
         return app::main(*arguments).await;
     }
     start_logs(&mut general);
@@ -69,7 +69,7 @@ pub async fn main(Arguments { subject, json, target, listener, calls, mut genera
     if json {
         super::print(&format!("{:#}\n", json!({ "steps": steps })));
     }
-    Ok(steps.iter().any(|step| step.outcome == Outcome::Failed).into())
+    Ok(steps.iter().any(|step| step.outcome == Verdict::Failed).into())
 }
 
 /// The report says all that a tether would log, so only `--log-level debug` shows that too.
@@ -82,9 +82,9 @@ fn start_logs(general: &mut General) {
 
 fn lines(Step { name, outcome, detail, remedy, role, .. }: &Step) -> String {
     let (mark, colour) = match outcome {
-        Outcome::Ok => ("ok", AnsiColor::Green),
-        Outcome::Warning => ("warning", AnsiColor::Yellow),
-        Outcome::Failed => ("FAILED", AnsiColor::Red),
+        Verdict::Ok => ("ok", AnsiColor::Green),
+        Verdict::Warning => ("warning", AnsiColor::Yellow),
+        Verdict::Failed => ("FAILED", AnsiColor::Red),
     };
     let style = colour.on_default();
     let remedy = remedy.as_ref().map(|remedy| format!("{:22}{remedy}\n", "")).unwrap_or_default();

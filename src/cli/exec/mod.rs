@@ -76,7 +76,7 @@ pub async fn main(Arguments { command, all, target, calls, general }: Arguments)
         ours(Fault::config(format!("cannot make a folder: {error}"), "set TMPDIR to a writable one"))
     })?;
     let handouts: Vec<_> =
-        fleet.tethers().map(|tether| (tether.target.board.snapshot().name, tether.target.handout())).collect();
+        fleet.tethers().map(|tether| (tether.target.status_store.snapshot().name, tether.target.handout())).collect();
     let variables = match handouts.as_slice() {
         [(_, only)] if !all => variables::for_clients(only, scratch.path()),
         several => variables::for_terraform(several, scratch.path()),
@@ -98,7 +98,7 @@ pub async fn main(Arguments { command, all, target, calls, general }: Arguments)
 /// The command need not wait for a pod, since its calls will. But its only target being wrong stops it from starting
 /// at all; among several, a broken one fails just its own calls.
 async fn found(tether: &Tether, targets: &[Settings]) -> Result<(), Fault> {
-    let name = tether.target.board.snapshot().name;
+    let name = tether.target.status_store.snapshot().name;
     let Some(settings) = targets.iter().find(|settings| settings.name == name && !settings.is_lazy) else {
         return Ok(());
     };

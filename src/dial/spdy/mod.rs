@@ -19,10 +19,10 @@ use tokio::{sync::Notify, time::timeout};
 use tokio_tungstenite::tungstenite::Message;
 
 use self::frame::{Decoder, Encoder, Frame};
-pub use self::stream::Stream;
+pub use self::stream::SpdyStream;
 use super::{
     broken,
-    heartbeat::{Heartbeat, Pulse, Question, keep_watch},
+    heartbeat::{Heartbeat, Probe, TunnelHealth, keep_watch},
     upgrade::Carrier,
 };
 use crate::base::{self, Fault, Task, lock};
@@ -42,13 +42,13 @@ pub struct Tunnel {
 }
 
 struct Shared {
-    state: Mutex<State>,
+    state: Mutex<SessionState>,
     has_output: Notify,
     has_room: Notify,
-    pulse: Arc<Pulse>,
+    tunnel_health: Arc<TunnelHealth>,
 }
 
-struct State {
+struct SessionState {
     /// By the id of the error stream. The data stream's id is two higher.
     pairs: HashMap<u32, Pair>,
     next_id: u32,
@@ -71,40 +71,44 @@ struct Pair {
 }
 
 impl Tunnel {
-    pub fn start(carrier: Carrier, port: u16, pulse: Arc<Pulse>) -> Self {
-        let state = State {
+    pub fn start(carrier: Carrier, port: u16, tunnel_health: Arc<TunnelHealth>) -> Self {
+        let state = SessionState {
             pairs: HashMap::new(),
             next_id: 1,
             encoder: Encoder::default(),
             blocked_writers: Vec::new(),
-            heartbeat: Heartbeat::new(pulse.clone()),
+            heartbeat: Heartbeat::new(tunnel_health.clone()),
             closed: None,
         };
-        let shared =
-            Arc::new(Shared { state: Mutex::new(state), has_output: Notify::new(), has_room: Notify::new(), pulse });
+        let shared = Arc::new(Shared {
+            state: Mutex::new(state),
+            has_output: Notify::new(),
+            has_room: Notify::new(),
+            tunnel_health,
+        });
         Self { driver: Arc::new(base::spawn(shared.clone().drive(carrier))), shared, port }
     }
 
     /// Returns at once: the first payload may follow the two opening frames without waiting for their replies.
-    pub fn open(&self) -> Result<Stream, Fault> {
+    pub fn open(&self) -> Result<SpdyStream, Fault> {
         let mut state = lock(&self.shared.state);
         if let Some(reason) = &state.closed {
             return Err(broken(reason));
         }
         let id = state.next_id;
         if id > frame::LAST_STREAM_ID - 4 {
-            self.shared.pulse.fail(broken("it has used up its stream ids"));
+            self.shared.tunnel_health.fail(broken("it has used up its stream ids"));
             return Err(broken("it has used up its stream ids"));
         }
         state.next_id += 4;
         let (port, request) = (self.port.to_string(), (id / 4).to_string());
         for (id, kind) in [(id, "error"), (id + 2, "data")] {
             state.encoder.open(id, &[("streamtype", kind), ("port", &port), ("requestid", &request)]);
-            state.heartbeat.ask(Question::Stream(id));
+            state.heartbeat.ask(Probe::Stream(id));
         }
         state.pairs.insert(id, Pair::default());
         self.shared.has_output.notify_one();
-        Ok(Stream::new(id, self.shared.clone(), self.driver.clone()))
+        Ok(SpdyStream::new(id, self.shared.clone(), self.driver.clone()))
     }
 }
 
@@ -137,15 +141,16 @@ impl Shared {
                 }
             }
         };
-        let watch = keep_watch(&self.pulse, |visit| visit(&mut lock(&self.state).heartbeat), || self.send_pings());
+        let watch =
+            keep_watch(&self.tunnel_health, |visit| visit(&mut lock(&self.state).heartbeat), || self.send_pings());
         let reason = tokio::select! {
             biased;
             Err(reason) = receive => reason,
             reason = send => reason,
             verdict = watch => verdict.to_owned(),
-            fault = self.pulse.failed() => fault.cause,
+            fault = self.tunnel_health.failed() => fault.cause,
         };
-        self.pulse.fail(broken(&reason));
+        self.tunnel_health.fail(broken(&reason));
         let mut state = lock(&self.state);
         state.closed = Some(reason);
         state.blocked_writers.drain(..).for_each(Waker::wake);
@@ -176,14 +181,14 @@ impl Shared {
             match frame {
                 Frame::Data { stream, payload, fin } => overfull = state.receive(stream, payload, fin).or(overfull),
                 Frame::Reply { stream, fin } => {
-                    state.heartbeat.answered(Question::Stream(stream));
+                    state.heartbeat.answered(Probe::Stream(stream));
                     state.receive(stream, Bytes::new(), fin);
                 }
                 Frame::Reset { stream } => {
-                    state.heartbeat.answered(Question::Stream(stream));
+                    state.heartbeat.answered(Probe::Stream(stream));
                     state.receive(stream, Bytes::new(), true);
                 }
-                Frame::Ping(id) if id % 2 == 1 => state.heartbeat.answered(Question::Ping(id)),
+                Frame::Ping(id) if id % 2 == 1 => state.heartbeat.answered(Probe::Ping(id)),
                 Frame::Ping(id) if state.encoder.len() < 2 * OUTBOX_LIMIT => state.encoder.ping(id),
                 Frame::Ping(_) => {}
                 Frame::GoAway => return Err("the other end is going away".to_owned()),
@@ -209,7 +214,7 @@ impl Shared {
     }
 }
 
-impl State {
+impl SessionState {
     fn receive(&mut self, stream: u32, payload: Bytes, fin: bool) -> Option<u32> {
         let id = stream & !2;
         let pair = self.pairs.get_mut(&id)?;

@@ -14,13 +14,13 @@ use crate::base::{Task, lock};
 
 const FRAME_LIMIT: usize = 32 << 10;
 
-pub struct Stream {
+pub struct SpdyStream {
     id: u32,
     shared: Arc<Shared>,
     _driver: Arc<Task>,
 }
 
-impl Stream {
+impl SpdyStream {
     pub(super) fn new(id: u32, shared: Arc<Shared>, driver: Arc<Task>) -> Self {
         Self { id, shared, _driver: driver }
     }
@@ -30,7 +30,7 @@ fn reset<T>(reason: impl Into<String>) -> Poll<io::Result<T>> {
     Poll::Ready(Err(io::Error::new(io::ErrorKind::ConnectionReset, reason.into())))
 }
 
-impl AsyncRead for Stream {
+impl AsyncRead for SpdyStream {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let state = &mut *lock(&self.shared.state);
         let Some(pair) = state.pairs.get_mut(&self.id) else { return reset("the connection was not read in time") };
@@ -62,7 +62,7 @@ impl AsyncRead for Stream {
     }
 }
 
-impl AsyncWrite for Stream {
+impl AsyncWrite for SpdyStream {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let mut state = lock(&self.shared.state);
         if let Some(reason) = &state.closed {
@@ -97,7 +97,7 @@ impl AsyncWrite for Stream {
     }
 }
 
-impl Drop for Stream {
+impl Drop for SpdyStream {
     fn drop(&mut self) {
         lock(&self.shared.state).forget(self.id);
         self.shared.has_output.notify_one();

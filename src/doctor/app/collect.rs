@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep};
 use super::{
     compare::{Compared, Presence, States},
     estate::Estate,
-    loops::{self, Event, Loop},
+    loops::{self, KubeEvent, Loop},
     model::{Application, ObjectId, Source},
     report::Skipped,
     rules,
@@ -202,7 +202,7 @@ impl Visit<'_> {
 
     async fn compare(&self, facts: &mut Facts) {
         let (app, now) = (self.app, facts.now);
-        let events = if Loop::may_be_healing(app, now) { self.list::<Event>("events").await } else { None };
+        let events = if Loop::may_be_healing(app, now) { self.list::<KubeEvent>("events").await } else { None };
         let heals = events.and_then(|events| Loop::of_heals(app, &events, now));
         let unlisted: Vec<_> = self.estate.children(app).filter(|child| self.estate.get(child).is_none()).collect();
         let has_drifted = app.objects().any(|object| object.status == "OutOfSync") && !app.status.history.is_empty();

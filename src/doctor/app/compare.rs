@@ -45,13 +45,13 @@ pub struct Compared {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Segment {
+enum PathSegment {
     Key(String),
     Index(usize),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct FieldPath(Vec<Segment>);
+pub struct FieldPath(Vec<PathSegment>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Gap {
@@ -67,11 +67,11 @@ pub struct Difference {
     /// Whether what is wanted now is what Argo CD last applied, where the object records that.
     pub is_as_applied: Option<bool>,
     /// Managers other than Argo CD that own the field.
-    pub rivals: Vec<Manager>,
+    pub rivals: Vec<FieldManager>,
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Manager {
+pub struct FieldManager {
     pub name: String,
     pub is_scaler: bool,
 }
@@ -86,7 +86,8 @@ impl Compared {
         }
         let applied = parse(live["metadata"]["annotations"][LAST_APPLIED].as_str().unwrap_or_default());
         // An edit with `kubectl apply` replaces that record with its own.
-        let record = FieldPath(["metadata", "annotations", LAST_APPLIED].map(|key| Segment::Key(key.into())).into());
+        let record =
+            FieldPath(["metadata", "annotations", LAST_APPLIED].map(|key| PathSegment::Key(key.into())).into());
         let is_recorded = applied.is_object() && rivals(&live, &record).is_empty();
         let describe = |path: FieldPath| Difference {
             gap: match (path.within(&wanted), path.within(&found)) {
@@ -118,12 +119,12 @@ pub fn differing(a: &Value, b: &Value) -> Vec<FieldPath> {
             _ if a == b || path.is_bookkeeping() => {}
             (Some(Value::Object(a)), Some(Value::Object(b))) if !is_opaque => {
                 for key in a.keys().chain(b.keys().filter(|key| !a.contains_key(*key))) {
-                    descend(a.get(key), b.get(key), &path.joined(Segment::Key(key.clone())), found);
+                    descend(a.get(key), b.get(key), &path.joined(PathSegment::Key(key.clone())), found);
                 }
             }
             (Some(Value::Array(a)), Some(Value::Array(b))) if a.len() == b.len() && !is_opaque => {
                 for (place, (a, b)) in a.iter().zip(b).enumerate() {
-                    descend(Some(a), Some(b), &path.joined(Segment::Index(place)), found);
+                    descend(Some(a), Some(b), &path.joined(PathSegment::Index(place)), found);
                 }
             }
             (Some(Value::Null), None) | (None, Some(Value::Null)) => {}
@@ -146,17 +147,17 @@ fn is_empty(value: &Value) -> bool {
     }
 }
 
-fn rivals(live: &Value, path: &FieldPath) -> Vec<Manager> {
+fn rivals(live: &Value, path: &FieldPath) -> Vec<FieldManager> {
     let entries = live["metadata"]["managedFields"].as_array().into_iter().flatten();
     let owners = entries.filter(|entry| entry["subresource"] != "status" && path.is_among(&entry["fieldsV1"], live));
     let manager = |entry: &Value| {
         let name = entry["manager"].as_str().filter(|name| !ARGOCD_MANAGERS.contains(name))?;
-        Some(Manager { name: name.to_owned(), is_scaler: entry["subresource"] == "scale" })
+        Some(FieldManager { name: name.to_owned(), is_scaler: entry["subresource"] == "scale" })
     };
     owners.filter_map(manager).collect()
 }
 
-impl Segment {
+impl PathSegment {
     fn within<'a>(&self, value: &'a Value) -> Option<&'a Value> {
         match self {
             Self::Key(key) => value.get(key),
@@ -166,7 +167,7 @@ impl Segment {
 }
 
 impl FieldPath {
-    fn joined(&self, segment: Segment) -> Self {
+    fn joined(&self, segment: PathSegment) -> Self {
         Self(self.0.iter().cloned().chain([segment]).collect())
     }
 
@@ -175,13 +176,13 @@ impl FieldPath {
     }
 
     pub fn ends_with(&self, key: &str) -> bool {
-        matches!(self.0.last(), Some(Segment::Key(last)) if last == key)
+        matches!(self.0.last(), Some(PathSegment::Key(last)) if last == key)
     }
 
     fn is_bookkeeping(&self) -> bool {
         match self.0.as_slice() {
-            [Segment::Key(top)] => top == "status",
-            [Segment::Key(top), Segment::Key(key)] => top == "metadata" && BOOKKEEPING.contains(&key.as_str()),
+            [PathSegment::Key(top)] => top == "status",
+            [PathSegment::Key(top), PathSegment::Key(key)] => top == "metadata" && BOOKKEEPING.contains(&key.as_str()),
             _ => self.ends_with(LAST_APPLIED),
         }
     }
@@ -201,10 +202,10 @@ impl FieldPath {
                 identity.is_some_and(|identity| identity.iter().all(|(key, value)| next[key] == *value))
             };
             let below = match segment {
-                Segment::Key(key) => members.get(&format!("f:{key}")),
+                PathSegment::Key(key) => members.get(&format!("f:{key}")),
                 // A list that is owned as a whole has no entries for its items.
-                Segment::Index(_) if members.is_empty() => return true,
-                Segment::Index(_) => members.iter().find(|(key, _)| names_item(key)).map(|(_, below)| below),
+                PathSegment::Index(_) if members.is_empty() => return true,
+                PathSegment::Index(_) => members.iter().find(|(key, _)| names_item(key)).map(|(_, below)| below),
             };
             let Some(below) = below else { return false };
             (fields, live) = (below, next);
@@ -214,9 +215,9 @@ impl FieldPath {
 
     /// As `ignoreDifferences` takes it.
     pub fn pointer(&self) -> String {
-        let part = |segment: &Segment| match segment {
-            Segment::Key(key) => format!("/{}", key.replace('~', "~0").replace('/', "~1")),
-            Segment::Index(place) => format!("/{place}"),
+        let part = |segment: &PathSegment| match segment {
+            PathSegment::Key(key) => format!("/{}", key.replace('~', "~0").replace('/', "~1")),
+            PathSegment::Index(place) => format!("/{place}"),
         };
         self.0.iter().map(part).collect()
     }
@@ -225,9 +226,9 @@ impl FieldPath {
 impl fmt::Display for FieldPath {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.iter().enumerate().try_for_each(|(depth, segment)| match segment {
-            Segment::Key(key) if key.contains(['.', '/']) => write!(out, "[{key:?}]"),
-            Segment::Key(key) => write!(out, "{}{key}", if depth == 0 { "" } else { "." }),
-            Segment::Index(place) => write!(out, "[{place}]"),
+            PathSegment::Key(key) if key.contains(['.', '/']) => write!(out, "[{key:?}]"),
+            PathSegment::Key(key) => write!(out, "{}{key}", if depth == 0 { "" } else { "." }),
+            PathSegment::Index(place) => write!(out, "[{place}]"),
         })
     }
 }

@@ -18,7 +18,7 @@ pub const WATCH: SignedDuration = SignedDuration::from_secs(12);
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Event {
+pub struct KubeEvent {
     reason: String,
     message: Message,
     first_timestamp: Option<Timestamp>,
@@ -50,15 +50,16 @@ impl Loop {
     }
 
     /// A new revision begins with a full sync, so the heals since the last of those are all of one revision.
-    pub fn of_heals(app: &Application, events: &[Event], now: Timestamp) -> Option<Self> {
+    pub fn of_heals(app: &Application, events: &[KubeEvent], now: Timestamp) -> Option<Self> {
         let synced = app.status.history.last().and_then(|last| last.deployed_at).unwrap_or(Timestamp::MIN);
-        let times = |fits: &dyn Fn(&Event) -> bool| {
+        let times = |fits: &dyn Fn(&KubeEvent) -> bool| {
             let times = events.iter().filter(|event| fits(event)).filter_map(|event| event.first_timestamp);
             let mut times: Vec<_> = times.filter(|at| *at >= synced && now.duration_since(*at) < WINDOW).collect();
             times.sort();
             times
         };
-        let is_partial = |event: &Event| event.message.has("Partial sync operation") && event.message.has("succeeded");
+        let is_partial =
+            |event: &KubeEvent| event.message.has("Partial sync operation") && event.message.has("succeeded");
         let partial = times(&|event| event.reason == "OperationCompleted" && is_partial(event));
         let by_hand = times(&|event| event.reason == "OperationStarted" && event.message.has("initiated partial sync"));
         let syncs = partial.len().checked_sub(by_hand.len()).filter(|syncs| *syncs >= LEAST_SYNCS)?;

@@ -8,12 +8,12 @@ mod model;
 mod report;
 mod rules;
 
-use self::{collect::Collector, estate::Estate, report::Report};
+use self::{collect::Collector, estate::Estate, report::AppReport};
 use super::ArgoCd;
 use crate::base::Fault;
 
 /// Examines one application and all below it, or with no name every one.
-pub async fn diagnose(argocd: &ArgoCd, name: Option<&str>, tell: &dyn Fn(&str)) -> Result<Report, Fault> {
+pub async fn diagnose(argocd: &ArgoCd, name: Option<&str>, tell: &dyn Fn(&str)) -> Result<AppReport, Fault> {
     let collector = Collector::new(argocd, tell);
     let estate = collector.estate(name.is_none()).await?;
     let roots = name.map_or_else(|| Ok(estate.roots()), |name| estate.named(name))?;
@@ -21,5 +21,5 @@ pub async fn diagnose(argocd: &ArgoCd, name: Option<&str>, tell: &dyn Fn(&str)) 
     let examined = Estate::members(&tree);
     let evidence = collector.evidence(&estate, &examined).await;
     let findings = rules::run(&estate, &examined, &evidence);
-    Ok(Report::new(&estate, &tree, findings, collector.into_skipped()))
+    Ok(AppReport::new(&estate, &tree, findings, collector.into_skipped()))
 }

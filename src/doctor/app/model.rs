@@ -20,7 +20,7 @@ pub struct ObjectId {
 pub struct Application {
     pub metadata: Metadata,
     pub spec: Spec,
-    pub status: Status,
+    pub status: AppStatus,
 }
 
 #[derive(Default, Deserialize)]
@@ -53,8 +53,8 @@ pub struct Destination {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Status {
-    pub resources: Vec<Resource>,
+pub struct AppStatus {
+    pub resources: Vec<AppResource>,
     pub conditions: Vec<Condition>,
     pub sync: SyncStatus,
     pub health: Health,
@@ -65,7 +65,7 @@ pub struct Status {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Resource {
+pub struct AppResource {
     #[serde(flatten)]
     pub id: ObjectId,
     pub status: String,
@@ -91,7 +91,7 @@ pub struct SyncStatus {
     pub status: String,
     #[serde(flatten)]
     pub at: Revisions,
-    pub compared_to: Sources,
+    pub compared_to: SourceFields,
 }
 
 #[derive(Default, Deserialize, PartialEq)]
@@ -103,7 +103,7 @@ pub struct Revisions {
 
 #[derive(Default, Deserialize, PartialEq)]
 #[serde(default)]
-pub struct Sources {
+pub struct SourceFields {
     source: Value,
     sources: Vec<Value>,
 }
@@ -121,7 +121,7 @@ pub struct Deployment {
     #[serde(flatten)]
     pub at: Revisions,
     #[serde(flatten)]
-    pub of: Sources,
+    pub of: SourceFields,
     pub deployed_at: Option<Timestamp>,
     pub initiated_by: Value,
 }
@@ -141,12 +141,12 @@ pub struct Operation {
 pub struct SyncResult {
     #[serde(flatten)]
     pub at: Revisions,
-    pub resources: Vec<Outcome>,
+    pub resources: Vec<ResourceResult>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Outcome {
+pub struct ResourceResult {
     #[serde(flatten)]
     pub id: ObjectId,
     pub status: String,
@@ -200,7 +200,7 @@ impl Message {
     }
 }
 
-impl Sources {
+impl SourceFields {
     /// Argo CD writes an empty `source` beside `sources`, or leaves it out.
     pub fn as_spec(&self) -> Value {
         let (key, value) = if self.sources.is_empty() {
@@ -265,7 +265,7 @@ impl Application {
     }
 
     /// The objects that its sources render, hooks aside.
-    pub fn objects(&self) -> impl Iterator<Item = &Resource> {
+    pub fn objects(&self) -> impl Iterator<Item = &AppResource> {
         self.status.resources.iter().filter(|resource| !resource.hook && !resource.requires_pruning)
     }
 
@@ -305,7 +305,7 @@ impl Application {
 
     /// What its last sync could not apply, and has not been mended since. A failing automated sync stays `Running`
     /// through its retries, so the phase says nothing.
-    pub fn failures(&self) -> impl Iterator<Item = (&ObjectId, &Outcome)> {
+    pub fn failures(&self) -> impl Iterator<Item = (&ObjectId, &ResourceResult)> {
         let result = &self.status.operation_state.sync_result;
         let failed = result.resources.iter().filter(|outcome| {
             outcome.status == "SyncFailed" || (!outcome.hook_type.is_empty() && outcome.hook_phase == "Failed")

@@ -36,7 +36,7 @@ pub struct Skipped {
 }
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct AppReport {
     /// Each line's indented name, and its state.
     #[serde(skip)]
     tree: Vec<(String, String)>,
@@ -50,7 +50,7 @@ impl Skipped {
     }
 }
 
-impl Report {
+impl AppReport {
     pub fn new(estate: &Estate, tree: &[Branch<'_>], findings: Vec<Finding>, mut skipped: Vec<Skipped>) -> Self {
         let line = |branch: &Branch<'_>| {
             let label = one_line(&estate.label(&branch.id));
@@ -78,7 +78,7 @@ impl Report {
     }
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for AppReport {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let width = self.tree.iter().map(|(name, _)| name.chars().count()).max().unwrap_or(0);
         for (name, state) in &self.tree {

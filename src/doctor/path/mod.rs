@@ -21,8 +21,8 @@ use crate::{
         service::{self, Service},
     },
     listen::{Listener, certificate},
-    pool::Plan,
-    telemetry::Board,
+    pool::Connector,
+    telemetry::StatusStore,
 };
 
 /// Long enough for a local argocd-server to start.
@@ -30,7 +30,7 @@ const HOLD_LIMIT: Duration = Duration::from_secs(40);
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Outcome {
+pub enum Verdict {
     Ok,
     Warning,
     Failed,
@@ -41,7 +41,7 @@ pub struct Step {
     pub target: String,
     #[serde(rename = "step")]
     pub name: &'static str,
-    pub outcome: Outcome,
+    pub outcome: Verdict,
     pub detail: String,
     pub remedy: Option<String>,
     /// The manifest that grants what RBAC denies.
@@ -53,7 +53,7 @@ type Stop = (&'static str, Fault);
 
 struct Walk<'a> {
     settings: &'a Settings,
-    board: Arc<Board>,
+    status_store: Arc<StatusStore>,
     report: &'a mut dyn FnMut(Step),
     role: Option<String>,
 }
@@ -67,9 +67,9 @@ struct UserInfo {
 
 /// Reports each step as it ends.
 pub async fn walk(settings: &Settings, report: &mut dyn FnMut(Step)) {
-    let mut walk = Walk { settings, board: Arc::default(), report, role: None };
+    let mut walk = Walk { settings, status_store: Arc::default(), report, role: None };
     if let Err((step, fault)) = walk.all().await {
-        walk.fault(step, Outcome::Failed, fault);
+        walk.fault(step, Verdict::Failed, fault);
     }
 }
 
@@ -77,7 +77,7 @@ impl Walk<'_> {
     fn say(
         &mut self,
         step: &'static str,
-        outcome: Outcome,
+        outcome: Verdict,
         detail: &str,
         remedy: Option<String>,
         role: Option<String>,
@@ -87,17 +87,17 @@ impl Walk<'_> {
     }
 
     fn pass(&mut self, step: &'static str, detail: impl AsRef<str>) {
-        self.say(step, Outcome::Ok, detail.as_ref(), None, None);
+        self.say(step, Verdict::Ok, detail.as_ref(), None, None);
     }
 
-    fn fault(&mut self, step: &'static str, outcome: Outcome, fault: Fault) {
-        let role = self.role.take_if(|_| fault.kind == Kind::Denied && outcome == Outcome::Failed);
+    fn fault(&mut self, step: &'static str, outcome: Verdict, fault: Fault) {
+        let role = self.role.take_if(|_| fault.kind == Kind::Denied && outcome == Verdict::Failed);
         self.say(step, outcome, &fault.cause, Some(fault.remedy), role);
     }
 
     async fn all(&mut self) -> Result<(), Stop> {
         let cluster =
-            Cluster::pin(&self.settings.cluster, self.board.clone()).map_err(|fault| ("kubeconfig", fault))?;
+            Cluster::pin(&self.settings.cluster, self.status_store.clone()).map_err(|fault| ("kubeconfig", fault))?;
         self.pass(
             "kubeconfig",
             format!("context {}, in {}", cluster.pinned.context, cluster.pinned.cluster.file.display()),
@@ -127,7 +127,7 @@ impl Walk<'_> {
         reached("API server", &[Kind::Unreachable, Kind::WrongCluster])?;
         self.pass("API server", cluster.pinned.server_text());
         fault.map_or(Ok(()), |fault| Err(("identity", fault)))?;
-        self.pass("identity", self.board.snapshot().identity.unwrap_or("not reported by this cluster".into()));
+        self.pass("identity", self.status_store.snapshot().identity.unwrap_or("not reported by this cluster".into()));
         Ok(())
     }
 
@@ -138,7 +138,7 @@ impl Walk<'_> {
         let missing = match permissions::review(cluster, namespace, self.settings).await {
             Ok(missing) => missing,
             Err(fault) => {
-                self.say("permissions", Outcome::Warning, &format!("not checked: {}", fault.cause), None, None);
+                self.say("permissions", Verdict::Warning, &format!("not checked: {}", fault.cause), None, None);
                 return Ok(());
             }
         };
@@ -146,11 +146,11 @@ impl Walk<'_> {
             self.pass("permissions", format!("all that is needed in namespace {namespace}"));
             return Ok(());
         }
-        let identity = self.board.snapshot().identity;
+        let identity = self.status_store.snapshot().identity;
         self.role = Some(missing.manifest(identity.as_deref()));
         let cause = format!("{} {}", identity.as_ref().unwrap_or(&cluster.pinned.user_name), missing.describe());
         if !missing.is_fatal {
-            self.say("permissions", Outcome::Warning, &format!("{cause}, which may be enough"), None, None);
+            self.say("permissions", Verdict::Warning, &format!("{cause}, which may be enough"), None, None);
             return Ok(());
         }
         let doubt = if found.is_some() { "" } else { "if Argo CD is in another namespace, name it with -n; else " };
@@ -178,7 +178,7 @@ impl Walk<'_> {
             let dialer = Dialer::new(cluster.clone(), *form, Arc::default());
             match (core, dialer) {
                 (None, dialer) => {
-                    Plan::new(dialer, root_path.as_deref()).establish(pod).await.map(|_| "argocd-server answers")
+                    Connector::new(dialer, root_path.as_deref()).establish(pod).await.map(|_| "argocd-server answers")
                 }
                 (_, dialer) => dialer.open(pod, &Arc::default()).await?.connect().await.map(|_| "the tunnel opens"),
             }
@@ -189,7 +189,7 @@ impl Walk<'_> {
             match outcome {
                 Ok(detail) => self.pass(form.name(), detail),
                 Err(fault) if fatal == Some(place) => return Err((form.name(), fault)),
-                Err(fault) => self.fault(form.name(), Outcome::Warning, fault),
+                Err(fault) => self.fault(form.name(), Verdict::Warning, fault),
             }
         }
         Ok(())
@@ -228,7 +228,7 @@ impl Walk<'_> {
             (Err(fault), _) if fault.kind != Kind::Rejected => return Err(("token", status.fault.unwrap_or(fault))),
             (_, Some(_)) => return Err(("token", argocd.not_logged_in())),
             // Clients may bring one that we cannot see.
-            (_, None) => self.fault("token", Outcome::Warning, argocd.not_logged_in()),
+            (_, None) => self.fault("token", Verdict::Warning, argocd.not_logged_in()),
         }
         Ok(())
     }

@@ -23,7 +23,7 @@ enum Need {
 }
 
 #[derive(Clone)]
-struct Rule {
+struct RbacRule {
     group: &'static str,
     resource: &'static str,
     name: Option<String>,
@@ -33,14 +33,15 @@ struct Rule {
 
 /// The rules that RBAC does not fully allow, each with just the verbs that it denies.
 pub struct Missing {
-    rules: Vec<Rule>,
+    rules: Vec<RbacRule>,
     namespace: String,
     /// Nothing can work without them.
     pub is_fatal: bool,
 }
 
-fn rules_for(settings: &Settings) -> Vec<Rule> {
-    let rule = |need, group, resource, verbs: &[_]| Rule { group, resource, name: None, verbs: verbs.to_vec(), need };
+fn rules_for(settings: &Settings) -> Vec<RbacRule> {
+    let rule =
+        |need, group, resource, verbs: &[_]| RbacRule { group, resource, name: None, verbs: verbs.to_vec(), need };
     let mut rules = vec![
         rule(if settings.core.is_some() { Need::All } else { Need::AnyOne }, "", "services", &["get", "list"]),
         rule(Need::All, "", "pods", &["list"]),
@@ -53,7 +54,7 @@ fn rules_for(settings: &Settings) -> Vec<Rule> {
         Lending::Token(Origin::Secret { name, .. }) | Lending::Password { password: Origin::Secret { name, .. }, .. },
     ) = &settings.lending
     {
-        rules.push(Rule { name: Some(name.clone()), ..rule(Need::All, "", "secrets", &["get"]) });
+        rules.push(RbacRule { name: Some(name.clone()), ..rule(Need::All, "", "secrets", &["get"]) });
     }
     if settings.queue.uses_lease {
         rules.push(rule(Need::All, "coordination.k8s.io", "leases", &["get", "list", "create", "update", "delete"]));
@@ -77,14 +78,14 @@ pub async fn review(cluster: &Cluster, namespace: &str, settings: &Settings) -> 
             Need::AnyOne => !allowed.contains(&true),
             Need::Optional => false,
         };
-        Ok::<_, Fault>((Rule { verbs, ..rule }, is_fatal))
+        Ok::<_, Fault>((RbacRule { verbs, ..rule }, is_fatal))
     });
     let (mut rules, fatal): (Vec<_>, Vec<_>) = try_join_all(reviews).await?.into_iter().unzip();
     rules.retain(|rule| !rule.verbs.is_empty());
     Ok(Missing { rules, namespace: namespace.to_owned(), is_fatal: fatal.contains(&true) })
 }
 
-async fn is_allowed(cluster: &Cluster, namespace: &str, rule: &Rule, verb: &str) -> Result<bool, Fault> {
+async fn is_allowed(cluster: &Cluster, namespace: &str, rule: &RbacRule, verb: &str) -> Result<bool, Fault> {
     let mut parts = rule.resource.split('/').map(str::to_owned);
     let attributes = ResourceAttributes {
         namespace: Some(namespace.into()),
@@ -119,7 +120,7 @@ impl Missing {
             let metadata = json!({ "name": self.role_name(identity), "namespace": self.namespace });
             format!("apiVersion: rbac.authorization.k8s.io/v1\nkind: {kind}\nmetadata: {metadata}\n")
         };
-        let line = |rule: &Rule| {
+        let line = |rule: &RbacRule| {
             let mut line = json!({ "apiGroups": [rule.group], "resources": [rule.resource], "verbs": rule.verbs });
             if let Some(name) = &rule.name {
                 line["resourceNames"] = Value::from_iter([name.as_str()]);

@@ -2,7 +2,7 @@
 
 use super::{Diagnosis, Subject, Topic, listed};
 use crate::doctor::app::{
-    compare::{Compared, Difference, Gap, Manager, Presence},
+    compare::{Compared, Difference, FieldManager, Gap, Presence},
     loops::Loop,
     model::Application,
 };
@@ -57,7 +57,7 @@ pub fn field_contested(subject: &Subject<'_>) -> Vec<Diagnosis> {
         let taken: Vec<_> = object.differences.iter().filter(|difference| !difference.rivals.is_empty()).collect();
         let mut rivals: Vec<_> = taken.iter().flat_map(|difference| &difference.rivals).collect();
         rivals.sort();
-        let name = |rival: &&Manager| {
+        let name = |rival: &&FieldManager| {
             if rival.is_scaler {
                 format!("{} (an autoscaler, or whatever else scales it)", rival.name)
             } else {

@@ -87,7 +87,7 @@ pub struct QueueSnapshot {
 }
 
 #[derive(Default)]
-pub struct Board {
+pub struct StatusStore {
     snapshot: watch::Sender<Snapshot>,
     history: Mutex<History>,
     pub clients: Gauge,
@@ -95,7 +95,7 @@ pub struct Board {
     pub held_calls: Gauge,
 }
 
-impl Board {
+impl StatusStore {
     pub fn update(&self, change: impl FnOnce(&mut Snapshot)) {
         self.snapshot.send_modify(change);
     }

@@ -8,7 +8,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::{connect::Connector, credentials::Credentials};
+use super::{connect::ApiDialer, credentials::Credentials};
 use crate::base::Fault;
 
 pub const REQUEST_DEADLINE: Duration = Duration::from_secs(10);
@@ -17,8 +17,8 @@ const USER_AGENT: &str = concat!("argotether/", env!("CARGO_PKG_VERSION"));
 type KubeRequest = Request<kube::client::Body>;
 
 /// Sends requests with one set of credentials.
-pub struct Wire {
-    pub connector: Arc<Connector>,
+pub struct ApiConnections {
+    pub dialer: Arc<ApiDialer>,
     server: Uri,
     credentials: Credentials,
     /// Absent behind a gateway that speaks only HTTP/1.1, where each request gets a connection of its own.
@@ -27,10 +27,10 @@ pub struct Wire {
     pub refused: CancellationToken,
 }
 
-impl Wire {
-    pub fn new(connector: Arc<Connector>, server: Uri, credentials: Credentials) -> Self {
+impl ApiConnections {
+    pub fn new(dialer: Arc<ApiDialer>, server: Uri, credentials: Credentials) -> Self {
         Self {
-            connector,
+            dialer,
             server,
             credentials,
             h2: None,
@@ -44,7 +44,7 @@ impl Wire {
     }
 
     pub async fn connect(&mut self) -> Result<(), Fault> {
-        let connected = self.connector.connect(self.credentials.certificate.as_ref(), true).await?;
+        let connected = self.dialer.connect(self.credentials.certificate.as_ref(), true).await?;
         if !connected.is_h2 {
             return Ok(());
         }
@@ -55,7 +55,7 @@ impl Wire {
             .keep_alive_while_idle(true)
             .handshake(TokioIo::new(connected.io))
             .await
-            .map_err(|error| self.connector.fault(&error))?;
+            .map_err(|error| self.dialer.fault(&error))?;
         let broken = self.broken.clone();
         tokio::spawn(async move {
             let _ = connection.await;
@@ -70,26 +70,26 @@ impl Wire {
             Some(Ok(outcome)) => Ok(outcome),
             Some(Err(_)) => {
                 self.broken.cancel();
-                Err(self.connector.unreachable("no answer within 10 s"))
+                Err(self.dialer.unreachable("no answer within 10 s"))
             }
-            None => Err(self.connector.unreachable("the connection was lost")),
+            None => Err(self.dialer.unreachable("the connection was lost")),
         }
     }
 
     pub async fn send(&self, mut request: KubeRequest, may_share: bool) -> Result<Response<Incoming>, Fault> {
         let h2 = self.h2.clone().filter(|_| may_share);
-        self.address(&mut request, h2.is_some()).map_err(|error| self.connector.fault(&error))?;
+        self.address(&mut request, h2.is_some()).map_err(|error| self.dialer.fault(&error))?;
         let sent = async {
             if let Some(mut sender) = h2 {
-                return sender.send_request(request).await.map_err(|error| self.connector.fault(&error));
+                return sender.send_request(request).await.map_err(|error| self.dialer.fault(&error));
             }
-            let connected = self.connector.connect(self.credentials.certificate.as_ref(), false).await?;
+            let connected = self.dialer.connect(self.credentials.certificate.as_ref(), false).await?;
             let exchange = async {
                 let (mut sender, connection) = conn::http1::handshake(TokioIo::new(connected.io)).await?;
                 tokio::spawn(connection.with_upgrades());
                 sender.send_request(request).await
             };
-            exchange.await.map_err(|error| self.connector.fault(&error))
+            exchange.await.map_err(|error| self.dialer.fault(&error))
         };
         let response = sent.await.inspect_err(|_| self.broken.cancel())?;
         if response.status() == StatusCode::UNAUTHORIZED {

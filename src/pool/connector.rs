@@ -12,12 +12,12 @@ use tracing::warn;
 use super::{
     Link, grpc, http1,
     link::About,
-    wire::{Heard, Wire, server_fault},
+    pod_socket::{LastHeard, PodSocket, server_fault},
 };
 use crate::{
     base::{Fault, clock, lock},
     config::Transport,
-    dial::{Dialer, Pulse},
+    dial::{Dialer, TunnelHealth},
     discover::Pod,
 };
 
@@ -25,14 +25,14 @@ use crate::{
 const ANSWER_DEADLINE: Duration = Duration::from_secs(10);
 
 /// What all links of one target have in common.
-pub struct Plan {
+pub struct Connector {
     dialer: Arc<Dialer>,
     /// The user's word, or else what worked last.
     root_path: Mutex<String>,
     is_root_path_fixed: bool,
 }
 
-impl Plan {
+impl Connector {
     pub fn new(dialer: Arc<Dialer>, root_path: Option<&str>) -> Arc<Self> {
         let known = Mutex::new(root_path.map(normalise).unwrap_or_default());
         Arc::new(Self { dialer, root_path: known, is_root_path_fixed: root_path.is_some() })
@@ -43,15 +43,20 @@ impl Plan {
     }
 
     pub async fn establish(&self, pod: &Pod) -> Result<Link, Fault> {
-        let (pulse, heard) = (Arc::new(Pulse::default()), Heard::just_now());
+        let (tunnel_health, heard) = (Arc::new(TunnelHealth::default()), LastHeard::just_now());
         // gRPC has a tunnel of its own, so that a large download never delays it.
-        let (first, second) = tokio::try_join!(self.dialer.open(pod, &pulse), self.dialer.open(pod, &pulse))?;
+        let (first, second) =
+            tokio::try_join!(self.dialer.open(pod, &tunnel_health), self.dialer.open(pod, &tunnel_health))?;
         let transport = first.transport;
         let paths = [Arc::new(first), Arc::new(second)];
         let last_failure = Mutex::new(server_fault(format!("pod {} does not answer", pod.name)));
         let keep_asking = async |uses_tls| {
-            let [grpc, http] =
-                paths.clone().map(|path| Wire { path, uses_tls, pulse: pulse.clone(), heard: heard.clone() });
+            let [grpc, http] = paths.clone().map(|path| PodSocket {
+                path,
+                uses_tls,
+                tunnel_health: tunnel_health.clone(),
+                heard: heard.clone(),
+            });
             let cap = Duration::from_millis(if transport == Transport::Legacy { 800 } else { 300 });
             let mut failures = 1;
             loop {
@@ -67,18 +72,18 @@ impl Plan {
         let answered = tokio::select! {
             answered = keep_asking(true) => Ok(answered),
             answered = keep_asking(false) => Ok(answered),
-            fault = pulse.failed() => Err(fault),
+            fault = tunnel_health.failed() => Err(fault),
             () = sleep(ANSWER_DEADLINE) => Err(lock(&last_failure).clone()),
         };
-        let (about, grpc, http) = answered.inspect_err(|fault| pulse.fail(fault.clone()))?;
-        Ok(Link::new(self.dialer.cluster().clone(), pod.clone(), about, grpc, http, pulse, heard))
+        let (about, grpc, http) = answered.inspect_err(|fault| tunnel_health.fail(fault.clone()))?;
+        Ok(Link::new(self.dialer.cluster().clone(), pod.clone(), about, grpc, http, tunnel_health, heard))
     }
 
     async fn ask(
         &self,
         pod: &Pod,
-        grpc: Wire,
-        http: Wire,
+        grpc: PodSocket,
+        http: PodSocket,
     ) -> Result<(About, grpc::Connection, http1::Connections), Fault> {
         let (transport, uses_tls) = (grpc.path.transport, grpc.uses_tls);
         let http = http1::Connections::new(http);

@@ -38,7 +38,7 @@ struct Slot {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum PodAction {
     Dial(Pod),
     Promote(Pod),
     /// Stop dialling this pod, or retire the link to it. The phase is the reason.
@@ -46,11 +46,11 @@ pub enum Step {
 }
 
 #[derive(Default)]
-pub struct Roster {
+pub struct PodSelector {
     slots: Vec<Slot>,
 }
 
-impl Roster {
+impl PodSelector {
     pub fn observe(&mut self, pods: &[Pod], now: Instant) {
         let is_serving = self.is_serving();
         for slot in &mut self.slots {
@@ -95,7 +95,7 @@ impl Roster {
     }
 
     /// A call is waiting, so no pause may last longer than `longest`.
-    pub fn hurry(&mut self, now: Instant, longest: Duration) {
+    pub fn retry_now(&mut self, now: Instant, longest: Duration) {
         for slot in &mut self.slots {
             slot.retry_at = slot.retry_at.min(now + longest);
         }
@@ -110,7 +110,7 @@ impl Roster {
     }
 
     /// What to do now, and when to ask again if nothing happens first.
-    pub fn plan(&mut self, now: Instant) -> (Vec<Step>, Option<Instant>) {
+    pub fn plan(&mut self, now: Instant) -> (Vec<PodAction>, Option<Instant>) {
         let mut steps = Vec::new();
         self.slots.sort_by_key(|slot| (slot.pod.phase != Phase::Ready, slot.failures, Reverse(slot.pod.created)));
         self.leave(&mut steps, |slot| match slot.pod.phase {
@@ -123,20 +123,20 @@ impl Roster {
                 self.slots.iter_mut().find(|slot| slot.stage == Stage::Warm && slot.pod.phase == Phase::Ready)
         {
             (slot.stage, slot.standby_until) = (Stage::Serving(now), now);
-            steps.push(Step::Promote(slot.pod.clone()));
+            steps.push(PodAction::Promote(slot.pod.clone()));
         }
         let wake = if self.is_serving() { self.keep_standby(now, &mut steps) } else { self.seek(now, &mut steps) };
         (steps, wake)
     }
 
-    fn leave(&mut self, steps: &mut Vec<Step>, should: impl Fn(&Slot) -> bool) {
+    fn leave(&mut self, steps: &mut Vec<PodAction>, should: impl Fn(&Slot) -> bool) {
         for slot in self.slots.iter_mut().filter(|slot| slot.stage != Stage::Idle && should(slot)) {
             slot.stage = Stage::Idle;
-            steps.push(Step::Leave(slot.pod.clone()));
+            steps.push(PodAction::Leave(slot.pod.clone()));
         }
     }
 
-    fn keep_standby(&mut self, now: Instant, steps: &mut Vec<Step>) -> Option<Instant> {
+    fn keep_standby(&mut self, now: Instant, steps: &mut Vec<PodAction>) -> Option<Instant> {
         let candidates = self.slots.iter().filter(|slot| slot.can_answer() && slot.standby_until > now);
         let standby = candidates.max_by_key(|slot| slot.stage != Stage::Idle).map(|slot| slot.pod.uid.clone());
         self.leave(steps, |slot| !matches!(slot.stage, Stage::Serving(_)) && Some(&slot.pod.uid) != standby.as_ref());
@@ -148,7 +148,7 @@ impl Roster {
     }
 
     /// Pods that are only starting are dialled too, so that the link is there the moment that they are ready.
-    fn seek(&mut self, now: Instant, steps: &mut Vec<Step>) -> Option<Instant> {
+    fn seek(&mut self, now: Instant, steps: &mut Vec<PodAction>) -> Option<Instant> {
         loop {
             let busy = || self.slots.iter().filter(|slot| slot.stage != Stage::Idle);
             let latest = busy().filter(|slot| slot.pod.phase == Phase::Ready).filter_map(Slot::dialled).max();
@@ -176,9 +176,9 @@ impl Slot {
         if let Stage::Dialing(since) = self.stage { Some(since) } else { None }
     }
 
-    fn dial(&mut self, now: Instant, steps: &mut Vec<Step>) {
+    fn dial(&mut self, now: Instant, steps: &mut Vec<PodAction>) {
         self.stage = Stage::Dialing(now);
-        steps.push(Step::Dial(self.pod.clone()));
+        steps.push(PodAction::Dial(self.pod.clone()));
     }
 }
 
@@ -192,75 +192,75 @@ mod tests {
         Pod { name: name.into(), uid: name.into(), phase, created, ..Pod::default() }
     }
 
-    fn steps(roster: &mut Roster, now: Instant) -> Vec<String> {
+    fn steps(selector: &mut PodSelector, now: Instant) -> Vec<String> {
         let describe = |step| match step {
-            Step::Dial(pod) => format!("dial {}", pod.name),
-            Step::Promote(pod) => format!("promote {}", pod.name),
-            Step::Leave(pod) => format!("leave {}", pod.name),
+            PodAction::Dial(pod) => format!("dial {}", pod.name),
+            PodAction::Promote(pod) => format!("promote {}", pod.name),
+            PodAction::Leave(pod) => format!("leave {}", pod.name),
         };
-        roster.plan(now).0.into_iter().map(describe).collect()
+        selector.plan(now).0.into_iter().map(describe).collect()
     }
 
-    fn serving_from_old(now: Instant) -> Roster {
-        let mut roster = Roster::default();
-        roster.observe(&[pod("old", Ready, 1)], now);
-        assert_eq!(steps(&mut roster, now), ["dial old"]);
-        roster.answered("old");
-        assert_eq!(steps(&mut roster, now), ["promote old"]);
-        roster
+    fn serving_from_old(now: Instant) -> PodSelector {
+        let mut selector = PodSelector::default();
+        selector.observe(&[pod("old", Ready, 1)], now);
+        assert_eq!(steps(&mut selector, now), ["dial old"]);
+        selector.answered("old");
+        assert_eq!(steps(&mut selector, now), ["promote old"]);
+        selector
     }
 
     #[test]
     fn in_a_rollout_the_new_link_is_warm_before_the_old_one_is_left() {
         let now = Instant::now();
-        let mut roster = serving_from_old(now);
-        roster.observe(&[pod("old", Ready, 1), pod("new", Starting, 2)], now);
-        assert_eq!(steps(&mut roster, now), ["dial new"]);
-        roster.answered("new");
-        assert!(steps(&mut roster, now).is_empty());
-        roster.observe(&[pod("old", Terminating, 1), pod("new", Ready, 2)], now);
-        assert_eq!(steps(&mut roster, now), ["leave old", "promote new"]);
+        let mut selector = serving_from_old(now);
+        selector.observe(&[pod("old", Ready, 1), pod("new", Starting, 2)], now);
+        assert_eq!(steps(&mut selector, now), ["dial new"]);
+        selector.answered("new");
+        assert!(steps(&mut selector, now).is_empty());
+        selector.observe(&[pod("old", Terminating, 1), pod("new", Ready, 2)], now);
+        assert_eq!(steps(&mut selector, now), ["leave old", "promote new"]);
     }
 
     #[test]
     fn a_standby_is_closed_when_no_rollout_follows() {
         let now = Instant::now();
-        let mut roster = serving_from_old(now);
-        roster.observe(&[pod("old", Ready, 1), pod("second", Ready, 2)], now);
-        assert_eq!(steps(&mut roster, now), ["dial second"]);
-        roster.answered("second");
-        assert_eq!(roster.plan(now).1, Some(now + STANDBY_FOR));
-        assert_eq!(steps(&mut roster, now + STANDBY_FOR), ["leave second"]);
+        let mut selector = serving_from_old(now);
+        selector.observe(&[pod("old", Ready, 1), pod("second", Ready, 2)], now);
+        assert_eq!(steps(&mut selector, now), ["dial second"]);
+        selector.answered("second");
+        assert_eq!(selector.plan(now).1, Some(now + STANDBY_FOR));
+        assert_eq!(steps(&mut selector, now + STANDBY_FOR), ["leave second"]);
     }
 
     #[test]
     fn a_pod_that_answers_gets_no_traffic_until_it_is_ready() {
-        let (mut roster, now) = (Roster::default(), Instant::now());
-        roster.observe(&[pod("going", Terminating, 2), pod("coming", Starting, 1)], now);
-        assert_eq!(steps(&mut roster, now), ["dial coming"]);
-        roster.answered("coming");
-        assert!(steps(&mut roster, now).is_empty());
+        let (mut selector, now) = (PodSelector::default(), Instant::now());
+        selector.observe(&[pod("going", Terminating, 2), pod("coming", Starting, 1)], now);
+        assert_eq!(steps(&mut selector, now), ["dial coming"]);
+        selector.answered("coming");
+        assert!(steps(&mut selector, now).is_empty());
     }
 
     #[test]
     fn a_silent_pod_is_overtaken_by_the_next() {
-        let (mut roster, now) = (Roster::default(), Instant::now());
-        roster.observe(&[pod("silent", Ready, 2), pod("other", Ready, 1)], now);
-        assert_eq!(steps(&mut roster, now), ["dial silent"]);
-        assert_eq!(steps(&mut roster, now + HEDGE_AFTER), ["dial other"]);
-        roster.answered("other");
-        assert_eq!(steps(&mut roster, now + HEDGE_AFTER), ["promote other", "leave silent"]);
+        let (mut selector, now) = (PodSelector::default(), Instant::now());
+        selector.observe(&[pod("silent", Ready, 2), pod("other", Ready, 1)], now);
+        assert_eq!(steps(&mut selector, now), ["dial silent"]);
+        assert_eq!(steps(&mut selector, now + HEDGE_AFTER), ["dial other"]);
+        selector.answered("other");
+        assert_eq!(steps(&mut selector, now + HEDGE_AFTER), ["promote other", "leave silent"]);
     }
 
     #[test]
     fn the_last_pod_is_never_given_up() {
         let mut now = Instant::now();
-        let mut roster = serving_from_old(now);
+        let mut selector = serving_from_old(now);
         for _ in 0..100 {
-            roster.failed("old", now, CAP);
-            assert!(steps(&mut roster, now).is_empty(), "a pause comes first");
+            selector.failed("old", now, CAP);
+            assert!(steps(&mut selector, now).is_empty(), "a pause comes first");
             now += CAP;
-            assert_eq!(steps(&mut roster, now), ["dial old"]);
+            assert_eq!(steps(&mut selector, now), ["dial old"]);
         }
     }
 }

@@ -22,7 +22,7 @@ use crate::{
         lock,
         tls::{self, Trust},
     },
-    dial::{Path, Pulse},
+    dial::{Path, TunnelHealth},
 };
 
 /// The certificate is self-signed, and the API server has already vouched for the pod at the end of the tunnel.
@@ -35,18 +35,18 @@ pub static H2: LazyLock<TlsConnector> = LazyLock::new(|| connector("h2"));
 pub static HTTP1: LazyLock<TlsConnector> = LazyLock::new(|| connector("http/1.1"));
 
 #[derive(Clone)]
-pub struct Wire {
+pub struct PodSocket {
     pub path: Arc<Path>,
     pub uses_tls: bool,
-    pub pulse: Arc<Pulse>,
-    pub heard: Heard,
+    pub tunnel_health: Arc<TunnelHealth>,
+    pub heard: LastHeard,
 }
 
 /// When the pod last sent anything, on any connection.
 #[derive(Clone)]
-pub struct Heard(Arc<Mutex<Instant>>);
+pub struct LastHeard(Arc<Mutex<Instant>>);
 
-impl Heard {
+impl LastHeard {
     pub fn just_now() -> Self {
         Self(Arc::new(Mutex::new(Instant::now())))
     }
@@ -56,7 +56,7 @@ impl Heard {
     }
 }
 
-impl Wire {
+impl PodSocket {
     pub async fn connect(&self, tls: &TlsConnector) -> Result<BoxIo, Fault> {
         let io = Listening { io: self.path.connect().await?, heard: self.heard.clone() };
         if !self.uses_tls {
@@ -68,7 +68,7 @@ impl Wire {
 
     /// A broken tunnel explains an error better than the error does.
     pub fn fault(&self, error: &(dyn std::error::Error + 'static)) -> Fault {
-        self.pulse
+        self.tunnel_health
             .failure()
             .cloned()
             .unwrap_or_else(|| server_fault(format!("the connection to argocd-server failed: {}", root_cause(error))))
@@ -81,7 +81,7 @@ pub fn server_fault(cause: impl std::fmt::Display) -> Fault {
 
 struct Listening {
     io: BoxIo,
-    heard: Heard,
+    heard: LastHeard,
 }
 
 impl AsyncRead for Listening {
