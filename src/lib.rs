@@ -5,6 +5,7 @@
 
 mod admin;
 mod argo;
+mod backend;
 mod base;
 mod calls;
 mod cli;

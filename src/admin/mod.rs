@@ -23,7 +23,6 @@ use crate::{
 pub struct Target {
     /// With the real port.
     pub address: Address,
-    pub is_plaintext_only: bool,
     pub status_store: Arc<StatusStore>,
     pub calls: Arc<Calls>,
     pub hub: Arc<Hub>,
@@ -44,9 +43,9 @@ impl Target {
     pub fn handout(&self) -> Handout {
         Handout {
             address: self.address.clone(),
-            is_plaintext_only: self.is_plaintext_only,
+            is_plaintext_only: self.status_store.read(|status| status.plaintext_only),
             local_token: self.local.as_ref().map(|access| access.token.clone()),
-            logins: self.calls.logins.get().map(|logins| logins.folder.clone()),
+            logins: self.calls.credentials.logins.get().map(|logins| logins.folder.clone()),
         }
     }
 

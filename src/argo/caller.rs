@@ -1,4 +1,4 @@
-//! Where a call carries its Argo CD credentials.
+//! What a call's headers say of who made it: its Argo CD credentials, and its kind of client.
 
 use http::{HeaderMap, HeaderName, header};
 
@@ -38,4 +38,27 @@ pub fn token(headers: &HeaderMap) -> Option<String> {
     let sources =
         [(TOKEN, ""), (REST_TOKEN, ""), (header::AUTHORIZATION, "Bearer "), (header::COOKIE, "argocd.token=")];
     sources.iter().find_map(|(name, prefix)| Some(headers.get(name)?.to_str().ok()?.strip_prefix(prefix)?.to_owned()))
+}
+
+fn user_agent(headers: &HeaderMap) -> &str {
+    headers.get(header::USER_AGENT).and_then(|name| name.to_str().ok()).unwrap_or_default()
+}
+
+/// The CLI, or another program that uses its client under its name (`NewClient` in pkg/apiclient/apiclient.go).
+pub fn is_cli(headers: &HeaderMap) -> bool {
+    user_agent(headers).starts_with("argocd-client")
+}
+
+/// Argo CD's Go client under any name. Over gRPC-web it takes a trailer frame for a clean end, whatever status is in
+/// it (`startGRPCProxy` in pkg/apiclient/grpcproxy.go).
+pub fn is_go_client(headers: &HeaderMap) -> bool {
+    is_cli(headers) || user_agent(headers).contains("grpc-go/")
+}
+
+/// A cookie shows nothing, since scripts send their token that way too. PowerShell calls itself Mozilla.
+pub fn is_browser(headers: &HeaderMap) -> bool {
+    let name = user_agent(headers);
+    headers.contains_key("sec-fetch-site")
+        || headers.contains_key(header::ORIGIN)
+        || (name.starts_with("Mozilla/") && !name.contains("PowerShell"))
 }

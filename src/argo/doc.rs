@@ -75,6 +75,14 @@ impl Doc {
         (value.get() != "null").then(|| self.json_part(value))
     }
 
+    /// Whether the field is there at all, even as zero.
+    pub fn has(&self, key: Key) -> bool {
+        match self.encoding {
+            Encoding::Protobuf => protobuf::fields(&self.bytes).any(|field| field.number == key.0),
+            Encoding::Json => self.get(key).is_some(),
+        }
+    }
+
     /// The field at the end of a path, or an empty message.
     pub fn at(&self, path: &[Key]) -> Self {
         path.iter().try_fold(self.clone(), |doc, key| doc.get(*key)).unwrap_or_else(|| Self::empty(self.encoding))

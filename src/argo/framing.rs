@@ -30,6 +30,11 @@ impl Framing {
         }
     }
 
+    /// For bytes from [`Splitter::next_raw`].
+    pub fn read(self, raw: Bytes) -> Piece {
+        Piece { content: if self == Self::Grpc { frame_content(&raw) } else { line_content(&raw) }, raw }
+    }
+
     pub fn message(self, message: &Doc) -> Bytes {
         match self {
             Self::Grpc => grpc_frame(&message.bytes),
@@ -50,6 +55,14 @@ pub fn grpc_frame(message: &[u8]) -> Bytes {
     frame.put_uint(message.len() as u64, 4);
     frame.put_slice(message);
     frame.freeze()
+}
+
+/// The pieces of a gRPC or gRPC-web body that is complete. Nothing is copied.
+pub fn grpc_pieces(mut body: Bytes) -> impl Iterator<Item = Piece> {
+    std::iter::from_fn(move || {
+        let raw = body.split_to(frame_length(&body).filter(|length| *length <= body.len())?);
+        Some(Piece { content: frame_content(&raw), raw })
+    })
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -84,19 +97,17 @@ impl Splitter {
         Self { framing, buffer: BytesMut::new(), searched: 0 }
     }
 
-    /// The pieces of a body that is complete.
-    pub fn whole(framing: Framing, body: &[u8]) -> Vec<Piece> {
-        let mut splitter = Self::new(framing);
-        splitter.push(body);
-        std::iter::from_fn(|| splitter.next().ok().flatten()).collect()
-    }
-
     pub fn push(&mut self, bytes: &[u8]) {
         self.buffer.extend_from_slice(bytes);
     }
 
     pub fn next(&mut self) -> Result<Option<Piece>, TooLarge> {
-        let length = if self.framing == Framing::Grpc { self.frame_length() } else { self.line_length() };
+        Ok(self.next_raw()?.map(|raw| self.framing.read(raw)))
+    }
+
+    /// The next piece's bytes, for [`Framing::read`]. Finding them takes no parsing.
+    pub fn next_raw(&mut self) -> Result<Option<Bytes>, TooLarge> {
+        let length = if self.framing == Framing::Grpc { frame_length(&self.buffer) } else { self.line_length() };
         if length.unwrap_or(self.buffer.len()) > MESSAGE_LIMIT {
             return Err(TooLarge);
         }
@@ -107,13 +118,7 @@ impl Splitter {
             // An idle stream should not keep the memory of its largest message.
             self.buffer = BytesMut::new();
         }
-        let content = if self.framing == Framing::Grpc { frame_content(&raw) } else { line_content(&raw) };
-        Ok(Some(Piece { raw, content }))
-    }
-
-    fn frame_length(&self) -> Option<usize> {
-        let mut length = self.buffer.get(1..GRPC_HEADER)?;
-        Some(GRPC_HEADER.saturating_add(length.get_u32() as usize))
+        Ok(Some(raw))
     }
 
     /// An event is kept together with the blank line that ends it: half of one must never reach the client.
@@ -124,6 +129,11 @@ impl Splitter {
         self.searched = self.buffer.len();
         memchr::memmem::find(&self.buffer[from..], delimiter).map(|at| from + at + delimiter.len())
     }
+}
+
+fn frame_length(bytes: &[u8]) -> Option<usize> {
+    let mut length = bytes.get(1..GRPC_HEADER)?;
+    Some(GRPC_HEADER.saturating_add(length.get_u32() as usize))
 }
 
 fn frame_content(raw: &Bytes) -> Content {

@@ -1,7 +1,9 @@
 //! What we know of Argo CD's API: which call does what, how messages are framed, and the few fields that we read.
 
 pub mod caller;
+pub mod compare;
 mod doc;
+pub mod event;
 pub mod framing;
 pub mod keys;
 pub mod methods;

@@ -1,10 +1,18 @@
 //! What an application says about its running or last operation.
+//!
+//! `operation` is the request, and is there from the Sync call until the end. `status.operationState` is the
+//! controller's record, with a copy of the request that it began. The controller merges its record into the last one
+//! (`setOperationState` in controller/appcontroller.go), and only a sync through the API clears that first
+//! (`SetAppOperation` in util/argo/argo.go). So one started by `kubectl patch` inherits every field that it leaves out.
 
 use jiff::Timestamp;
 
 use super::{
     Doc, Key,
-    keys::app::{OPERATION, STATUS},
+    keys::{
+        ITEMS,
+        app::{OPERATION, STATUS},
+    },
 };
 use crate::base::text;
 
@@ -15,7 +23,11 @@ const PHASE: Key = Key(2, "phase");
 const MESSAGE: Key = Key(3, "message");
 const STARTED_AT: Key = Key(6, "startedAt");
 const FINISHED_AT: Key = Key(7, "finishedAt");
+const SYNC: Key = Key(1, "sync");
+const DRY_RUN: Key = Key(3, "dryRun");
 const INITIATOR: Key = Key(2, "initiatedBy");
+const USERNAME: Key = Key(1, "username");
+const AUTOMATED: Key = Key(2, "automated");
 const INFO: Key = Key(3, "info");
 const INFO_NAME: Key = Key(1, "name");
 const INFO_VALUE: Key = Key(2, "value");
@@ -27,70 +39,133 @@ pub fn tagged(sync: &Doc, tag: &str) -> Doc {
     sync.appending(SYNC_INFOS, &Doc::empty(sync.encoding).with_text(INFO_NAME, TAG_NAME).with_text(INFO_VALUE, tag))
 }
 
-/// The running operation, or else the last.
-fn latest(application: &Doc) -> Doc {
-    application.get(OPERATION).unwrap_or_else(|| application.at(&[STATUS, STATE, STATE_OPERATION]))
+/// The request for an operation.
+#[derive(Clone)]
+pub struct Operation(Doc);
+
+impl Operation {
+    /// The one that is waiting or running.
+    pub fn requested_in(application: &Doc) -> Option<Self> {
+        application.get(OPERATION).map(Self)
+    }
+
+    /// The one that is waiting or running, or else the last.
+    pub fn latest_in(application: &Doc) -> Self {
+        Self::requested_in(application).unwrap_or_else(|| Self(application.at(&[STATUS, STATE, STATE_OPERATION])))
+    }
+
+    pub fn tag(&self) -> Option<String> {
+        self.0.all(INFO).iter().rfind(|info| info.text(INFO_NAME) == TAG_NAME).map(|info| info.text(INFO_VALUE))
+    }
+
+    pub fn is_automated(&self) -> bool {
+        self.0.at(&[INITIATOR]).flag(AUTOMATED)
+    }
+
+    pub fn describe(&self) -> String {
+        match text::one_line(&self.username()).as_str() {
+            _ if self.is_automated() => "an automated sync".to_owned(),
+            "" => "an operation started elsewhere".to_owned(),
+            user => format!("an operation that {user} started"),
+        }
+    }
+
+    fn username(&self) -> String {
+        self.0.at(&[INITIATOR]).text(USERNAME)
+    }
+
+    pub fn has_same_origin(&self, other: &Self) -> bool {
+        let origin = |operation: &Self| (operation.tag(), operation.username(), operation.is_automated());
+        origin(self) == origin(other)
+    }
+
+    /// Compares only fields that every version has: a controller drops from its copy what it does not know.
+    pub fn asks_the_same(&self, other: &Self) -> bool {
+        let request = |operation: &Self| {
+            let sync = operation.0.at(&[SYNC]);
+            let strategy = sync.at(&[Key(4, "syncStrategy")]);
+            (
+                (sync.text(Key(1, "revision")), sync.texts(Key(11, "revisions"))),
+                [Key(2, "prune"), DRY_RUN].map(|key| sync.flag(key)),
+                [Key(1, "apply"), Key(2, "hook")].map(|key| strategy.get(key).is_some()),
+                sync.all(Key(6, "resources")).len(),
+            )
+        };
+        self.has_same_origin(other) && request(self) == request(other)
+    }
 }
 
-fn tag_on(operation: &Doc) -> Option<String> {
-    operation.all(INFO).iter().rfind(|info| info.text(INFO_NAME) == TAG_NAME).map(|info| info.text(INFO_VALUE))
-}
+/// The controller's record of an operation.
+#[derive(Clone)]
+pub struct OperationState(Doc);
 
-pub fn tag(application: &Doc) -> Option<String> {
-    tag_on(&latest(application))
-}
+impl OperationState {
+    pub fn of(application: &Doc) -> Option<Self> {
+        application.get(STATUS)?.get(STATE).map(Self)
+    }
 
-pub fn phase(application: &Doc) -> String {
-    application.at(&[STATUS, STATE]).text(PHASE)
-}
+    /// The record of an operation that ended in an error.
+    pub fn error(operation: &Operation, message: &str, started_at: i64, finished_at: i64) -> Self {
+        let state = Doc::empty(operation.0.encoding).with(STATE_OPERATION, &operation.0).with_text(PHASE, "Error");
+        Self(state.with_text(MESSAGE, message).with_time(STARTED_AT, started_at).with_time(FINISHED_AT, finished_at))
+    }
 
-/// The tag on the last operation, if that has ended. `finishedAt` would mislead: it is set between retries too.
-pub fn ended_tag(application: &Doc) -> Option<String> {
-    let has_ended = ["Succeeded", "Failed", "Error"].contains(&phase(application).as_str());
-    tag_on(&application.at(&[STATUS, STATE, STATE_OPERATION])).filter(|_| has_ended)
-}
+    pub fn operation(&self) -> Operation {
+        Operation(self.0.at(&[STATE_OPERATION]))
+    }
 
-pub fn is_automated(application: &Doc) -> bool {
-    latest(application).at(&[INITIATOR]).flag(Key(2, "automated"))
-}
+    /// `finishedAt` would mislead: it is set between retries too.
+    pub fn has_ended(&self) -> bool {
+        ["Succeeded", "Failed", "Error"].contains(&self.0.text(PHASE).as_str())
+    }
 
-pub fn describe(application: &Doc) -> String {
-    match text::one_line(&latest(application).at(&[INITIATOR]).text(Key(1, "username"))).as_str() {
-        _ if is_automated(application) => "an automated sync".to_owned(),
-        "" => "an operation started elsewhere".to_owned(),
-        user => format!("an operation that {user} started"),
+    pub fn has_succeeded(&self) -> bool {
+        self.0.text(PHASE) == "Succeeded"
+    }
+
+    pub fn started_at(&self) -> Option<i64> {
+        self.0.time(STARTED_AT)
+    }
+
+    pub fn finished_at(&self) -> Option<i64> {
+        self.0.time(FINISHED_AT)
+    }
+
+    /// The application with this record and no request. `None` if it is so already. No other field changes.
+    pub fn put_in(&self, application: &Doc) -> Option<Doc> {
+        let is_there = Self::of(application).is_some_and(|state| super::compare::is_identical(&state.0, &self.0));
+        (!is_there || application.get(OPERATION).is_some())
+            .then(|| application.without(OPERATION).with(STATUS, &application.at(&[STATUS]).with(STATE, &self.0)))
     }
 }
 
 pub fn started_at(application: &Doc) -> Option<Timestamp> {
-    Timestamp::from_second(application.at(&[STATUS, STATE]).time(STARTED_AT)?).ok()
+    Timestamp::from_second(OperationState::of(application)?.started_at()?).ok()
 }
 
-pub fn finished_at(application: &Doc) -> Option<i64> {
-    application.at(&[STATUS, STATE]).time(FINISHED_AT)
+pub fn reconciled_at(application: &Doc) -> Option<i64> {
+    application.at(&[STATUS]).time(RECONCILED_AT)
 }
 
-/// The CLI takes an operation's result only once the application has been compared again since.
-pub fn is_settled(application: &Doc) -> bool {
-    application.at(&[STATUS]).time(RECONCILED_AT) >= finished_at(application)
+/// Whether the CLI sees no operation in progress, apart from waiting for [`is_compared_since`]. See
+/// `checkAppWaitConditions` in cmd/argocd/commands/app.go.
+pub fn looks_finished(application: &Doc) -> bool {
+    application.get(OPERATION).is_none()
+        && OperationState::of(application).is_none_or(|state| state.has_ended() || state.finished_at().is_some())
 }
 
-/// An application whose operation has ended, in a form from which the CLI will take that result.
-pub fn as_settled(application: &Doc) -> Doc {
-    let idle = application.without(OPERATION);
-    match finished_at(application).filter(|_| !is_settled(application)) {
-        Some(finished) => idle.with(STATUS, &idle.at(&[STATUS]).with_time(RECONCILED_AT, finished)),
-        None => idle,
-    }
+/// The CLI takes an operation's result only once the application has been compared again, unless it was a dry run.
+pub fn is_compared_since(application: &Doc, state: &OperationState) -> bool {
+    state.operation().0.at(&[SYNC]).flag(DRY_RUN) || reconciled_at(application) >= state.finished_at()
 }
 
-/// The application as if its running operation had ended in an error.
-pub fn as_error(application: &Doc, message: &str) -> Doc {
-    let now = Timestamp::now().as_second();
-    let state = Doc::empty(application.encoding)
-        .with(STATE_OPERATION, &latest(application))
-        .with_text(PHASE, "Error")
-        .with_text(MESSAGE, message);
-    let state = state.with_time(STARTED_AT, now).with_time(FINISHED_AT, now);
-    as_settled(&application.with(STATUS, &application.at(&[STATUS]).with(STATE, &state)))
+/// From an application's Kubernetes Events: each operation that ended, as a version of the application from while it
+/// ran, and whether it succeeded. `setOperationState` writes one before the controller begins another operation.
+pub fn completions(events: &Doc) -> Vec<(u64, bool)> {
+    let completion = |event: &Doc| {
+        let version = event.at(&[Key(2, "involvedObject")]).text(Key(6, "resourceVersion")).parse().ok()?;
+        (event.text(Key(3, "reason")) == "OperationCompleted")
+            .then(|| (version, event.text(Key(9, "type")) == "Normal"))
+    };
+    events.all(ITEMS).iter().filter_map(completion).collect()
 }

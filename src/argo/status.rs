@@ -6,7 +6,7 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode, utf8_percent_encode};
 use serde_json::json;
 pub use tonic::Code;
 
-use super::{Doc, Key, Protocol};
+use super::{Doc, Encoding, Key, Protocol};
 use crate::base::{Body, Fault, body, text};
 
 const GRPC_ESCAPES: &AsciiSet = &CONTROLS.add(b'%');
@@ -61,6 +61,21 @@ impl Status {
         let code = error.number(Key(0, "code")).max(error.number(Key(0, "grpc_code")));
         let code = i32::try_from(code).ok().filter(|code| *code != 0).map_or(Code::Unknown, Code::from_i32);
         Self { code, message: error.text(Key(0, "message")) }
+    }
+
+    /// From a REST reply that is not a success. A stream's error comes in the stream's own framing.
+    pub fn from_http(status: StatusCode, body: &Bytes) -> Self {
+        let json = body.slice_ref(body.strip_prefix(b"data:").unwrap_or(body));
+        let parsed = Self::from_json(&Doc::new(Encoding::Json, json));
+        let code = match status {
+            _ if parsed.code != Code::Unknown => parsed.code,
+            StatusCode::UNAUTHORIZED => Code::Unauthenticated,
+            StatusCode::FORBIDDEN => Code::PermissionDenied,
+            StatusCode::SERVICE_UNAVAILABLE => Code::Unavailable,
+            _ => Code::Unknown,
+        };
+        let message = Some(parsed.message).filter(|message| !message.is_empty());
+        Self { code, message: message.unwrap_or_else(|| format!("argocd-server answered {status}")) }
     }
 
     fn http_status(&self) -> StatusCode {
@@ -131,7 +146,6 @@ impl Status {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::argo::Encoding;
 
     #[test]
     fn our_messages_never_contain_the_word_that_erases_terraform_state() {

@@ -1,10 +1,11 @@
 //! gRPC calls with one request and one reply: those that we make in our own name, and how to read any.
 
+use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, header, response::Parts};
 
 use super::{
     Code, Doc, Key, Protocol, Status,
-    framing::{Content, Framing, Splitter},
+    framing::{Content, grpc_pieces},
 };
 
 /// Unlike an HTTP/2 ping, which argocd-server punishes, this may be asked as often as needed. It needs no token.
@@ -20,10 +21,10 @@ pub fn headers(mut metadata: HeaderMap) -> HeaderMap {
 }
 
 /// The one message of a whole gRPC or gRPC-web reply, or else why there is none.
-pub fn message(head: &Parts, body: &[u8], trailers: Option<&HeaderMap>) -> Result<Doc, Status> {
+pub fn message(head: &Parts, body: &Bytes, trailers: Option<&HeaderMap>) -> Result<Doc, Status> {
     let mut status = trailers.and_then(Status::from_headers).or_else(|| Status::from_headers(&head.headers));
     let mut message = None;
-    for piece in Splitter::whole(Framing::Grpc, body) {
+    for piece in grpc_pieces(body.clone()) {
         match piece.content {
             Content::Message(doc) => message = Some(doc),
             Content::End(end) => status = Some(end),

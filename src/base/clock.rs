@@ -1,4 +1,4 @@
-//! Backoff, and the scale that lets tests shorten the long timers.
+//! The wall clock, backoff, and the scale that lets tests shorten the long timers.
 
 use std::{sync::LazyLock, time::Duration};
 
@@ -6,6 +6,22 @@ static SCALE: LazyLock<f64> = LazyLock::new(|| {
     let given = std::env::var("ARGOTETHER_TIME_SCALE").ok().and_then(|text| text.parse().ok());
     given.filter(|scale| (0.001..=100.0).contains(scale)).unwrap_or(1.0)
 });
+
+/// The wall clock. In unit tests it follows tokio's, so that it can be paused too.
+pub fn now() -> jiff::Timestamp {
+    #[cfg(test)]
+    return argotether_sim::clock::now();
+    #[cfg(not(test))]
+    jiff::Timestamp::now()
+}
+
+/// Sleeps until then, or for ever.
+pub async fn until(time: Option<tokio::time::Instant>) {
+    match time {
+        Some(time) => tokio::time::sleep_until(time).await,
+        None => std::future::pending().await,
+    }
+}
 
 /// A long timer, multiplied by `ARGOTETHER_TIME_SCALE`. Deadlines that judge the network are never scaled.
 pub fn scaled(duration: Duration) -> Duration {

@@ -41,11 +41,20 @@ pub enum Kind {
 
 impl Fault {
     pub fn new(kind: Kind, cause: impl Display, remedy: impl Display) -> Self {
-        Self { kind, cause: text::one_line(&cause.to_string()), remedy: text::one_line(&remedy.to_string()) }
+        let printable = |words: String| text::one_line(&text::redact_urls(&words));
+        Self { kind, cause: printable(cause.to_string()), remedy: printable(remedy.to_string()) }
     }
 
     pub fn config(cause: impl Display, remedy: impl Display) -> Self {
         Self::new(Kind::Config, cause, remedy)
+    }
+
+    pub fn shutting_down() -> Self {
+        Self::new(Kind::Tunnel, "it is shutting down", "start it again")
+    }
+
+    pub fn task_died(job: &str) -> Self {
+        Self::new(Kind::Tunnel, format!("the task for {job} died"), "it is being started again; please report the bug")
     }
 
     /// Whether a person has to act: waiting alone will not mend it.

@@ -4,7 +4,9 @@ pub mod body;
 pub mod clock;
 pub mod fault;
 pub mod files;
+mod observable;
 pub mod platform;
+pub mod stderr;
 pub mod text;
 pub mod tls;
 
@@ -19,6 +21,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 pub use self::{
     body::{Body, BoxError},
     fault::{Fault, Kind},
+    observable::Observable,
 };
 
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -32,6 +35,27 @@ pub type Task<T = ()> = tokio_util::task::AbortOnDropHandle<T>;
 
 pub fn spawn<T: Send + 'static>(future: impl Future<Output = T> + Send + 'static) -> Task<T> {
     Task::new(tokio::spawn(future))
+}
+
+/// `None` if the future panicked, so that its owner can mend what it left.
+pub async fn survive<T>(future: impl Future<Output = T>) -> Option<T> {
+    futures_util::FutureExt::catch_unwind(std::panic::AssertUnwindSafe(future)).await.ok()
+}
+
+/// Runs work that may block, such as reading a file, away from the one thread that serves every client.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await.map_err(tokio::task::JoinError::try_into_panic) {
+        Ok(value) => value,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // Only a runtime that is shutting down cancels such work, and it drops this future too.
+        Err(Err(_)) => std::future::pending().await,
+    }
+}
+
+/// Runs work on this many bytes: at once if they are few, and otherwise as [`blocking`] does.
+pub async fn offload<T: Send + 'static>(bytes: usize, work: impl FnOnce() -> T + Send + 'static) -> T {
+    const FEW: usize = 256 << 10;
+    if bytes < FEW { work() } else { blocking(work).await }
 }
 
 /// The next connection. Accepting fails while descriptors have run out, and only time mends that. Cancel safe.

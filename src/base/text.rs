@@ -11,6 +11,27 @@ pub fn one_line(text: &str) -> String {
     words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ").chars().take(LINE_LIMIT).collect()
 }
 
+/// The text with `***` for the user and password of every URL in it, also of one that is percent-encoded in a path.
+pub fn redact_urls(text: &str) -> String {
+    let (lower, mut redacted, mut done) = (text.to_ascii_lowercase(), String::new(), 0);
+    let mut starts: Vec<_> = ["/", "%2f"]
+        .into_iter()
+        .flat_map(|slash| {
+            lower.match_indices(&slash.repeat(2)).map(|(at, both)| (at + both.len(), slash)).collect::<Vec<_>>()
+        })
+        .collect();
+    starts.sort_unstable();
+    for (start, slash) in starts {
+        let word = lower[start..].split(|c: char| c.is_whitespace() || c == '"' || c == '/').next().unwrap_or_default();
+        let authority = word.split(slash).next().unwrap_or_default();
+        if let Some(length) = authority.rfind('@').max(authority.rfind("%40")).filter(|_| start >= done) {
+            redacted.extend([&text[done..start], "***"]);
+            done = start + length;
+        }
+    }
+    redacted + &text[done..]
+}
+
 /// Up to `count` of the known names, the most alike first.
 pub fn nearest<'a>(wanted: &str, known: impl IntoIterator<Item = &'a str>, count: usize) -> Vec<&'a str> {
     let wanted = wanted.to_lowercase();
@@ -73,6 +94,23 @@ mod tests {
     #[test]
     fn escape_sequences_and_line_breaks_do_not_survive() {
         assert_eq!(one_line("a\x1b[2J\r\n b\u{202e}c\n"), "a [2J b c");
+    }
+
+    #[test]
+    fn no_form_of_a_url_keeps_its_password() {
+        for (text, redacted) in [
+            (
+                "at https://me:p@ss@git.test/a@b, and ssh://key@é.test",
+                "at https://***@git.test/a@b, and ssh://***@é.test",
+            ),
+            (
+                "/repositories/https%3A%2F%2Fme%3Ap%252Fw%40git.test%2Fa/refs",
+                "/repositories/https%3A%2F%2F***%40git.test%2Fa/refs",
+            ),
+            (r#"{"a":"https://git.test","b":"me@home"}"#, r#"{"a":"https://git.test","b":"me@home"}"#),
+        ] {
+            assert_eq!(redact_urls(text), redacted);
+        }
     }
 
     #[test]

@@ -8,22 +8,23 @@ use serde_json::Value;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::buffer::Upload;
+use super::{buffer::Upload, client_connection::CallOrigin, read_request::ReadRequest};
 use crate::{
     argo::{
-        Doc, Encoding, Key, Protocol, caller,
-        framing::{self, Content, Framing, Splitter},
+        Code, Doc, Encoding, Key, Protocol, Status, caller,
+        framing::{self, Content, Framing},
         keys,
         methods::{self, Change, Resource, Rpc},
         protobuf, unary,
     },
-    base::{Body, BoxError},
-    pool::Payload,
+    backend::Payload,
+    base::{Body, BoxError, Fault},
 };
 
 /// What a create or update carries: field 1 in gRPC, the body in REST.
 pub const OBJECT: Key = Key(1, "object");
 const GRPC_TIMEOUT: &str = "grpc-timeout";
+const DEADLINE_MARGIN: Duration = Duration::from_millis(50);
 
 #[derive(Clone)]
 pub struct Call {
@@ -33,30 +34,16 @@ pub struct Call {
     pub uri: Uri,
     pub headers: HeaderMap,
     pub deadline: Option<Instant>,
-    /// Cancelled when the connection that the call came on closes.
-    pub connection: Option<CancellationToken>,
+    pub origin: CallOrigin,
+    /// Once this is cancelled, the call is not sent any more.
+    pub withdrawn: Option<CancellationToken>,
     upload: Upload,
     name_in_path: Option<String>,
 }
 
-/// A read that we make on a caller's behalf, described once for both encodings.
-#[derive(Clone)]
-pub struct Question {
-    pub grpc: &'static str,
-    /// After `/api/v1/`. `{}` stands for the first argument.
-    pub rest: &'static str,
-    pub arguments: Vec<(Key, String)>,
-}
-
-impl Question {
-    pub fn argument(&self, key: Key) -> String {
-        self.arguments.iter().find(|(found, _)| *found == key).map(|(_, value)| value.clone()).unwrap_or_default()
-    }
-}
-
 impl Call {
     /// The path must be without any root path.
-    pub async fn receive(head: Parts, body: Body) -> Result<Self, BoxError> {
+    pub async fn receive(head: Parts, body: Body, origin: CallOrigin) -> Result<Self, BoxError> {
         let protocol = Protocol::of(head.version, &head.headers);
         let (rpc, name_in_path) = match protocol {
             Protocol::Rest => methods::of_rest(&head.method, head.uri.path()),
@@ -72,25 +59,25 @@ impl Call {
             uri: head.uri,
             headers: head.headers,
             deadline,
-            connection: None,
+            origin,
+            withdrawn: None,
             upload,
             name_in_path,
         })
     }
 
-    /// A read with this call's credentials, whose reply has this call's encoding.
-    pub fn asking(&self, question: &Question) -> Self {
-        let arguments = question.arguments.iter().filter(|(_, value)| !value.is_empty());
+    /// A read with this call's credentials and deadline, whose reply has this call's encoding.
+    pub fn reading(&self, read: &ReadRequest) -> Self {
+        let arguments = read.arguments.iter().filter(|(_, value)| !value.is_empty());
         let (protocol, method, uri, headers, body, name_in_path) = if self.protocol == Protocol::Rest {
-            let name =
-                question.arguments.first().filter(|_| question.rest.contains("{}")).map(|(_, name)| name.clone());
+            let name = read.arguments.first().filter(|_| read.rest.contains("{}")).map(|(_, name)| name.clone());
             let escaped = percent_encoding::utf8_percent_encode(
                 name.as_deref().unwrap_or_default(),
                 percent_encoding::NON_ALPHANUMERIC,
             );
             let mut query = form_urlencoded::Serializer::new(String::new());
             query.extend_pairs(arguments.skip(usize::from(name.is_some())).map(|(key, value)| (key.1, value)));
-            let uri = format!("/api/v1/{}?{}", question.rest.replace("{}", &escaped.to_string()), query.finish());
+            let uri = format!("/api/v1/{}?{}", read.rest.replace("{}", &escaped.to_string()), query.finish());
             (Protocol::Rest, Method::GET, uri, caller::credentials(&self.headers), Bytes::new(), name)
         } else {
             let mut message = Vec::new();
@@ -98,13 +85,13 @@ impl Call {
             (
                 Protocol::Grpc,
                 Method::POST,
-                question.grpc.to_owned(),
+                read.grpc.to_owned(),
                 unary::headers(caller::as_metadata(&self.headers)),
                 framing::grpc_frame(&message),
                 None,
             )
         };
-        let rpc = match methods::of_grpc(question.grpc) {
+        let rpc = match methods::of_grpc(read.grpc) {
             stream @ Rpc::Stream(_) => stream,
             _ => Rpc::Read,
         };
@@ -115,11 +102,51 @@ impl Call {
             method,
             uri: uri.parse().unwrap_or_default(),
             headers,
-            deadline: None,
-            connection: None,
+            deadline: self.deadline,
+            origin: CallOrigin::default(),
+            withdrawn: None,
             upload,
             name_in_path,
         }
+    }
+
+    /// Just short of the deadline, so that the client hears the cause from us rather than a bare timeout.
+    pub fn answer_by(&self) -> Option<Instant> {
+        self.deadline.map(|at| at.checked_sub(DEADLINE_MARGIN).unwrap_or(at))
+    }
+
+    /// The error for this call, if it did nothing.
+    pub fn undelivered(&self, fault: &Fault) -> Status {
+        if self.answer_by().is_some_and(|at| at <= Instant::now()) {
+            Status::ours(Code::DeadlineExceeded, fault)
+        } else {
+            Status::undelivered(fault)
+        }
+    }
+
+    /// For logs and errors. It leaves out the names in a REST path, which can be repository URLs with passwords.
+    pub fn describe(&self) -> String {
+        match self.protocol {
+            Protocol::Rest => {
+                let segments = self.uri.path().split('/');
+                let depth = if matches!(self.rpc, Rpc::Stream(_)) { 5 } else { 4 };
+                format!("{} {}", self.method, segments.take(depth).collect::<Vec<_>>().join("/"))
+            }
+            _ => self.uri.path().rsplit('.').next().unwrap_or_default().to_owned(),
+        }
+    }
+
+    pub fn framing(&self) -> Framing {
+        Framing::of(self.protocol, &self.headers)
+    }
+
+    pub fn is_from_browser(&self) -> bool {
+        self.protocol == Protocol::Rest && caller::is_browser(&self.headers)
+    }
+
+    /// The size of its body, which is what reading its arguments costs.
+    pub fn size(&self) -> usize {
+        self.upload.bytes().map_or(0, Bytes::len)
     }
 
     /// The request as one message, wherever REST has put its parts. `None` if we cannot be sure of reading it.
@@ -150,14 +177,13 @@ impl Call {
         let doc = match self.protocol {
             Protocol::Rest if bytes.trim_ascii().is_empty() => Doc::empty(Encoding::Json),
             Protocol::Rest => Doc::new(Encoding::Json, bytes.clone()),
-            _ => match Splitter::whole(Framing::Grpc, bytes)
-                .pop()
-                .filter(|piece| piece.raw.len() == bytes.len())?
-                .content
-            {
-                Content::Message(message) => message,
-                _ => return None,
-            },
+            _ => {
+                match framing::grpc_pieces(bytes.clone()).next().filter(|piece| piece.raw.len() == bytes.len())?.content
+                {
+                    Content::Message(message) => message,
+                    _ => return None,
+                }
+            }
         };
         doc.is_well_formed().then_some(doc)
     }

@@ -1,117 +1,177 @@
-//! What happens to each kind of call when the link does not hold: it waits, is repeated, resumed or read back.
+//! Hands each kind of call to the part that sees it through a fault. `docs/architecture.md` has the map.
 
 mod buffer;
 mod call;
-mod credentials;
-mod flow;
-mod hold;
+mod client;
+mod client_connection;
+mod pacer;
+mod passthrough;
 mod queue;
+mod read_request;
 mod reply;
-mod resume;
-mod settle;
+mod shutdown;
 mod splice;
+#[cfg(test)]
+mod tests;
+mod watches;
+mod writes;
 
-use std::{
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use http::{Response, StatusCode};
 use hyper::upgrade::OnUpgrade;
-use tokio::time::Instant;
-use tokio_util::sync::CancellationToken;
 
-pub use self::{call::Call, hold::Patience};
+pub use self::{call::Call, client::CredentialSet, client_connection::ClientConnection};
+use self::{
+    client::{ArgoClient, HoldDeadline, HoldPolicy},
+    pacer::Pacer,
+    queue::SyncQueue,
+    reply::Answer,
+    shutdown::{Awaited, Shutdown},
+    watches::Watches,
+    writes::Writes,
+};
 use crate::{
     argo::{
-        Code, Status,
+        Key, Status,
         methods::{Rpc, Stream},
     },
+    backend::{Backend, Site},
     base::{Body, Fault},
-    config::Settings,
-    login::{Lender, saved::Logins},
-    pool::{Pool, Undelivered},
+    config::QueueSettings,
+    login::Lender,
     telemetry::StatusStore,
 };
 
-const DEADLINE_MARGIN: Duration = Duration::from_millis(50);
-
-/// Everything that one target's calls share.
+/// One target's call path.
 pub struct Calls {
-    pool: Pool,
-    status_store: Arc<StatusStore>,
-    hold: Duration,
-    lender: Option<Lender>,
-    /// Set once the target has been found, where clients bring their own tokens.
-    pub logins: OnceLock<Logins>,
-    pub queues: queue::Queues,
-    /// Endless streams end, so that a shutdown has only real work to wait for.
-    pub draining: CancellationToken,
-    /// Calls that are still waiting fail.
-    pub stopped: CancellationToken,
-    pacer: resume::Pacer,
+    pub credentials: Arc<CredentialSet>,
+    policy: Arc<HoldPolicy>,
+    client: ArgoClient,
+    writes: Writes,
+    watches: Watches,
+    queue: SyncQueue,
+    shutdown: Shutdown,
 }
 
 impl Calls {
-    pub fn new(pool: Pool, status_store: Arc<StatusStore>, settings: &Settings, lender: Option<Lender>) -> Arc<Self> {
+    pub fn new(
+        backend: Arc<dyn Backend>,
+        status_store: &Arc<StatusStore>,
+        hold: Duration,
+        queue: QueueSettings,
+        lender: Option<Lender>,
+    ) -> Arc<Self> {
+        let (shutdown, pacer) = (Shutdown::default(), Arc::new(Pacer::new()));
+        let policy = Arc::new(HoldPolicy::new(backend, status_store.clone(), hold, shutdown.stopped.clone()));
+        let credentials = Arc::new(CredentialSet { lender, ..CredentialSet::default() });
+        let client = ArgoClient::new(policy.clone(), credentials.clone());
         Arc::new(Self {
-            pool,
-            status_store,
-            hold: settings.hold,
-            lender,
-            logins: OnceLock::new(),
-            queues: queue::Queues::new(settings.queue),
-            draining: CancellationToken::new(),
-            stopped: CancellationToken::new(),
-            pacer: resume::Pacer::new(),
+            writes: Writes::new(client.clone(), status_store.clone()),
+            watches: Watches::new(client.clone(), pacer.clone(), status_store.clone(), shutdown.clone()),
+            queue: SyncQueue::new(client.clone(), pacer, status_store.clone(), shutdown.clone(), queue),
+            credentials,
+            policy,
+            client,
+            shutdown,
         })
     }
 
     /// Dropping the future abandons the call: if it has not been sent, it never will be.
-    pub async fn handle(self: &Arc<Self>, call: Call, upgrade: Option<OnUpgrade>) -> Response<Body> {
+    pub async fn handle(&self, call: Call, upgrade: Option<OnUpgrade>) -> Response<Body> {
         let protocol = call.protocol;
-        let written = match call.rpc {
-            Rpc::Sync | Rpc::Rollback => Box::pin(self.operate(call)).await,
-            Rpc::Change(..) | Rpc::Write => Box::pin(settle::write(self, call)).await,
-            Rpc::GetApplication => return self.get_application(call).await,
-            Rpc::Stream(Stream::Applications) => return self.watch_applications(call).await,
-            Rpc::Stream(stream) => return self.stream(call, stream).await,
-            Rpc::Read | Rpc::OpenRead | Rpc::Unknown => return self.forward(&call, upgrade).await,
+        let answered = match call.rpc {
+            Rpc::Stream(Stream::Applications) => return Box::pin(self.watch_applications(call)).await,
+            _ if self.shutdown.stopped.is_cancelled() => Err(Status::undelivered(&Fault::shutting_down())),
+            Rpc::Sync | Rpc::Rollback => Box::pin(self.queue.submit(call)).await,
+            Rpc::Change(..) | Rpc::Write => Box::pin(self.write(call)).await,
+            Rpc::GetApplication => match self.queue.reader_for(&call) {
+                Some(reader) => Box::pin(reader.get(&self.client, call)).await,
+                None => return self.forward(call, None).await,
+            },
+            Rpc::Stream(stream) => return Box::pin(self.stream(call, stream, None)).await,
+            Rpc::Read | Rpc::OpenRead | Rpc::Unknown => return self.forward(call, upgrade).await,
         };
-        written.map_or_else(|status| status.to_response(protocol), reply::Answer::into_response)
+        answered.map_or_else(|status| status.to_response(protocol), Answer::into_response)
     }
 
-    async fn stream(self: &Arc<Self>, call: Call, stream: Stream) -> Response<Body> {
-        match resume::memory_for(&call, stream) {
-            Some(memory) => resume::serve(self.clone(), call, memory).await,
-            None => Box::pin(self.forward(&call, None)).await,
+    async fn write(&self, call: Call) -> Result<Answer, Status> {
+        let (protocol, is_login) = (call.protocol, call.uri.path() == "/session.SessionService/Create");
+        let answer = self.writes.write(call).await?;
+        if let Some(logins) = self.credentials.logins.get().filter(|_| is_login)
+            && let Ok(session) = answer.message(protocol)
+        {
+            logins.note(&session.text(Key(1, "token"))).await;
+        }
+        Ok(answer)
+    }
+
+    async fn watch_applications(&self, call: Call) -> Response<Body> {
+        let Some(reader) = self.queue.reader_for(&call) else {
+            let awaited = self.queue.unqueued_wait(&call);
+            return self.stream(call, Stream::Applications, awaited).await;
+        };
+        let framing = call.framing();
+        let response = self.stream(call, Stream::Applications, Some(reader.awaited())).await;
+        reader.watch(response, framing)
+    }
+
+    async fn stream(&self, call: Call, stream: Stream, awaited: Option<Awaited>) -> Response<Body> {
+        match watches::resume_state_for(&call, stream) {
+            Some(state) => self.watches.serve(call, state, awaited).await,
+            None => self.forward(call, None).await,
         }
     }
 
-    async fn forward(&self, call: &Call, upgrade: Option<OnUpgrade>) -> Response<Body> {
-        match (self.deliver(call).await, upgrade) {
+    async fn forward(&self, call: Call, upgrade: Option<OnUpgrade>) -> Response<Body> {
+        let (call, draining) = (Arc::new(call), &self.shutdown.draining);
+        match (self.client.send(call.clone()).await, upgrade) {
             (Ok(reply), Some(client)) if reply.head.status == StatusCode::SWITCHING_PROTOCOLS => {
-                splice::join(client, reply, self.draining.clone())
+                splice::join(client, reply, draining.clone())
             }
-            (Ok(reply), _) => flow::pass_on(call, reply, self.draining.clone()),
-            (Err(failure), _) => explain(call, &failure).to_response(call.protocol),
+            (Ok(reply), _) => passthrough::pass_on(&call, reply, draining),
+            (Err(failure), _) if failure.may_have_arrived && !call.rpc.is_safe_to_repeat() => {
+                writes::unknown(&call, &failure.fault).to_response(call.protocol)
+            }
+            (Err(failure), _) => call.undelivered(&failure.fault).to_response(call.protocol),
         }
     }
 
-    /// Argo CD's own namespace, which is what an empty application namespace means.
-    fn home_namespace(&self) -> String {
-        self.status_store.read(|status| status.namespace.clone()).unwrap_or_default()
+    /// Where Argo CD lives. With `may_wait`, it is held like a call until that is first known.
+    pub async fn site(&self, may_wait: bool) -> Result<Site, Fault> {
+        match self.client.backend().site() {
+            None if may_wait => Ok(self.client.connect(&mut HoldDeadline::default()).await?.site().clone()),
+            known => Ok(known.unwrap_or_default()),
+        }
     }
-}
 
-fn explain(call: &Call, failure: &Undelivered) -> Status {
-    if failure.may_have_arrived && !call.rpc.is_safe_to_repeat() {
-        return settle::unknown(call, &failure.fault);
+    /// Never returns.
+    pub async fn keep_logged_in(&self) {
+        match &self.credentials.lender {
+            Some(lender) => lender.keep_fresh(self.client.backend()).await,
+            None => std::future::pending().await,
+        }
     }
-    undelivered(call, &failure.fault)
-}
 
-fn undelivered(call: &Call, fault: &Fault) -> Status {
-    let is_out_of_time = call.deadline.is_some_and(|deadline| deadline <= Instant::now() + DEADLINE_MARGIN);
-    if is_out_of_time { Status::ours(Code::DeadlineExceeded, fault) } else { Status::undelivered(fault) }
+    /// Calls and turns in progress go on.
+    pub fn reconfigure(&self, hold: Duration, queue: QueueSettings) {
+        self.policy.set_hold(hold);
+        self.queue.reconfigure(queue);
+    }
+
+    /// Whether a sync is queued, or its caller may still want its result. That takes new connections.
+    pub fn has_sync_callers(&self) -> bool {
+        self.queue.has_callers()
+    }
+
+    pub fn drain(&self) {
+        self.shutdown.draining.cancel();
+    }
+
+    /// Fails whatever still waits, and gives back the Leases.
+    pub async fn stop(&self) {
+        self.shutdown.stopped.cancel();
+        self.drain();
+        self.queue.closed().await;
+    }
 }

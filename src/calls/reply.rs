@@ -1,26 +1,28 @@
 //! A reply on its way back: withheld from the client until it is safe to pass on, or read whole by us.
 
-use std::sync::Arc;
+use std::{future::poll_fn, sync::Arc};
 
 use bytes::Bytes;
 use http::{HeaderMap, Response, StatusCode, header::CONTENT_TYPE, response::Parts};
 use http_body::Frame;
 use http_body_util::BodyExt;
 
-use super::buffer::{Spool, outlet};
+use super::buffer::{Spool, body_channel};
 use crate::{
     argo::{Code, Doc, Encoding, Protocol, Status, framing, unary},
+    backend::{Connection, Undelivered},
     base::{Body, Fault, body},
-    pool::{Link, Undelivered},
 };
 
 /// A whole reply up to this size goes to the client with no task to watch over it.
 const SMALL: usize = 64 << 10;
+/// A larger error is not one of a server that is shutting down.
+const ERROR_LIMIT: usize = 16 << 10;
 
 /// As much of a reply as has been read so far.
 pub struct Reply {
     pub head: Parts,
-    pub link: Arc<Link>,
+    pub connection: Arc<dyn Connection>,
     pub(super) spool: Spool,
     trailers: Option<HeaderMap>,
     /// What has not been read yet.
@@ -28,19 +30,21 @@ pub struct Reply {
 }
 
 impl Reply {
-    pub fn new(response: Response<Body>, link: Arc<Link>) -> Self {
+    pub fn new(response: Response<Body>, connection: Arc<dyn Connection>) -> Self {
         let (head, rest) = response.into_parts();
-        Self { head, link, spool: Spool::default(), trailers: None, rest: Some(rest) }
+        Self { head, connection, spool: Spool::default(), trailers: None, rest: Some(rest) }
     }
 
     /// Reads until the end, or until `limit` bytes are waiting. Cancel safe.
     pub async fn read(&mut self, limit: usize) -> Result<(), Undelivered> {
-        while let Some(rest) = self.rest.as_mut().filter(|_| self.spool.size() < limit) {
+        loop {
+            poll_fn(|cx| self.spool.poll_flush(cx)).await.map_err(|error| Undelivered::lost(no_room(&error)))?;
+            let Some(rest) = self.rest.as_mut().filter(|_| self.spool.size() < limit) else { return Ok(()) };
             match rest
                 .frame()
                 .await
                 .transpose()
-                .map_err(|error| Undelivered::lost(self.link.explain(&*error)))?
+                .map_err(|error| Undelivered::lost(self.connection.explain(&*error)))?
                 .map(Frame::into_data)
             {
                 Some(Ok(bytes)) => self.spool.push(bytes).map_err(|error| Undelivered::lost(no_room(&error)))?,
@@ -48,7 +52,6 @@ impl Reply {
                 None => self.rest = None,
             }
         }
-        Ok(())
     }
 
     /// The outcome of a whole reply, where it is not plainly success. Its absence in gRPC is a reply cut short.
@@ -65,7 +68,7 @@ impl Reply {
                     500 => Code::Unknown,
                     _ => return None,
                 };
-                let bytes = self.spool.take_all().ok()?;
+                let bytes = self.spool.take_small(ERROR_LIMIT)?;
                 self.spool.push(bytes.clone()).ok()?;
                 Some(Status { code, ..Status::from_json(&Doc::new(Encoding::Json, bytes)) })
             }
@@ -77,20 +80,18 @@ impl Reply {
     }
 
     /// For a reply that has been read to its end.
-    pub fn into_answer(mut self) -> Result<Answer, Undelivered> {
-        let body = self.spool.take_all().map_err(|error| Undelivered::lost(no_room(&error)))?;
+    pub async fn into_answer(mut self) -> Result<Answer, Undelivered> {
+        let body = self.spool.take_all().await.map_err(|error| Undelivered::lost(no_room(&error)))?;
         Ok(Answer { head: self.head, body, trailers: self.trailers })
     }
 
     /// For a reply that has been read to its end.
     pub fn into_response(mut self) -> Response<Body> {
-        if self.spool.size() <= SMALL
-            && let Ok(body) = self.spool.take_all()
-        {
+        if let Some(body) = self.spool.take_small(SMALL) {
             return Answer { head: self.head, body, trailers: self.trailers }.into_response();
         }
-        let (outlet, body) = outlet(self.spool);
-        tokio::spawn(outlet.finish(self.trailers));
+        let (sender, body) = body_channel(self.spool);
+        tokio::spawn(sender.finish(self.trailers));
         Response::from_parts(self.head, body)
     }
 }
@@ -125,8 +126,10 @@ impl Answer {
     /// The reply's one message, or else why there is none.
     pub fn message(&self, protocol: Protocol) -> Result<Doc, Status> {
         if protocol == Protocol::Rest {
-            let doc = Doc::new(Encoding::Json, self.body.clone());
-            return if self.head.status == StatusCode::OK { Ok(doc) } else { Err(Status::from_json(&doc)) };
+            return match self.head.status {
+                StatusCode::OK => Ok(Doc::new(Encoding::Json, self.body.clone())),
+                status => Err(Status::from_http(status, &self.body)),
+            };
         }
         unary::message(&self.head, &self.body, self.trailers.as_ref())
     }

@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    buffer::{Outlet, Spool, outlet},
+    buffer::{BodySender, Spool, body_channel},
     reply::Reply,
 };
 use crate::base::{Body, body};
@@ -23,12 +23,12 @@ const CLOSE_REASON_LIMIT: usize = 123;
 pub fn join(client: OnUpgrade, mut reply: Reply, draining: CancellationToken) -> Response<Body> {
     let is_websocket =
         reply.head.headers.get(UPGRADE).is_some_and(|name| name.as_bytes().eq_ignore_ascii_case(b"websocket"));
-    let (server, link) = (reply.head.extensions.remove::<OnUpgrade>(), reply.link);
+    let (server, connection) = (reply.head.extensions.remove::<OnUpgrade>(), reply.connection);
     tokio::spawn(async move {
         let (client, server) = tokio::try_join!(client, server?).ok()?;
         let (mut from_client, mut to_client) = tokio::io::split(TokioIo::new(client));
         let (from_server, mut to_server) = tokio::io::split(TokioIo::new(server));
-        let (outlet, mut backlog) = outlet(Spool::default());
+        let (sender, mut backlog) = body_channel(Spool::default());
         let write = async move {
             while let Some(Ok(frame)) = backlog.frame().await {
                 to_client.write_all(frame.data_ref()?).await.ok()?;
@@ -39,20 +39,20 @@ pub fn join(client: OnUpgrade, mut reply: Reply, draining: CancellationToken) ->
         let relay = async move {
             let mut frames = Frames { is_websocket, ..Frames::default() };
             let cause = tokio::select! {
-                _ = frames.copy(from_server, &outlet) => {
-                    let said = tokio::time::timeout(Duration::from_millis(100), link.retired()).await;
+                _ = frames.copy(from_server, &sender) => {
+                    let said = tokio::time::timeout(Duration::from_millis(100), connection.lifecycle().retired()).await;
                     said.map_or("argocd-server closed the connection".to_owned(), |fault| fault.cause)
                 }
-                fault = link.stalled() => fault.cause,
+                fault = connection.lifecycle().dead() => fault.cause,
                 () = draining.cancelled() => "it is shutting down".to_owned(),
                 _ = tokio::io::copy(&mut from_client, &mut to_server) => return,
-                () = outlet.abandoned() => return,
+                () = sender.abandoned() => return,
             };
-            drop((to_server, link));
+            drop((to_server, connection));
             if is_websocket && !frames.has_closed && frames.payload_left == 0 {
-                let _ = outlet.send(close_frame(&format!("argotether: {cause}")).into());
+                let _ = sender.send(close_frame(&format!("argotether: {cause}")).into()).await;
             }
-            outlet.finish(None).await;
+            sender.finish(None).await;
         };
         tokio::select! {
             written = write => written,
@@ -71,7 +71,7 @@ struct Frames {
 }
 
 impl Frames {
-    async fn copy(&mut self, mut server: impl AsyncRead + Unpin, outlet: &Outlet) -> io::Result<()> {
+    async fn copy(&mut self, mut server: impl AsyncRead + Unpin, sender: &BodySender) -> io::Result<()> {
         let mut buffer = BytesMut::new();
         loop {
             buffer.reserve(8 << 10);
@@ -79,7 +79,7 @@ impl Frames {
                 return Ok(());
             }
             let length = if self.is_websocket { self.passable(&buffer) } else { buffer.len() };
-            outlet.send(buffer.split_to(length).freeze())?;
+            sender.send(buffer.split_to(length).freeze()).await?;
         }
     }
 

@@ -153,6 +153,7 @@ pub fn main() -> ExitCode {
     });
     // A name lookup that hangs must not keep the process alive.
     runtime.shutdown_timeout(std::time::Duration::from_millis(50));
+    crate::base::stderr::flush();
     code.into()
 }
 

@@ -69,6 +69,10 @@ impl Settings {
         Self { listen: Address::FREE_PORT, local_token_file: None, ..self }
     }
 
+    pub fn has_same_address(&self, other: &Self) -> bool {
+        (&self.listen, self.allow_remote) == (&other.listen, other.allow_remote)
+    }
+
     fn new(name: &str, Options { target, calls, listener }: Options) -> Result<Self, Fault> {
         let path = |path: Option<PathBuf>| path.map(|path| files::absolute(&path));
         let in_cluster = target.in_cluster.unwrap_or(false);

@@ -16,9 +16,9 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::relay::Relay;
 use crate::{
+    backend::PROBE_AFTER,
     base::{self, Body, BoxError, Fault, Task, body, clock, files, text, tls},
     discover::Cluster,
-    pool::PROBE_AFTER,
 };
 
 /// In the error for a write that may have happened. argocd-server quotes it in its own.

@@ -36,7 +36,9 @@ pub struct CoreServer {
     dialer: Arc<Dialer>,
     relays: [Arc<Relay>; 2],
     folder: tempfile::TempDir,
-    _tasks: Vec<Task>,
+    /// The relays and the proxy.
+    tasks: Vec<Task>,
+    _version_check: Task,
 }
 
 fn local_fault(error: impl std::fmt::Display) -> Fault {
@@ -56,9 +58,9 @@ impl CoreServer {
         let program = child::find_program(core.program.as_deref())?;
         let folder =
             tempfile::Builder::new().prefix("core-").tempdir_in(files::runtime_folder()?).map_err(local_fault)?;
-        let mut tasks = vec![base::spawn(
-            child::compare_versions(program.clone(), install.version.clone()).map(drop).in_current_span(),
-        )];
+        let version_check =
+            base::spawn(child::compare_versions(program.clone(), install.version.clone()).map(drop).in_current_span());
+        let mut tasks = Vec::new();
         let mut relay = |service: &crate::discover::service::Service, socket: &str| {
             let listener = LocalListener::bind(&folder.path().join(socket)).map_err(local_fault)?;
             let relay = Relay::new(dialer.clone(), settings.hold);
@@ -75,11 +77,29 @@ impl CoreServer {
         tasks.push(
             proxy.start(&folder.path().join(child::KUBECONFIG), &install.repo_server.namespace).map_err(local_fault)?,
         );
-        Ok(Self { install, settings: core.clone(), program, dialer, relays, folder, _tasks: tasks })
+        Ok(Self {
+            install,
+            settings: core.clone(),
+            program,
+            dialer,
+            relays,
+            folder,
+            tasks,
+            _version_check: version_check,
+        })
+    }
+
+    /// Returns only if a relay or the proxy has died.
+    pub async fn run(mut self, found: &watch::Sender<Found>) {
+        let any_task = futures_util::future::select_all(std::mem::take(&mut self.tasks));
+        tokio::select! {
+            () = self.keep_running(found) => {}
+            _ = any_task => {}
+        }
     }
 
     /// Keeps the child running for ever, and publishes it as a pod that is ready while all that it needs is too.
-    pub async fn run(&self, found: &watch::Sender<Found>) {
+    async fn keep_running(&self, found: &watch::Sender<Found>) {
         let mut failures = 0;
         for generation in 1_u64.. {
             let began = Instant::now();

@@ -6,7 +6,10 @@ use futures_util::future::join_all;
 use tokio::task::JoinSet;
 use tracing::{Instrument, Span, error, error_span, info};
 
-use super::Tether;
+use super::{
+    Tether,
+    tether::{Reconfiguration, Socket},
+};
 use crate::{
     admin::Hub,
     base::Fault,
@@ -40,6 +43,8 @@ struct Member {
     context: Option<String>,
     /// Absent while something local, such as a taken port, keeps it from starting.
     tether: Option<Tether>,
+    /// The socket of the target that it replaces, until its first start.
+    inherited: Option<Socket>,
 }
 
 impl Fleet {
@@ -78,7 +83,8 @@ impl Fleet {
         self.publish();
     }
 
-    /// Targets whose settings are the same are not touched. On an error, none is.
+    /// A target that still leads from the same address to the same Argo CD is changed in place. On an error, no
+    /// target is touched.
     pub async fn apply(&mut self, targets: Vec<Settings>) -> Result<String, Fault> {
         // An editor's half-saved file reads as one nameless target, on whichever context is current.
         if matches!(targets.as_slice(), [only] if only.name == DEFAULT_TARGET)
@@ -89,14 +95,25 @@ impl Fleet {
                 "restore it, or use `argotether stop`",
             ));
         }
-        let is_running = |name: &str| {
-            self.members.iter().any(|member| member.settings.name == name && member.status_store.snapshot().ready)
-        };
-        let is_same = |settings: &Settings| self.members.iter().any(|member| member.settings == *settings);
-        for changed in
-            targets.iter().filter(|settings| !is_same(settings) && is_running(&settings.name) && !settings.is_lazy)
-        {
-            Cluster::pin(&changed.cluster, Arc::default())?;
+        let (mut changes, mut leaving) = (Vec::new(), Vec::new());
+        for member in self.members.iter().filter(|member| !targets.contains(&member.settings)) {
+            let (name, is_ready) = (&member.settings.name, member.status_store.snapshot().ready);
+            match (&member.tether, targets.iter().find(|new| new.name == *name)) {
+                (Some(tether), Some(new)) if tether.can_become(new) => {
+                    changes.push((new.clone(), Reconfiguration::check(new, !is_ready)?));
+                    continue;
+                }
+                // Its callers would read their result from whatever has the address next.
+                (Some(tether), _) if tether.target.calls.has_sync_callers() => {
+                    return Err(Fault::config(
+                        format!("the change would stop the target {name}, which has a sync queued or running"),
+                        "reload again when `argotether status` shows no queue",
+                    ));
+                }
+                (_, Some(new)) if is_ready && !new.is_lazy => drop(Cluster::pin(&new.cluster, Arc::default())?),
+                _ => {}
+            }
+            leaving.push(name.clone());
         }
         // A target that restarts for another setting must not move to whichever context is current by now.
         let pinned =
@@ -107,39 +124,57 @@ impl Fleet {
             .map(pinned)
             .filter(|(old, context)| !context.is_empty() && !old.cluster.in_cluster)
             .collect();
-        let gone = self.remove(|settings| !targets.contains(settings)).await;
+        let changed = changes.len();
+        for (settings, change) in changes {
+            if let Some(member) = self.members.iter_mut().find(|member| member.settings.name == settings.name)
+                && let Some(tether) = &mut member.tether
+            {
+                tether.reconfigure(change).instrument(member.span.clone()).await;
+                member.settings = settings;
+            }
+        }
+        let mut sockets = self.remove(|settings| leaving.contains(&settings.name)).await;
         let (kept, is_named) = (self.members.len(), targets.len() > 1);
         for settings in targets {
             if self.members.iter().all(|member| member.settings != settings) {
                 let same = pinned.iter().find(|(old, _)| old.name == settings.name && old.cluster == settings.cluster);
                 let context = same.map(|(_, context)| context.clone());
-                self.members.push(Member { context, ..Member::new(settings, is_named) });
+                let inherited =
+                    sockets.extract_if(.., |(old, _)| old.has_same_address(&settings)).next().map(|(_, socket)| socket);
+                self.members.push(Member { context, inherited, ..Member::new(settings, is_named) });
             }
         }
+        drop(sockets);
         self.retry_broken();
-        let summary =
-            format!("reloaded: {kept} targets unchanged, {gone} stopped, {} started", self.members.len() - kept);
+        let (unchanged, stopped, started) = (kept - changed, leaving.len(), self.members.len() - kept);
+        let summary = format!(
+            "reloaded: {unchanged} targets unchanged, {stopped} stopped, {started} started, {changed} changed in place"
+        );
         info!("{summary}");
         Ok(summary)
     }
 
-    /// Their addresses are free when this returns; their calls finish in the background.
-    pub async fn remove(&mut self, should: impl Fn(&Settings) -> bool) -> usize {
+    /// Their calls finish in the background. Returns their sockets, but for those that a sync's caller still needs.
+    pub async fn remove(&mut self, should: impl Fn(&Settings) -> bool) -> Vec<(Settings, Socket)> {
         let removed: Vec<_> = self.members.extract_if(.., |member| should(&member.settings)).collect();
-        let count = removed.len();
-        for (span, mut tether) in removed.into_iter().filter_map(|member| Some((member.span, member.tether?))) {
-            tether.release_addresses().await;
+        let mut sockets = Vec::new();
+        for Member { settings, span, tether, .. } in removed {
+            let Some(mut tether) = tether else { continue };
+            tether.target.calls.drain();
+            if !tether.target.calls.has_sync_callers() {
+                sockets.extend(tether.release_addresses().await.map(|socket| (settings, socket)));
+            }
             self.leaving.spawn(async move { tether.drain().await }.instrument(span));
         }
         self.publish();
-        count
+        sockets
     }
 
     pub async fn drain(&mut self) {
         let members = self
             .members
-            .iter()
-            .filter_map(|member| Some(member.tether.as_ref()?.drain().instrument(member.span.clone())));
+            .iter_mut()
+            .filter_map(|member| Some(member.tether.as_mut()?.drain().instrument(member.span.clone())));
         tokio::join!(join_all(members), std::mem::take(&mut self.leaving).join_all());
     }
 
@@ -156,14 +191,21 @@ impl Member {
         status_store
             .update(|status| (status.name, status.listen) = (settings.name.clone(), settings.listen.to_string()));
         let span = if is_named { error_span!("target", target = %settings.name) } else { Span::none() };
-        Self { settings, status_store, span, context: None, tether: None }
+        Self { settings, status_store, span, context: None, tether: None, inherited: None }
     }
 
     fn start(&mut self, hub: &Arc<Hub>, purpose: Purpose, is_patient: bool) -> Result<(), Fault> {
         let _entered = self.span.enter();
         let mut settings = self.settings.clone();
         settings.cluster.context = settings.cluster.context.or(self.context.clone());
-        self.tether = Some(Tether::start(&settings, self.status_store.clone(), hub.clone(), purpose, is_patient)?);
+        self.tether = Some(Tether::start(
+            &settings,
+            self.inherited.take(),
+            self.status_store.clone(),
+            hub.clone(),
+            purpose,
+            is_patient,
+        )?);
         Ok(())
     }
 

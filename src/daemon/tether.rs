@@ -1,150 +1,229 @@
-//! Wires one target together, from its listener to its cluster, and takes it apart in the right order.
+//! Wires one target together, from its listener to its cluster, changes it in place, and takes it apart in order.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::PathBuf,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use tokio::{
     sync::watch,
     time::{sleep, timeout},
 };
+use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{Instrument, info, warn};
 
-use super::{Progress, Purpose, upstream::Upstream};
+use super::{
+    Progress, Purpose,
+    supervise::supervise,
+    upstream::{Findings, Upstream},
+};
 use crate::{
     admin::{Hub, Target, control},
-    base::{self, Fault, Task, platform::LocalListener, text},
+    base::{self, Fault, Kind, Task, lock, platform::LocalListener, text},
     calls::Calls,
     config::{Address, Settings},
     core_server::child,
     discover::Cluster,
     listen::{Listener, Server, certificate},
-    login::{Lender, LocalAccess},
-    pool,
+    login::{self, Lender, LocalAccess},
+    pool::Pool,
     route::{Router, guard::Guard},
     telemetry::StatusStore,
 };
 
 /// After the last call, how long clients get to read what was written to them.
 const FLUSH: Duration = Duration::from_millis(500);
+/// Over gRPC-web, the CLI learns that its watch is over only by opening another, a second later.
+const LAST_WATCH_WITHIN: Duration = Duration::from_millis(1500);
+
+/// A listening socket, with its real port.
+pub type Socket = (Arc<Listener>, Address);
 
 pub struct Tether {
     pub target: Arc<Target>,
     pub control_socket: Option<PathBuf>,
     pub progress: watch::Receiver<Progress>,
     server: Arc<Server>,
-    drain: Duration,
-    listening: Vec<Task>,
-    _upstream: Task,
+    upstream: Upstream,
+    accepting: Option<(Arc<Listener>, Task)>,
+    controlling: Option<Task>,
+    connecting: Task,
+}
+
+/// New settings for a running target, checked as far as that can be done without the cluster.
+pub struct Reconfiguration {
+    settings: Settings,
+    tls: Option<TlsAcceptor>,
+}
+
+impl Reconfiguration {
+    /// With `may_come_later`, the files of lent credentials need not exist yet.
+    pub fn check(settings: &Settings, may_come_later: bool) -> Result<Self, Fault> {
+        settings.core.as_ref().map(|core| child::find_program(core.program.as_deref())).transpose()?;
+        settings
+            .lending
+            .as_ref()
+            .filter(|_| !may_come_later && !settings.is_lazy)
+            .map(login::check_files)
+            .transpose()?;
+        let tls = (!settings.is_plaintext_only)
+            .then(|| certificate::acceptor(settings.certificate.as_ref(), &settings.allowed_hosts))
+            .transpose()?;
+        Ok(Self { settings: settings.clone(), tls })
+    }
 }
 
 impl Tether {
     /// Fails on anything that is wrong locally. What the cluster has to say arrives through `progress`.
     pub fn start(
         settings: &Settings,
+        inherited: Option<Socket>,
         status_store: Arc<StatusStore>,
         hub: Arc<Hub>,
         purpose: Purpose,
         is_patient: bool,
     ) -> Result<Self, Fault> {
-        let cluster =
-            match (!settings.is_lazy).then(|| Cluster::pin(&settings.cluster, status_store.clone())).transpose() {
-                Err(_) if is_patient => None,
-                pinned => pinned?,
-            };
-        settings.core.as_ref().map(|core| child::find_program(core.program.as_deref())).transpose()?;
-        let lender = settings
-            .lending
-            .clone()
-            .map(|source| Lender::new(source, status_store.clone(), settings.is_lazy || is_patient))
-            .transpose()?;
-        let tls = (!settings.is_plaintext_only)
-            .then(|| certificate::acceptor(settings.certificate.as_ref(), &settings.allowed_hosts))
-            .transpose()?;
-        let (listener, address) = Listener::bind(&settings.listen, settings.allow_remote)?;
-        let local = lender
-            .as_ref()
-            .map(|_| LocalAccess::new(settings.local_token_file.as_deref(), &address.to_string()).map(Arc::new))
-            .transpose()?;
+        let pinned = (!settings.is_lazy).then(|| Cluster::pin(&settings.cluster, status_store.clone())).transpose();
+        let cluster = pinned.or_else(|fault| if is_patient { Ok(None) } else { Err(fault) })?;
+        let Reconfiguration { tls, .. } = Reconfiguration::check(settings, is_patient)?;
+        let bind =
+            || Listener::bind(&settings.listen, settings.allow_remote).map(|(it, address)| (Arc::new(it), address));
+        let (listener, address) = inherited.map_or_else(bind, Ok)?;
+        let access = |_| LocalAccess::new(settings.local_token_file.as_deref(), &address.to_string()).map(Arc::new);
+        let local = settings.lending.as_ref().map(access).transpose()?;
         status_store.update(|status| {
             (status.listen, status.plaintext_only) = (address.to_string(), settings.is_plaintext_only)
         });
 
-        let (pool, control) = pool::new(status_store.clone());
-        let calls = Calls::new(pool, status_store.clone(), settings, lender);
+        let pool = Pool::new(status_store.clone());
+        let lender = settings.lending.clone().map(|source| Lender::new(source, status_store.clone()));
+        let calls = Calls::new(pool.clone(), &status_store, settings.hold, settings.queue, lender);
         let router = Router {
-            guard: Guard::new(settings.allowed_hosts.clone()),
+            guard: Mutex::new(Guard::new(settings.allowed_hosts.clone())),
             local: local.clone(),
             calls: calls.clone(),
             status_store: status_store.clone(),
         };
-        let server = Arc::new(Server { router, tls, closing: CancellationToken::new(), clients: TaskTracker::new() });
+        let server = Arc::new(Server {
+            router,
+            tls: Mutex::new(tls),
+            closing: CancellationToken::new(),
+            clients: TaskTracker::new(),
+        });
         let (report, progress) = watch::channel(Progress::Looking(None));
         let upstream = Upstream {
             settings: settings.clone(),
-            cluster,
+            findings: Arc::new(Findings::new(cluster)),
+            pool,
             status_store: status_store.clone(),
             calls: calls.clone(),
             progress: report,
         };
-        let target = Arc::new(Target {
-            address,
-            is_plaintext_only: settings.is_plaintext_only,
-            status_store,
-            calls,
-            hub,
-            local,
-        });
-        let mut listening = vec![base::spawn(server.clone().accept_all(listener).in_current_span())];
-        let control_socket =
-            open_control_socket(&target.address, purpose == Purpose::Private).map(|(path, listener)| {
-                listening.push(base::spawn(control::serve(listener, target.clone())));
-                path
-            });
+        let target = Arc::new(Target { address, status_store, calls, hub, local });
+        let (control_socket, controlling) = open_control_socket(&target.address, purpose == Purpose::Private)
+            .map(|(path, listener)| (path, base::spawn(control::serve(listener, target.clone()))))
+            .unzip();
+        let accepting = Some((listener.clone(), accept_clients(server.clone(), listener)));
         info!("listening on {}", target.address);
-        let upstream = base::spawn(upstream.run(control).in_current_span());
-        Ok(Self { target, control_socket, progress, server, drain: settings.drain, listening, _upstream: upstream })
+        let connecting = upstream.clone().spawn();
+        Ok(Self { target, control_socket, progress, server, upstream, accepting, controlling, connecting })
     }
 
-    /// Closes its port and its control socket, so that another target can have them at once.
-    pub async fn release_addresses(&mut self) {
-        for task in self.listening.drain(..) {
-            task.abort();
-            let _ = task.await;
+    /// Whether these settings lead from the same address to the same Argo CD, so that clients can stay connected.
+    pub fn can_become(&self, new: &Settings) -> bool {
+        let old = &self.upstream.settings;
+        let access = |it: &Settings| (it.core.is_some(), it.lending.is_some(), it.local_token_file.clone());
+        // Only pinning anew gets a target out of this.
+        let is_wrong_cluster =
+            self.target.status_store.snapshot().fault.is_some_and(|it| it.kind == Kind::WrongCluster);
+        old.has_same_address(new) && access(old) == access(new) && self.upstream.leads_to(new) && !is_wrong_cluster
+    }
+
+    /// For settings that it [can become](Self::can_become). Clients, calls, queues and turns go on.
+    pub async fn reconfigure(&mut self, Reconfiguration { settings, tls }: Reconfiguration) {
+        let Router { guard, calls, status_store, .. } = &self.server.router;
+        *lock(guard) = Guard::new(settings.allowed_hosts.clone());
+        *lock(&self.server.tls) = tls;
+        status_store.update(|status| status.plaintext_only = settings.is_plaintext_only);
+        calls.reconfigure(settings.hold, settings.queue);
+        if let Some((lender, source)) = calls.credentials.lender.as_ref().zip(settings.lending.as_ref()) {
+            lender.set_source(source);
+        }
+        let must_reconnect = self.upstream.is_changed_by(&settings);
+        self.upstream.settings = settings;
+        if must_reconnect {
+            self.connecting.abort();
+            let _ = (&mut self.connecting).await;
+            self.connecting = self.upstream.clone().spawn();
         }
     }
 
-    /// Stops accepting, ends the endless streams, and lets the other calls finish. The tunnels close on drop.
-    pub async fn drain(&self) {
-        let Router { calls, status_store, .. } = &self.server.router;
-        self.server.closing.cancel();
-        calls.draining.cancel();
+    /// Stops accepting. The socket closes when the result is dropped, and until then another target can take it over.
+    async fn release_socket(&mut self) -> Option<Socket> {
+        let (listener, task) = self.accepting.take()?;
+        task.abort();
+        let _ = task.await;
+        Some((listener, self.target.address.clone()))
+    }
+
+    /// Also closes the control socket, so that another target can have both at once.
+    pub async fn release_addresses(&mut self) -> Option<Socket> {
+        if let Some(task) = self.controlling.take() {
+            task.abort();
+            let _ = task.await;
+        }
+        self.release_socket().await
+    }
+
+    /// Refuses syncs that have not started, ends the endless streams, and lets the other calls finish. The tunnels
+    /// close on drop.
+    pub async fn drain(&mut self) {
+        let (server, limit) = (self.server.clone(), self.upstream.settings.drain);
+        let Router { calls, status_store, .. } = &server.router;
+        calls.drain();
         status_store.update(|status| status.is_draining = true);
-        let finished = async || {
+        let mut finished = async || {
+            // The CLI opens new connections to read the result of its sync.
+            while calls.has_sync_callers() {
+                sleep(Duration::from_millis(10)).await;
+            }
+            server.closing.cancel();
+            self.release_socket().await;
             while status_store.calls.get() > 0 {
                 sleep(Duration::from_millis(10)).await;
             }
         };
+        let unfinished = || match (calls.has_sync_callers(), status_store.calls.get()) {
+            (true, count) => format!("{count} calls, and for a running sync to be read"),
+            (false, count) => format!("{count} calls"),
+        };
         if timeout(FLUSH, finished()).await.is_err() {
-            info!(
-                "waiting up to {} for {} calls; signal again to exit now",
-                text::duration(self.drain),
-                status_store.calls.get()
-            );
-            if timeout(self.drain.saturating_sub(FLUSH), finished()).await.is_err() {
-                warn!("giving up on {} calls", status_store.calls.get());
+            info!("waiting up to {} for {}; signal again to exit now", text::duration(limit), unfinished());
+            if timeout(limit.saturating_sub(FLUSH), finished()).await.is_err() {
+                warn!("giving up the wait for {}", unfinished());
             }
         }
-        self.stop().await;
-        self.server.clients.close();
-        let _ = timeout(FLUSH, self.server.clients.wait()).await;
+        let last_watches = if calls.has_sync_callers() { LAST_WATCH_WITHIN } else { Duration::ZERO };
+        tokio::join!(calls.stop(), sleep(last_watches));
+        server.closing.cancel();
+        self.release_socket().await;
+        server.clients.close();
+        let _ = timeout(FLUSH, server.clients.wait()).await;
     }
 
     /// Fails whatever still waits, and gives back the leases.
     pub async fn stop(&self) {
-        let calls = &self.server.router.calls;
-        calls.stopped.cancel();
-        calls.queues.closed().await;
+        self.target.calls.stop().await;
     }
+}
+
+fn accept_clients(server: Arc<Server>, listener: Arc<Listener>) -> Task {
+    let run = async move {
+        supervise("accepting clients", &server.router.status_store, || server.accept_all(&listener)).await
+    };
+    base::spawn(run.in_current_span())
 }
 
 /// Serving does not depend on it, so a read-only file system costs only `status`.

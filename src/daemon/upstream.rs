@@ -1,15 +1,19 @@
 //! The cluster's side of a target: pin it, find Argo CD in it, and keep a link to that.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use tokio::{
     sync::{Notify, watch},
     time::{sleep, timeout},
 };
-use tracing::info;
+use tracing::{Instrument, info};
 
+use super::supervise::supervise;
 use crate::{
-    base::{Fault, Kind, clock},
+    base::{self, Fault, Kind, Task, clock},
     calls::Calls,
     config::{Settings, Transport},
     core_server::{CoreServer, Install},
@@ -19,7 +23,7 @@ use crate::{
         service::{self, Service},
     },
     login::saved::Logins,
-    pool::{self, Connector, Control},
+    pool::{self, Connector, Control, Pool},
     telemetry::StatusStore,
 };
 
@@ -39,13 +43,27 @@ impl Progress {
     }
 }
 
+#[derive(Clone)]
 pub struct Upstream {
     pub settings: Settings,
-    /// Absent until it has been pinned.
-    pub cluster: Option<Arc<Cluster>>,
+    pub findings: Arc<Findings>,
+    pub pool: Arc<Pool>,
     pub status_store: Arc<StatusStore>,
     pub calls: Arc<Calls>,
     pub progress: watch::Sender<Progress>,
+}
+
+/// What makes the target the one that it is. It outlasts every restart of the upstream, which so cannot swap it.
+pub struct Findings {
+    cluster: OnceLock<Arc<Cluster>>,
+    /// Argo CD's namespace, and outside core mode its Service.
+    place: OnceLock<(String, Option<Service>)>,
+}
+
+impl Findings {
+    pub fn new(cluster: Option<Arc<Cluster>>) -> Self {
+        Self { cluster: cluster.map(OnceLock::from).unwrap_or_default(), place: OnceLock::new() }
+    }
 }
 
 enum ServerKind {
@@ -54,8 +72,41 @@ enum ServerKind {
 }
 
 impl Upstream {
-    pub async fn run(mut self, mut control: Control) {
-        if self.settings.is_lazy {
+    pub fn spawn(self) -> Task {
+        base::spawn(
+            async move { supervise("connecting to Argo CD", &self.status_store, || self.run()).await }
+                .in_current_span(),
+        )
+    }
+
+    /// Whether these settings name what this target has found, or else are what it is looking for.
+    pub fn leads_to(&self, new: &Settings) -> bool {
+        let is_same = |old: &Option<String>, new: &Option<String>, found: Option<&String>| {
+            old == new || (new.is_some() && new.as_ref() == found)
+        };
+        let (old, place) = (&self.settings, self.findings.place.get());
+        (&old.cluster.kubeconfig, old.cluster.in_cluster) == (&new.cluster.kubeconfig, new.cluster.in_cluster)
+            && is_same(
+                &old.cluster.context,
+                &new.cluster.context,
+                self.findings.cluster.get().map(|it| &it.pinned.context),
+            )
+            && is_same(&old.wanted.namespace, &new.wanted.namespace, place.map(|(namespace, _)| namespace))
+            && is_same(&old.wanted.service, &new.wanted.service, place.and_then(|(_, it)| Some(&it.as_ref()?.name)))
+    }
+
+    /// Whether it has to be started again for these settings to take effect.
+    pub fn is_changed_by(&self, new: &Settings) -> bool {
+        let used = |it: &Settings| {
+            (it.transport, it.root_path.clone(), it.is_lazy, it.core.clone().map(|core| (core, it.hold)))
+        };
+        used(&self.settings) != used(new)
+    }
+
+    /// Returns only if one of its parts has ended, which none should.
+    async fn run(&self) {
+        let mut control = self.pool.control();
+        if self.settings.is_lazy && self.findings.cluster.get().is_none() {
             control.idle(Fault::new(
                 Kind::Config,
                 "the target is not looked for until the first call, because of --lazy",
@@ -75,7 +126,7 @@ impl Upstream {
             sleep(Duration::from_millis(1)).await;
             control.fail(fault);
             failures += 1;
-            if self.settings.is_lazy && self.cluster.is_none() {
+            if self.settings.is_lazy && self.findings.cluster.get().is_none() {
                 control.retry_requested().await;
             } else {
                 let _ = timeout(
@@ -102,24 +153,31 @@ impl Upstream {
                 ServerKind::Local(server) => server.run(&publish).await,
             }
         };
-        tokio::join!(
-            discover,
-            pool::supervise(control, connector, found, retry_now.clone()),
-            self.calls.keep_logged_in()
-        );
+        tokio::select! {
+            () = discover => {}
+            () = pool::supervise(control, connector, found, retry_now.clone()) => {}
+            () = self.calls.keep_logged_in() => {}
+        }
     }
 
-    async fn find(&mut self, control: &mut Control) -> Result<(Arc<Cluster>, ServerKind), Fault> {
-        let cluster = if let Some(pinned) = &self.cluster {
+    async fn find(&self, control: &mut Control) -> Result<(Arc<Cluster>, ServerKind), Fault> {
+        let cluster = if let Some(pinned) = self.findings.cluster.get() {
             pinned.clone()
         } else {
             let pinned = Cluster::pin(&self.settings.cluster, self.status_store.clone())?;
             control.begin();
-            self.cluster.insert(pinned).clone()
+            self.findings.cluster.get_or_init(|| pinned).clone()
         };
+        let place = self.findings.place.get();
+        if let Some((_, Some(service))) = place {
+            return Ok((cluster, ServerKind::InCluster(service.clone())));
+        }
         if let Some(core) = &self.settings.core {
-            let install = Box::pin(Install::inspect(&cluster, &self.settings.wanted, core)).await?;
-            let namespace = install.repo_server.namespace.clone();
+            let mut wanted = self.settings.wanted.clone();
+            wanted.namespace = place.map(|(namespace, _)| namespace.clone()).or(wanted.namespace);
+            let install = Box::pin(Install::inspect(&cluster, &wanted, core)).await?;
+            let (namespace, _) =
+                self.findings.place.get_or_init(|| (install.repo_server.namespace.clone(), None)).clone();
             info!("found Services {} and {}", install.repo_server, install.redis);
             let dialer = Dialer::new(cluster.clone(), self.settings.transport, self.status_store.clone());
             let server = CoreServer::prepare(install, dialer, &self.settings, core)?;
@@ -128,13 +186,14 @@ impl Upstream {
         }
         let service = service::find(&cluster, &self.settings.wanted, &service::SERVER).await?;
         info!("found Service {service}");
+        let _ = self.findings.place.set((service.namespace.clone(), Some(service.clone())));
         self.status_store.update(|status| {
             (status.namespace, status.service) = (Some(service.namespace.clone()), Some(service.name.clone()))
         });
         if self.settings.lending.is_none()
             && let Ok(logins) = Logins::open(&format!("{} {service}", cluster.fingerprint))
         {
-            let _ = self.calls.logins.set(logins);
+            let _ = self.calls.credentials.logins.set(logins);
         }
         Ok((cluster, ServerKind::InCluster(service)))
     }

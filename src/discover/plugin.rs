@@ -1,11 +1,6 @@
 //! Runs a kubeconfig's `exec` credential plugin: under a deadline, and never as a stream of login prompts.
 
-use std::{
-    io::{IsTerminal, Write},
-    path::PathBuf,
-    process::Stdio,
-    time::Duration,
-};
+use std::{io::IsTerminal, path::PathBuf, process::Stdio, time::Duration};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use kube::config::{AuthInfo, ExecConfig, ExecInteractiveMode};
@@ -164,7 +159,7 @@ async fn relay_hint(
     while let Ok(length @ 1..) = stderr.read(&mut chunk).await {
         let said = &chunk[..length];
         if interactive {
-            let _ = std::io::stderr().write_all(said);
+            crate::base::stderr::write(said);
         }
         if hint.len() < HINT_LIMIT {
             if !interactive {

@@ -3,7 +3,12 @@
 mod bind;
 pub mod certificate;
 
-use std::{convert::Infallible, io::Cursor, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    io::Cursor,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use futures_util::future::BoxFuture;
 use http::{Request, Response};
@@ -22,7 +27,7 @@ use tracing::{Instrument, Span, debug};
 
 pub use self::bind::Listener;
 use crate::{
-    base::{BoxError, BoxIo, accepted, body},
+    base::{BoxError, BoxIo, accepted, body, lock},
     route::{Arrival, CountedBody, HEADER_LIMIT, Router},
 };
 
@@ -37,15 +42,17 @@ const TOO_MANY_CLIENTS: &[u8] = b"HTTP/1.1 429 Too Many Requests\r\nConnection: 
 pub struct Server {
     pub router: Router,
     /// Absent if TLS is to be refused.
-    pub tls: Option<TlsAcceptor>,
-    /// No more clients are accepted, and those that are connected are asked to finish.
+    pub tls: Mutex<Option<TlsAcceptor>>,
+    /// The clients that are connected are asked to finish.
     pub closing: CancellationToken,
     pub clients: TaskTracker,
 }
 
 impl Server {
-    pub async fn accept_all(self: Arc<Self>, listener: Listener) {
-        while let Some((mut io, arrival)) = self.closing.run_until_cancelled(accepted(|| listener.accept())).await {
+    /// Never returns.
+    pub async fn accept_all(self: &Arc<Self>, listener: &Listener) {
+        loop {
+            let (mut io, arrival) = accepted(|| listener.accept()).await;
             let Some(counted) = self.router.status_store.clients.enter_below(CLIENT_LIMIT) else {
                 let _ = timeout(Duration::from_millis(10), io.write_all(TOO_MANY_CLIENTS)).await;
                 continue;
@@ -62,7 +69,7 @@ impl Server {
     }
 
     async fn serve(self: &Arc<Self>, io: BoxIo, arrival: Arrival) -> Result<(), BoxError> {
-        let _on_close = arrival.closed.clone().drop_guard();
+        let _on_close = arrival.connection.close_on_drop();
         let handshake = Box::pin(timeout(HANDSHAKE_DEADLINE, self.unwrap_tls(io)));
         let Some(io) = self.closing.run_until_cancelled(handshake).await else { return Ok(()) };
         let service = Client { server: self.clone(), arrival: Arc::new(arrival), span: Span::current() };
@@ -73,7 +80,8 @@ impl Server {
         let first = io.read_u8().await?;
         let (reader, writer) = tokio::io::split(io);
         let io = tokio::io::join(Cursor::new([first]).chain(reader), writer);
-        match &self.tls {
+        let tls = lock(&self.tls).clone();
+        match tls {
             _ if first != TLS_HANDSHAKE => Ok(Box::new(io)),
             Some(tls) => Ok(Box::new(tls.accept(io).await?)),
             None => Err(std::io::Error::other("it began with TLS, and --plaintext is set")),

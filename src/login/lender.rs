@@ -1,42 +1,77 @@
-//! Obtains an Argo CD token, keeps it fresh, and puts it on calls. It never leaves this module any other way.
+//! Holds the Argo CD token that is lent to clients, renews it in the background, and finds out when it has died.
+//!
+//! With anonymous access on, argocd-server serves a dead token as nobody instead of refusing it (`Authenticate` in
+//! server/server.go). Only `GetUserInfo` then tells.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use http::{HeaderMap, HeaderValue, Request, header};
 use jiff::Timestamp;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use super::mint;
+use super::source::{TokenFetcher, unanswered};
 use crate::{
     argo::{Code, Doc, Encoding, Key, caller},
-    base::{Fault, Kind, clock, files},
-    config::{Lending, Origin},
-    pool::{Link, Payload, Pool},
+    backend::{Backend, Connection, Payload},
+    base::{Fault, Kind, clock, lock},
+    config::Lending,
     telemetry::StatusStore,
 };
 
-/// How soon a rotated file or Secret is noticed, unless Argo CD refuses the old token first.
+/// How soon a rotated file or Secret, or a token that died while no call used it, is noticed.
 const REREAD_AFTER: Duration = Duration::from_secs(30);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
-/// Five wrong passwords lock an account for five minutes, so a refused one is not tried again within that time.
-const LOCKOUT_WINDOW: Duration = Duration::from_secs(310);
 const DEADLINE: Duration = Duration::from_secs(20);
 
 pub struct Lender {
-    source: Lending,
+    source: Mutex<Lending>,
     status_store: Arc<StatusStore>,
-    state: tokio::sync::Mutex<LenderState>,
+    /// Never locked across a wait, so a renewal delays no call that can use this.
+    held: Mutex<Option<HeldToken>>,
+    renewal: tokio::sync::Mutex<Renewal>,
+    /// Makes calls that doubt the token at the same time share one check.
+    checking: tokio::sync::Mutex<()>,
+    /// Taken to be so until Argo CD has said otherwise.
+    allows_anonymous: AtomicBool,
+}
+
+#[derive(Clone)]
+struct HeldToken {
+    token: String,
+    /// Both are on the wall clock, which goes on while a laptop sleeps.
+    renew_at: Timestamp,
+    expires_at: Option<Timestamp>,
+    /// When the last check that it passed was sent.
+    valid_at: Instant,
 }
 
 #[derive(Default)]
-struct LenderState {
-    token: Option<String>,
-    /// On the wall clock, which goes on while a laptop sleeps.
-    renew_at: Timestamp,
+struct Renewal {
+    fetcher: TokenFetcher,
     failure: Option<(Instant, Fault)>,
-    refused_password: Option<(Instant, String, Fault)>,
+    user: Option<String>,
+}
+
+/// Puts a token on a request, where argocd-server looks for it.
+pub fn authorize(request: &mut Request<Payload>, token: &str) -> Result<(), Fault> {
+    let (name, text) = match request.uri().path() {
+        // These two read nothing but the cookie.
+        path if path == "/terminal" || path.starts_with("/extensions/") => {
+            (header::COOKIE, format!("argocd.token={token}"))
+        }
+        path if path.starts_with("/api/") => (header::AUTHORIZATION, format!("Bearer {token}")),
+        _ => (caller::TOKEN, token.to_owned()),
+    };
+    request.headers_mut().insert(name, sensitive(&text)?);
+    Ok(())
 }
 
 /// Removes whatever argocd-server sends back in exchange for a token.
@@ -47,109 +82,135 @@ pub fn conceal(reply: &mut HeaderMap) {
 }
 
 impl Lender {
-    /// Checks the files, which is all that can be checked without the cluster.
-    pub fn new(source: Lending, status_store: Arc<StatusStore>, may_come_later: bool) -> Result<Self, Fault> {
-        if let Lending::Token(Origin::File(path)) | Lending::Password { password: Origin::File(path), .. } = &source
-            && !may_come_later
-        {
-            read_file(path, matches!(source, Lending::Token(_)))?;
-        }
+    pub fn new(source: Lending, status_store: Arc<StatusStore>) -> Self {
         status_store.update(|status| status.lends = true);
-        Ok(Self { source, status_store, state: tokio::sync::Mutex::default() })
-    }
-
-    pub async fn authorize(&self, request: &mut Request<Payload>, link: &Link) -> Result<(), Fault> {
-        let token = self.token(link, false).await?;
-        let (name, text) = match request.uri().path() {
-            // These two read nothing but the cookie.
-            path if path == "/terminal" || path.starts_with("/extensions/") => {
-                (header::COOKIE, format!("argocd.token={token}"))
-            }
-            path if path.starts_with("/api/") => (header::AUTHORIZATION, format!("Bearer {token}")),
-            _ => (caller::TOKEN, token),
-        };
-        request.headers_mut().insert(name, sensitive(&text)?);
-        Ok(())
-    }
-
-    /// After a call was answered with Unauthenticated: whether the token was the reason, and there is now another.
-    /// If so, the call never reached its handler and may be sent again.
-    pub async fn has_replaced(&self, sent: &HeaderMap, link: &Link) -> bool {
-        let sent = caller::token(sent).unwrap_or_default();
-        if !matches!(user_of(&sent, link).await, Ok(None)) {
-            return false;
+        Self {
+            source: Mutex::new(source),
+            status_store,
+            held: Mutex::default(),
+            renewal: tokio::sync::Mutex::default(),
+            checking: tokio::sync::Mutex::default(),
+            allows_anonymous: AtomicBool::new(true),
         }
-        self.state.lock().await.token.take_if(|token| *token == sent);
-        self.token(link, true).await.is_ok_and(|token| token != sent)
     }
 
-    /// Renews the token before any call has to wait for that, and keeps the status truthful meanwhile.
-    pub async fn keep_fresh(&self, pool: &Pool) {
+    /// The token from the old source is not used again.
+    pub fn set_source(&self, source: &Lending) {
+        if std::mem::replace(&mut *lock(&self.source), source.clone()) != *source {
+            *lock(&self.held) = None;
+            self.status_store.update(|status| status.argocd_user = None);
+        }
+    }
+
+    pub fn allows_anonymous(&self) -> bool {
+        self.allows_anonymous.load(Relaxed)
+    }
+
+    /// Waits for a renewal only if there is no token, or it has expired.
+    pub async fn token(&self, connection: &Arc<dyn Connection>) -> Result<String, Fault> {
+        let held = lock(&self.held).clone().filter(|held| held.expires_at.is_none_or(|at| clock::now() < at));
+        match held {
+            Some(held) => Ok(held.token),
+            None => Box::pin(self.renew(connection, false)).await,
+        }
+    }
+
+    /// Whether Argo CD has accepted this token at some time after `since`. It is asked, unless that is known.
+    pub async fn is_valid(&self, token: &str, since: Instant, connection: &Arc<dyn Connection>) -> Result<bool, Fault> {
+        let is_known = || lock(&self.held).as_ref().is_some_and(|held| held.token == token && held.valid_at > since);
+        if is_known() {
+            return Ok(true);
+        }
+        let _alone = self.checking.lock().await;
+        if is_known() {
+            return Ok(true);
+        }
+        let asked = Instant::now();
+        let is_valid = Box::pin(connection.while_alive(user_of(token, connection))).await?.is_some();
+        if let Some(held) = lock(&self.held).as_mut().filter(|held| held.token == token && is_valid) {
+            held.valid_at = asked;
+        }
+        Ok(is_valid)
+    }
+
+    /// Gives up a token that has died, and gets another.
+    pub async fn replace(&self, dead: &str, connection: &Arc<dyn Connection>) -> Result<(), Fault> {
+        let was_held = lock(&self.held).take_if(|held| held.token == dead).is_some();
+        Box::pin(self.renew(connection, was_held)).await.map(drop)
+    }
+
+    /// Never returns. It renews the token before any call has to wait for that, and keeps the status true meanwhile.
+    pub async fn keep_fresh(&self, backend: &dyn Backend) {
+        let mut checked = None::<Instant>;
         loop {
-            pool.serving().await;
-            if let Some(link) = pool.current() {
-                let _ = self.token(&link, false).await;
+            let connection = backend.ready().await;
+            if let Ok(token) = self.renew(&connection, false).await
+                && checked.is_none_or(|at| at.elapsed() >= clock::scaled(REREAD_AFTER))
+            {
+                let began = Instant::now();
+                if let Some(since) = checked.replace(began)
+                    && self.is_valid(&token, since, &connection).await == Ok(false)
+                {
+                    let _ = self.replace(&token, &connection).await;
+                }
+                let answer = connection.while_alive(allows_anonymous(&connection)).await;
+                self.allows_anonymous.store(answer != Ok(false), Relaxed);
             }
-            tokio::time::sleep(clock::scaled(REREAD_AFTER) / 6).await;
+            sleep(clock::scaled(REREAD_AFTER) / 6).await;
         }
     }
 
-    async fn token(&self, link: &Link, is_urgent: bool) -> Result<String, Fault> {
-        let mut state = self.state.lock().await;
-        let has_just_failed = state.failure.as_ref().is_some_and(|(at, _)| at.elapsed() < RETRY_AFTER) && !is_urgent;
-        if !has_just_failed && (state.token.is_none() || Timestamp::now() >= state.renew_at) {
-            let renewal = tokio::select! {
-                renewal = timeout(DEADLINE, self.renew(&mut state, link)) => renewal.unwrap_or_else(|_| Err(unanswered("no answer within 20 s"))),
-                fault = link.stalled() => Err(fault),
-                never = link.keep_probing() => never,
-            };
-            let is_news = |fault: &Fault| state.failure.as_ref().is_none_or(|(_, before)| before != fault);
-            if let Some(fault) = renewal.as_ref().err().filter(|fault| fault.is_lasting() && is_news(fault)) {
+    /// Does nothing while the token is not due. Until it is refused, the old one is better than none.
+    async fn renew(&self, connection: &Arc<dyn Connection>, is_urgent: bool) -> Result<String, Fault> {
+        let mut renewal = self.renewal.lock().await;
+        let has_just_failed = renewal.failure.as_ref().is_some_and(|(at, _)| at.elapsed() < RETRY_AFTER) && !is_urgent;
+        if !has_just_failed && lock(&self.held).as_ref().is_none_or(|held| clock::now() >= held.renew_at) {
+            let obtained = timeout(DEADLINE, connection.while_alive(self.obtain(&mut renewal, connection))).await;
+            let failure = obtained.unwrap_or_else(|_| Err(unanswered("no answer within 20 s"))).err();
+            let is_news = |fault: &Fault| renewal.failure.as_ref().is_none_or(|(_, before)| before != fault);
+            if let Some(fault) = failure.as_ref().filter(|fault| fault.is_lasting() && is_news(fault)) {
                 warn!("{fault}");
             }
-            state.failure = renewal.err().map(|fault| (Instant::now(), fault));
-            // Until it is refused, the old token is better than none.
-            let fault = state.failure.clone().filter(|_| state.token.is_none()).map(|(_, fault)| fault);
-            self.status_store.update(|status| status.login_fault = fault);
+            renewal.failure = failure.map(|fault| (Instant::now(), fault));
         }
-        let failure = || state.failure.clone().map_or_else(|| unanswered("there is no token yet"), |(_, fault)| fault);
-        state.token.clone().ok_or_else(failure)
+        let failure =
+            || renewal.failure.clone().map_or_else(|| unanswered("there is no token yet"), |(_, fault)| fault);
+        let token = lock(&self.held).as_ref().map(|held| held.token.clone()).ok_or_else(failure);
+        self.status_store.update(|status| status.login_fault = token.as_ref().err().cloned());
+        token
     }
 
-    async fn renew(&self, state: &mut LenderState, link: &Link) -> Result<(), Fault> {
-        let token = match &self.source {
-            Lending::Token(origin) => read(origin, link, true).await?,
-            Lending::Password { user, password } => {
-                log_in(user, &read(password, link, false).await?, state, link).await?
-            }
-            Lending::Minted { account } => mint::token(&link.cluster, &link.pod.namespace, account.as_deref()).await?,
-        };
-        let Some(user) = user_of(&token, link).await? else {
-            state.token.take_if(|held| *held == token);
+    async fn obtain(&self, renewal: &mut Renewal, connection: &Arc<dyn Connection>) -> Result<(), Fault> {
+        let source = lock(&self.source).clone();
+        let token = renewal.fetcher.fetch(&source, connection).await?;
+        let valid_at = Instant::now();
+        let Some(user) = user_of(&token, connection).await? else {
+            lock(&self.held).take_if(|held| held.token == token);
             return Err(Fault::new(
                 Kind::Rejected,
-                format!("Argo CD does not accept the token from {}", self.source),
+                format!("Argo CD does not accept the token from {source}"),
                 "it may have expired or been revoked, so replace it",
             ));
         };
-        if self.status_store.read(|status| status.argocd_user.as_ref() != Some(&user)) {
-            info!("lending clients the access of Argo CD user {user}");
-            self.status_store.update(|status| status.argocd_user = Some(user));
+        if *lock(&self.source) != source {
+            return Err(unanswered("the settings changed meanwhile"));
         }
-        let now = Timestamp::now();
-        let lifetime = expiry(&token).and_then(|at| Duration::try_from(now.duration_until(at)).ok());
-        let fresh_for = if matches!(self.source, Lending::Token(_)) {
-            clock::scaled(REREAD_AFTER)
-        } else {
-            lifetime.unwrap_or(REREAD_AFTER * 120) / 2
+        if renewal.user.replace(user.clone()).as_ref() != Some(&user) {
+            info!("lending clients the access of Argo CD user {user}");
+        }
+        self.status_store.update(|status| status.argocd_user = Some(user));
+        let now = clock::now();
+        // A token that Argo CD accepts past its expiry shows that our clock is ahead.
+        let expires_at = expiry(&token).filter(|at| *at > now);
+        let half_life = expires_at.map(|at| now.duration_until(at).unsigned_abs() / 2);
+        let fresh_for = match source {
+            Lending::Token(_) => half_life.unwrap_or(Duration::MAX).min(clock::scaled(REREAD_AFTER)),
+            _ => half_life.unwrap_or(REREAD_AFTER * 60),
         };
-        (state.token, state.renew_at) = (Some(token), now.checked_add(fresh_for).unwrap_or(now));
+        let renew_at = now.checked_add(fresh_for).unwrap_or(now);
+        *lock(&self.held) = Some(HeldToken { token, renew_at, expires_at, valid_at });
         Ok(())
     }
-}
-
-fn unanswered(reason: impl std::fmt::Display) -> Fault {
-    Fault::new(Kind::Server, format!("cannot log in to Argo CD: {reason}"), "argotether keeps trying")
 }
 
 fn sensitive(text: &str) -> Result<HeaderValue, Fault> {
@@ -159,75 +220,24 @@ fn sensitive(text: &str) -> Result<HeaderValue, Fault> {
     Ok(value)
 }
 
-/// A password may have spaces in it, so only its line end is dropped.
-fn read_file(path: &std::path::Path, is_token: bool) -> Result<String, Fault> {
-    let text = if is_token {
-        files::read_token(path)
-    } else {
-        files::read_text(path).map(|text| text.trim_end_matches('\n').to_owned())
-    };
-    let text = text.and_then(|text| if text.is_empty() { Err(std::io::Error::other("it is empty")) } else { Ok(text) });
-    let what = if is_token { "token" } else { "password" };
-    text.map_err(|error| {
-        Fault::config(
-            format!("cannot read {}: {error}", path.display()),
-            format!("put the Argo CD {what} in that file, on one line"),
-        )
-    })
-}
-
-async fn read(origin: &Origin, link: &Link, is_token: bool) -> Result<String, Fault> {
-    let (name, key) = match origin {
-        Origin::File(path) => return read_file(path, is_token),
-        Origin::Secret { name, key } => (name, key),
-    };
-    let mut data = link.cluster.secret(&link.pod.namespace, name).await?;
-    let keys = data.keys().cloned().collect::<Vec<_>>().join(", ");
-    let absent = || {
-        let found =
-            if keys.is_empty() { "is missing or empty".to_owned() } else { format!("has no key {key}, only {keys}") };
-        Fault::config(format!("the Secret {}/{name} {found}", link.pod.namespace), "create it, or name another")
-    };
-    let text = String::from_utf8_lossy(&data.remove(key).ok_or_else(absent)?).into_owned();
-    Ok(text
-        .trim_start_matches('\u{feff}')
-        .trim_end_matches(|c: char| c == '\n' || c == '\r' || (is_token && c.is_whitespace()))
-        .to_owned())
-}
-
-async fn log_in(user: &str, password: &str, state: &mut LenderState, link: &Link) -> Result<String, Fault> {
-    if let Some((_, _, fault)) =
-        state.refused_password.as_ref().filter(|(at, refused, _)| refused == password && at.elapsed() < LOCKOUT_WINDOW)
-    {
-        return Err(fault.clone());
-    }
-    let request =
-        Doc::empty(Encoding::Protobuf).with_text(Key(1, "username"), user).with_text(Key(2, "password"), password);
-    match link.call("/session.SessionService/Create", HeaderMap::new(), &request).await? {
-        Ok(reply) => Ok(reply.text(Key(1, "token"))),
-        Err(status)
-            if matches!(status.code, Code::Unauthenticated | Code::InvalidArgument | Code::PermissionDenied) =>
-        {
-            let fault = Fault::new(
-                Kind::Rejected,
-                format!("Argo CD refuses to log {user} in: {}", status.message),
-                "check the user and the password",
-            );
-            state.refused_password = Some((Instant::now(), password.to_owned(), fault.clone()));
-            Err(fault)
-        }
-        Err(status) => Err(unanswered(status.message)),
-    }
-}
-
 /// `None` if Argo CD does not accept the token.
-async fn user_of(token: &str, link: &Link) -> Result<Option<String>, Fault> {
+async fn user_of(token: &str, connection: &Arc<dyn Connection>) -> Result<Option<String>, Fault> {
     let metadata = HeaderMap::from_iter([(caller::TOKEN, sensitive(token)?)]);
-    match link.call("/session.SessionService/GetUserInfo", metadata, &Doc::empty(Encoding::Protobuf)).await? {
+    match connection.call("/session.SessionService/GetUserInfo", metadata, &Doc::empty(Encoding::Protobuf)).await? {
         Ok(info) => Ok(info.flag(Key(1, "loggedIn")).then(|| info.text(Key(2, "username")))),
         Err(status) if status.code == Code::Unauthenticated => Ok(None),
         Err(status) => Err(unanswered(status.message)),
     }
+}
+
+/// Asks, with no token, the cheapest question that needs one.
+async fn allows_anonymous(connection: &Arc<dyn Connection>) -> Result<bool, Fault> {
+    let question = Doc::empty(Encoding::Protobuf)
+        .with_text(Key(1, "resource"), "applications")
+        .with_text(Key(2, "action"), "get")
+        .with_text(Key(3, "subresource"), "*/*");
+    let answer = connection.call("/account.AccountService/CanI", HeaderMap::new(), &question).await?;
+    Ok(!answer.is_err_and(|status| status.code == Code::Unauthenticated))
 }
 
 fn expiry(token: &str) -> Option<Timestamp> {

@@ -6,9 +6,11 @@ mod lender;
 mod local;
 pub mod mint;
 pub mod saved;
+mod source;
 
 pub use self::{
     cli_token::{CliToken, cli_token},
-    lender::{Lender, conceal},
+    lender::{Lender, authorize, conceal},
     local::{LOCAL_TOKEN_PREFIX, LocalAccess},
+    source::check_files,
 };

@@ -12,12 +12,15 @@ use std::{
 use serde_json::json;
 
 use super::cli_config::{Login, logins_in, users_config};
-use crate::base::{files, lock, platform, text};
+use crate::base::{self, files, lock, platform, text};
 
 /// Digests of tokens and addresses that were this target's, oldest first.
 const RECORD: &str = "known";
 const RECORD_LIMIT: usize = 256;
 const CONTEXT: &str = "argotether";
+
+/// A record is read and written back whole, so two threads must not do that at once.
+static RECORDING: Mutex<()> = Mutex::new(());
 
 /// One target's folder.
 pub struct Logins {
@@ -35,11 +38,20 @@ impl Logins {
     }
 
     /// Records that this target issued or accepted a token.
-    pub fn note(&self, token: &str) {
-        let mut noted = lock(&self.noted);
-        if noted.len() < RECORD_LIMIT && !noted.iter().any(|known| known == token) {
-            noted.push(token.to_owned());
-            let _ = record(&self.folder, token);
+    pub async fn note(&self, token: &str) {
+        let is_new = {
+            let mut noted = lock(&self.noted);
+            let is_new = noted.len() < RECORD_LIMIT && !noted.iter().any(|known| known == token);
+            noted.extend(is_new.then(|| token.to_owned()));
+            is_new
+        };
+        if is_new {
+            let (folder, token) = (self.folder.clone(), token.to_owned());
+            let _ = base::blocking(move || {
+                let _alone = lock(&RECORDING);
+                record(&folder, &token)
+            })
+            .await;
         }
     }
 }

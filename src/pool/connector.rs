@@ -12,9 +12,10 @@ use tracing::warn;
 use super::{
     Link, grpc, http1,
     link::About,
-    pod_socket::{LastHeard, PodSocket, server_fault},
+    pod_socket::{LastHeard, PodSocket},
 };
 use crate::{
+    backend::server_fault,
     base::{Fault, clock, lock},
     config::Transport,
     dial::{Dialer, TunnelHealth},
@@ -84,11 +85,11 @@ impl Connector {
         pod: &Pod,
         grpc: PodSocket,
         http: PodSocket,
-    ) -> Result<(About, grpc::Connection, http1::Connections), Fault> {
+    ) -> Result<(About, grpc::H2Connection, http1::Connections), Fault> {
         let (transport, uses_tls) = (grpc.path.transport, grpc.uses_tls);
         let http = http1::Connections::new(http);
         let version = async {
-            let connection = grpc::Connection::open(grpc).await?;
+            let connection = grpc::H2Connection::open(grpc).await?;
             Ok((connection.version().await?, connection))
         };
         let mut root_path = lock(&self.root_path).clone();
@@ -107,7 +108,7 @@ impl Connector {
     async fn find_root_path(
         &self,
         pod: &Pod,
-        grpc: &grpc::Connection,
+        grpc: &grpc::H2Connection,
         http: &http1::Connections,
     ) -> Result<Option<String>, Fault> {
         if !self.is_root_path_fixed {

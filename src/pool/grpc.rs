@@ -11,17 +11,15 @@ use std::{
 
 use bytes::Bytes;
 use h2::{Reason, RecvStream, SendStream, client::SendRequest};
-use http::{HeaderMap, Method, Request, Response, Uri, Version, uri::Authority};
+use http::{HeaderMap, Request, Response, Uri, Version, uri::Authority};
 use http_body::Frame;
 use http_body_util::BodyExt;
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    Payload, Undelivered,
-    pod_socket::{self, PodSocket},
-};
+use super::pod_socket::{self, PodSocket};
 use crate::{
-    argo::{Doc, Encoding, Key, Status, framing, unary},
+    argo::{Doc, Encoding, Key, Status, unary},
+    backend::{Payload, Undelivered, own_reply, own_request, server_fault},
     base::{self, Body, Fault, Task, body},
 };
 
@@ -29,10 +27,9 @@ use crate::{
 /// window is ever memory in use, and no stream can use up the connection's.
 const STREAM_WINDOW: u32 = 32 << 20;
 const CONNECTION_WINDOW: u32 = 1 << 30;
-const OWN_REPLY_LIMIT: usize = 4 << 20;
 
 #[derive(Clone)]
-pub struct Connection {
+pub struct H2Connection {
     sender: SendRequest<Bytes>,
     socket: PodSocket,
     /// The server has sent GOAWAY or closed the connection.
@@ -40,7 +37,7 @@ pub struct Connection {
     _driver: Arc<Task>,
 }
 
-impl Connection {
+impl H2Connection {
     pub async fn open(socket: PodSocket) -> Result<Self, Fault> {
         let io = socket.connect(&pod_socket::H2).await?;
         let (sender, connection) = h2::client::Builder::new()
@@ -75,9 +72,7 @@ impl Connection {
 
     pub async fn version(&self) -> Result<String, Fault> {
         let answer = self.ask(unary::VERSION).await?;
-        answer.map_err(|status| {
-            pod_socket::server_fault(format!("argocd-server fails the Version call: {}", status.message))
-        })
+        answer.map_err(|status| server_fault(format!("argocd-server fails the Version call: {}", status.message)))
     }
 
     pub async fn public_url(&self) -> Option<String> {
@@ -85,23 +80,9 @@ impl Connection {
     }
 
     async fn ask(&self, (method, key): (&'static str, Key)) -> Result<Result<String, Status>, Fault> {
-        Ok(self.call(method, HeaderMap::new(), &Doc::empty(Encoding::Protobuf)).await?.map(|reply| reply.text(key)))
-    }
-
-    /// A call in our own name. The inner error is the server's verdict.
-    pub async fn call(
-        &self,
-        method: &'static str,
-        metadata: HeaderMap,
-        message: &Doc,
-    ) -> Result<Result<Doc, Status>, Fault> {
-        let mut request = Request::new(Payload::Whole(framing::grpc_frame(&message.bytes)));
-        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
-            (Method::POST, Uri::from_static(method), unary::headers(metadata));
-        let (head, content) = self.send(request).await.map_err(|failure| failure.fault)?.into_parts();
-        let (whole, trailers) =
-            body::read_with_trailers(content, OWN_REPLY_LIMIT).await.map_err(|error| self.socket.fault(&*error))?;
-        Ok(unary::message(&head, &whole, trailers.as_ref()))
+        let request = own_request(method, HeaderMap::new(), &Doc::empty(Encoding::Protobuf));
+        let response = self.send(request).await.map_err(|failure| failure.fault)?;
+        Ok(own_reply(response).await.map_err(|error| self.socket.fault(&*error))?.map(|reply| reply.text(key)))
     }
 
     pub async fn send(&self, request: Request<Payload>) -> Result<Response<Body>, Undelivered> {

@@ -14,11 +14,11 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::{
-    Payload, Undelivered,
-    pod_socket::{self, PodSocket},
+use super::pod_socket::{self, PodSocket};
+use crate::{
+    backend::{Payload, Undelivered, server_fault},
+    base::{Body, Fault, body, lock},
 };
-use crate::base::{Body, Fault, body, lock};
 
 /// Kept open however long they are idle.
 pub const WARM: usize = 2;
@@ -91,7 +91,7 @@ impl Connections {
     async fn healthy(&self, mut sender: Sender) -> Result<Sender, Fault> {
         match self.get(&mut sender, "/healthz").await? {
             StatusCode::OK => sender.ready().await.map(|()| sender).map_err(|error| self.0.socket.fault(&error)),
-            status => Err(pod_socket::server_fault(format!("argocd-server's health check answers {status}"))),
+            status => Err(server_fault(format!("argocd-server's health check answers {status}"))),
         }
     }
 
@@ -211,9 +211,5 @@ fn to_http1(request: Request<Payload>) -> Request<Body> {
     let (mut head, payload) = request.into_parts();
     head.version = Version::HTTP_11;
     head.headers.entry(header::HOST).or_insert(HeaderValue::from_static("localhost"));
-    let content = match payload {
-        Payload::Whole(bytes) => body::full(bytes),
-        Payload::Stream(content) => content,
-    };
-    Request::from_parts(head, content)
+    Request::from_parts(head, payload.into_body())
 }

@@ -1,60 +1,29 @@
 //! Everything that is open to one pod. It closes when the supervisor and the last call have let go of it.
 
-use std::{
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Request, Response, header};
+use futures_util::future::BoxFuture;
+use http::{HeaderValue, Request, Response, header};
 use tokio::{
     sync::Notify,
     time::{Instant, sleep, sleep_until, timeout},
 };
-use tokio_util::sync::CancellationToken;
 
-use super::{
-    grpc, http1,
-    pod_socket::{LastHeard, server_fault},
-};
+use super::{grpc, http1, leases::ClusterLeases, pod_socket::LastHeard};
 use crate::{
-    argo::{Doc, Protocol, Status},
+    argo::Protocol,
+    backend::{Connection, LeaseStore, Lifecycle, PROBE_AFTER, Payload, Site, Undelivered, server_fault},
     base::{self, Body, Fault, Task, clock},
     config::Transport,
     dial::TunnelHealth,
     discover::{Cluster, Pod},
 };
 
-/// A call that has heard nothing for this long has the link checked.
-pub const PROBE_AFTER: Duration = Duration::from_millis(800);
 const PROBE_IDLE_EVERY: Duration = Duration::from_secs(15);
 /// How many times longer a server may take to answer the probe while it sends other things.
 const BUSY_FACTOR: u32 = 4;
 /// How long writes already sent to a hung pod may wait for it to come round.
 const HUNG_GRACE: Duration = Duration::from_secs(15);
-
-pub enum Payload {
-    Whole(Bytes),
-    Stream(Body),
-}
-
-/// A call got no complete reply.
-#[derive(Debug)]
-pub struct Undelivered {
-    pub fault: Fault,
-    /// False only where there is proof.
-    pub may_have_arrived: bool,
-}
-
-impl Undelivered {
-    pub fn unsent(fault: Fault) -> Self {
-        Self { fault, may_have_arrived: false }
-    }
-
-    pub fn lost(fault: Fault) -> Self {
-        Self { fault, may_have_arrived: true }
-    }
-}
 
 /// What was found out while connecting.
 #[derive(Clone)]
@@ -67,26 +36,23 @@ pub struct About {
 }
 
 pub struct Link {
-    pub cluster: Arc<Cluster>,
     pub pod: Pod,
     pub about: About,
-    health: Arc<LinkMonitor>,
-    _monitor: Task,
+    cluster: Arc<Cluster>,
+    site: Site,
+    monitor: Arc<LinkMonitor>,
+    _monitoring: Task,
 }
 
 struct LinkMonitor {
-    grpc: grpc::Connection,
+    grpc: grpc::H2Connection,
     http: http1::Connections,
     tunnel_health: Arc<TunnelHealth>,
     heard: LastHeard,
     probe_requested: Notify,
     /// How long the last Version call took.
     probe_time: std::sync::Mutex<Option<Duration>>,
-    reason: OnceLock<Fault>,
-    /// It takes no new calls.
-    retired: CancellationToken,
-    /// Nor is it likely to finish those that it has. Implies `retired`.
-    stalled: CancellationToken,
+    lifecycle: Lifecycle,
 }
 
 impl Link {
@@ -94,57 +60,33 @@ impl Link {
         cluster: Arc<Cluster>,
         pod: Pod,
         about: About,
-        grpc: grpc::Connection,
+        grpc: grpc::H2Connection,
         http: http1::Connections,
         tunnel_health: Arc<TunnelHealth>,
         heard: LastHeard,
     ) -> Self {
-        let stalled = CancellationToken::new();
-        let health = Arc::new(LinkMonitor {
+        let monitor = Arc::new(LinkMonitor {
+            lifecycle: Lifecycle::new(grpc.leaving.clone()),
             grpc,
             http,
             tunnel_health,
             heard,
             probe_requested: Notify::new(),
             probe_time: std::sync::Mutex::default(),
-            reason: OnceLock::new(),
-            retired: stalled.child_token(),
-            stalled,
         });
-        Self { cluster, pod, about, _monitor: base::spawn(health.clone().monitor()), health }
+        let site = Site { namespace: pod.namespace.as_str().into(), root_path: about.root_path.as_str().into() };
+        let watched = monitor.clone();
+        let monitoring = base::spawn(async move {
+            // A link that nothing watches any more must not go on counting as healthy.
+            if base::survive(watched.run()).await.is_none() {
+                watched.lifecycle.kill(Fault::task_died("watching the link"));
+            }
+        });
+        Self { pod, about, cluster, site, monitor, _monitoring: monitoring }
     }
 
-    /// Sends one request, whose path has no root path yet. Unless it is safe to repeat, the link first has to prove
-    /// that it is alive: that costs a round trip, and keeps a write from vanishing in a link that had already died.
-    pub async fn send(
-        &self,
-        protocol: Protocol,
-        mut request: Request<Payload>,
-        is_safe_to_repeat: bool,
-    ) -> Result<Response<Body>, Undelivered> {
-        let LinkMonitor { grpc, http, .. } = &*self.health;
-        if protocol != Protocol::Grpc {
-            self.address(&mut request);
-            return http.send(request, (!is_safe_to_repeat).then(|| self.retired())).await;
-        }
-        if !is_safe_to_repeat {
-            tokio::select! {
-                biased;
-                fault = self.retired() => return Err(Undelivered::unsent(fault)),
-                answer = grpc.version() => answer.map_err(Undelivered::unsent)?,
-            };
-        }
-        grpc.send(request).await
-    }
-
-    /// A gRPC call in our own name. The inner error is the server's verdict.
-    pub async fn call(
-        &self,
-        method: &'static str,
-        metadata: HeaderMap,
-        message: &Doc,
-    ) -> Result<Result<Doc, Status>, Fault> {
-        self.health.grpc.call(method, metadata, message).await
+    pub fn measured_round_trip(&self) -> Option<Duration> {
+        self.monitor.tunnel_health.round_trip().or(*base::lock(&self.monitor.probe_time))
     }
 
     /// HTTP/1.1 wants the host in a header. The root path goes before everything but the health check.
@@ -158,93 +100,87 @@ impl Link {
         *request.uri_mut() =
             if root.is_empty() { path.clone().into() } else { format!("{root}{path}").parse().unwrap_or_default() };
     }
+}
 
-    /// Has the tunnels pinged and the server probed.
-    pub fn request_probe(&self) {
-        self.health.tunnel_health.request_ping();
-        self.health.probe_requested.notify_one();
-    }
-
-    /// Never returns. Run beside a call that is owed an answer, it keeps probing the link.
-    pub async fn keep_probing<T>(&self) -> T {
-        loop {
-            sleep(PROBE_AFTER).await;
-            self.request_probe();
+impl Connection for Link {
+    fn send(
+        &self,
+        protocol: Protocol,
+        mut request: Request<Payload>,
+        is_safe_to_repeat: bool,
+    ) -> BoxFuture<'_, Result<Response<Body>, Undelivered>> {
+        let LinkMonitor { grpc, http, lifecycle, .. } = &*self.monitor;
+        if protocol != Protocol::Grpc {
+            self.address(&mut request);
+            return Box::pin(http.send(request, (!is_safe_to_repeat).then(|| lifecycle.retired())));
         }
-    }
-
-    pub fn round_trip(&self) -> Option<Duration> {
-        self.health.tunnel_health.round_trip().or(*base::lock(&self.health.probe_time))
-    }
-
-    pub fn is_retired(&self) -> bool {
-        self.health.reason.get().is_some()
-    }
-
-    pub async fn retired(&self) -> Fault {
-        self.health.retired.cancelled().await;
-        self.reason()
-    }
-
-    pub async fn stalled(&self) -> Fault {
-        self.health.stalled.cancelled().await;
-        self.reason()
-    }
-
-    /// Returns when argocd-server has begun to shut down, or to restart its listener.
-    pub async fn server_leaving(&self) {
-        self.health.grpc.leaving.cancelled().await;
-    }
-
-    /// The fault behind an error in one of this link's replies.
-    pub fn explain(&self, error: &(dyn std::error::Error + 'static)) -> Fault {
-        let known = self.health.tunnel_health.failure().or(self.health.reason.get()).cloned();
-        known.unwrap_or_else(|| {
-            server_fault(format!("argocd-server's reply broke off: {}", base::fault::root_cause(error)))
+        if is_safe_to_repeat {
+            return Box::pin(grpc.send(request));
+        }
+        Box::pin(async move {
+            tokio::select! {
+                biased;
+                fault = lifecycle.retired() => return Err(Undelivered::unsent(fault)),
+                answer = grpc.version() => answer.map_err(Undelivered::unsent)?,
+            };
+            grpc.send(request).await
         })
     }
 
-    pub(super) fn retire(&self, reason: Fault, is_stalled: bool) {
-        self.health.retire(reason, is_stalled);
+    /// Has the tunnels pinged and the server asked for its version.
+    fn request_probe(&self) {
+        self.monitor.tunnel_health.request_ping();
+        self.monitor.probe_requested.notify_one();
     }
 
-    fn reason(&self) -> Fault {
-        self.health.reason.get().cloned().unwrap_or_else(|| server_fault("the link was closed"))
+    fn lifecycle(&self) -> &Lifecycle {
+        &self.monitor.lifecycle
+    }
+
+    fn site(&self) -> &Site {
+        &self.site
+    }
+
+    fn round_trip(&self) -> Duration {
+        self.measured_round_trip().unwrap_or_default()
+    }
+
+    fn cluster(&self) -> Option<&Arc<Cluster>> {
+        Some(&self.cluster)
+    }
+
+    fn leases(&self) -> Option<Arc<dyn LeaseStore>> {
+        Some(Arc::new(ClusterLeases { cluster: self.cluster.clone(), namespace: self.site.namespace.clone() }))
+    }
+
+    /// A broken tunnel explains an error better than anything that followed from it.
+    fn explain(&self, error: &(dyn std::error::Error + 'static)) -> Fault {
+        self.monitor.tunnel_health.failure().cloned().unwrap_or_else(|| self.monitor.lifecycle.explain(error))
     }
 }
 
 impl Drop for Link {
     fn drop(&mut self) {
-        self.health.tunnel_health.fail(server_fault("the link was closed"));
+        self.monitor.tunnel_health.fail(server_fault("the link was closed"));
     }
 }
 
 impl LinkMonitor {
-    fn retire(&self, reason: Fault, is_stalled: bool) {
-        let _ = self.reason.set(reason);
-        if is_stalled { &self.stalled } else { &self.retired }.cancel();
-    }
-
-    async fn monitor(self: Arc<Self>) {
+    async fn run(&self) {
         let leave = async {
             self.grpc.leaving.cancelled().await;
-            self.retire(
-                self.tunnel_health
-                    .failure()
-                    .cloned()
-                    .unwrap_or_else(|| server_fault("argocd-server is stopping or restarting")),
-                false,
-            );
+            let stopping = || server_fault("argocd-server is stopping or restarting");
+            self.lifecycle.drain(self.tunnel_health.failure().cloned().unwrap_or_else(stopping));
             std::future::pending::<()>().await;
         };
         let hang = async {
             let fault = self.until_hung().await;
-            self.retire(fault.clone(), true);
+            self.lifecycle.kill(fault.clone());
             sleep(clock::scaled(HUNG_GRACE)).await;
             self.tunnel_health.fail(fault);
         };
         let tend = async {
-            while self.reason.get().is_none() {
+            while self.lifecycle.is_ready() {
                 sleep(Duration::from_secs(5)).await;
                 self.http.tend().await;
             }
@@ -252,7 +188,7 @@ impl LinkMonitor {
         };
         tokio::select! {
             biased;
-            fault = self.tunnel_health.failed() => self.retire(fault, true),
+            fault = self.tunnel_health.failed() => self.lifecycle.kill(fault),
             () = leave => {}
             () = hang => {}
             () = tend => {}

@@ -3,26 +3,28 @@
 mod connector;
 mod grpc;
 mod http1;
+mod leases;
 mod link;
 mod pod_selector;
 mod pod_socket;
 mod supervisor;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
+use futures_util::future::BoxFuture;
 use tokio::{
     sync::{Notify, watch},
     time::{Instant, timeout_at},
 };
 use tracing::{debug, info, warn};
 
-pub use self::{
-    connector::Connector,
-    link::{Link, PROBE_AFTER, Payload, Undelivered},
-    supervisor::supervise,
-};
+pub use self::{connector::Connector, link::Link, supervisor::supervise};
 use crate::{
-    base::{Fault, Kind, text},
+    backend::{Backend, Connection, Site},
+    base::{Fault, Kind, lock, text},
     telemetry::StatusStore,
 };
 
@@ -47,30 +49,19 @@ struct Outage {
     attempts: u64,
 }
 
-/// The callers' side.
-#[derive(Clone)]
+/// The callers' side. It outlives any number of [`Control`]s, so calls are held while one replaces another.
 pub struct Pool {
-    state: watch::Receiver<PoolState>,
-    retry_now: Arc<Notify>,
+    state: watch::Sender<PoolState>,
+    retry_now: Notify,
+    site: Mutex<Option<Site>>,
     status_store: Arc<StatusStore>,
 }
 
-/// The side of whoever finds the links. It keeps the status in step.
+/// The side of whoever finds the links. It keeps the status in step, and takes its link with it when dropped.
 pub struct Control {
-    state: watch::Sender<PoolState>,
-    retry_now: Arc<Notify>,
-    status_store: Arc<StatusStore>,
+    pool: Arc<Pool>,
     has_served: bool,
     lasting_since: Option<Instant>,
-}
-
-pub fn new(status_store: Arc<StatusStore>) -> (Pool, Control) {
-    let (state, receiver) = watch::channel(PoolState::Down(Outage::before_first_link()));
-    let retry_now = Arc::new(Notify::new());
-    let pool = Pool { state: receiver, retry_now: retry_now.clone(), status_store: status_store.clone() };
-    let mut control = Control { state, retry_now, status_store, has_served: false, lasting_since: None };
-    control.begin();
-    (pool, control)
 }
 
 impl Outage {
@@ -80,34 +71,59 @@ impl Outage {
     }
 }
 
-impl Pool {
-    pub fn current(&self) -> Option<Arc<Link>> {
+impl Backend for Pool {
+    fn current(&self) -> Option<Arc<dyn Connection>> {
         match &*self.state.borrow() {
-            PoolState::Serving(link) if !link.is_retired() => Some(link.clone()),
+            PoolState::Serving(link) if link.lifecycle().is_ready() => Some(link.clone()),
             _ => None,
         }
     }
 
-    /// Returns once some link is serving, however long that takes.
-    pub async fn serving(&self) {
-        let is_serving = |state: &PoolState| matches!(state, PoolState::Serving(link) if !link.is_retired());
-        if self.state.clone().wait_for(is_serving).await.is_err() {
-            std::future::pending::<()>().await;
-        }
+    fn acquire(&self, deadline: Instant, hold: Duration) -> BoxFuture<'_, Result<Arc<dyn Connection>, Fault>> {
+        Box::pin(self.hold_until(deadline, hold))
     }
 
-    /// Waits for a link until `deadline`. If waiting cannot help, or the outage is already older than `hold`, it
-    /// waits for one fresh attempt only. Cancel safe.
-    pub async fn acquire(&self, deadline: Instant, hold: Duration) -> Result<Arc<Link>, Fault> {
+    fn ready(&self) -> BoxFuture<'_, Arc<dyn Connection>> {
+        Box::pin(async {
+            let mut state = self.state.subscribe();
+            loop {
+                if let Some(link) = self.current() {
+                    return link;
+                }
+                let _ = state.changed().await;
+            }
+        })
+    }
+
+    fn site(&self) -> Option<Site> {
+        lock(&self.site).clone()
+    }
+}
+
+impl Pool {
+    pub fn new(status_store: Arc<StatusStore>) -> Arc<Self> {
+        let outage = Outage::before_first_link();
+        status_store.update(|status| status.fault = Some(outage.fault.clone()));
+        let state = watch::Sender::new(PoolState::Down(outage));
+        Arc::new(Self { state, retry_now: Notify::new(), site: Mutex::default(), status_store })
+    }
+
+    /// There must be only one at a time.
+    pub fn control(self: &Arc<Self>) -> Control {
+        Control { pool: self.clone(), has_served: self.site().is_some(), lasting_since: None }
+    }
+
+    /// Where waiting is pointless, it waits for one fresh attempt only.
+    async fn hold_until(&self, deadline: Instant, hold: Duration) -> Result<Arc<dyn Connection>, Fault> {
         let _held = self.status_store.held_calls.enter();
-        let (mut state, arrived) = (self.state.clone(), Instant::now());
+        let (mut state, arrived) = (self.state.subscribe(), Instant::now());
         // The outage as this call first found it, and whether it was hopeless then.
         let mut first_seen: Option<(Outage, bool)> = None;
         let mut fault = Fault::new(Kind::Tunnel, "the connection to argocd-server was just lost", "try again");
         loop {
             let mut until = deadline;
             match &*state.borrow_and_update() {
-                PoolState::Serving(link) if !link.is_retired() => return Ok(link.clone()),
+                PoolState::Serving(link) if link.lifecycle().is_ready() => return Ok(link.clone()),
                 PoolState::Serving(_) => {}
                 PoolState::Down(outage) => {
                     first_seen.take_if(|(seen, _)| seen.since != outage.since);
@@ -136,7 +152,7 @@ impl Pool {
 impl Control {
     /// Returns when a call has begun to wait. Cancel safe.
     pub async fn retry_requested(&self) {
-        self.retry_now.notified().await;
+        self.pool.retry_now.notified().await;
     }
 
     /// Starts the wait for a first link anew: whatever stood in its way has gone.
@@ -144,16 +160,16 @@ impl Control {
         let outage = Outage::before_first_link();
         self.idle(outage.fault.clone());
         self.lasting_since = None;
-        self.state.send_replace(PoolState::Down(outage));
+        self.pool.state.send_replace(PoolState::Down(outage));
     }
 
     /// Says why nothing is being tried.
     pub fn idle(&self, reason: Fault) {
-        self.status_store.update(|status| status.fault = Some(reason));
+        self.pool.status_store.update(|status| status.fault = Some(reason));
     }
 
     pub fn outage(&self) -> Duration {
-        match &*self.state.borrow() {
+        match &*self.pool.state.borrow() {
             PoolState::Down(outage) => outage.since.elapsed(),
             PoolState::Serving(_) => Duration::ZERO,
         }
@@ -162,7 +178,7 @@ impl Control {
     fn serve(&mut self, link: Arc<Link>) {
         let (pod, about) = (&link.pod.name, &link.about);
         let after = if self.has_served { format!(", after {}", text::duration(self.outage())) } else { String::new() };
-        self.status_store.record(|history| history.change(true, format!("serving from {pod}{after}")));
+        self.pool.status_store.record(|history| history.change(true, format!("serving from {pod}{after}")));
         if self.has_served {
             info!("serving again from pod {pod}{after}");
         } else {
@@ -171,7 +187,7 @@ impl Control {
                 if about.root_path.is_empty() { String::new() } else { format!(", root path {}", about.root_path) };
             info!("ready: Argo CD {} in pod {pod}, by {} ({security}{root})", about.version, about.transport);
         }
-        self.status_store.update(|status| {
+        self.pool.status_store.update(|status| {
             (status.ready, status.fault, status.pod) = (true, None, Some(pod.clone()));
             status.transport = Some(about.transport.to_string());
             status.upstream_tls = Some(about.uses_tls);
@@ -179,31 +195,32 @@ impl Control {
             status.argocd_version = Some(about.version.clone());
         });
         (self.has_served, self.lasting_since) = (true, None);
-        self.state.send_replace(PoolState::Serving(link));
+        *lock(&self.pool.site) = Some(link.site().clone());
+        self.pool.state.send_replace(PoolState::Serving(link));
     }
 
     fn report_round_trip(&self) {
-        let round_trip = match &*self.state.borrow() {
-            PoolState::Serving(link) => link.round_trip(),
+        let round_trip = match &*self.pool.state.borrow() {
+            PoolState::Serving(link) => link.measured_round_trip(),
             PoolState::Down(_) => None,
         };
         let milliseconds = round_trip.map(|time| (time.as_secs_f64() * 1e4).round() / 10.0);
-        self.status_store.update(|status| status.round_trip_ms = milliseconds);
-        self.status_store.record(|history| history.round_trip(milliseconds));
+        self.pool.status_store.update(|status| status.round_trip_ms = milliseconds);
+        self.pool.status_store.record(|history| history.round_trip(milliseconds));
     }
 
     /// Records that the link was lost, or that an attempt to make one failed.
     pub fn fail(&mut self, fault: Fault) {
         self.lasting_since = fault.is_lasting().then(|| self.lasting_since.unwrap_or_else(Instant::now));
         let is_lasting = self.lasting_since.is_some_and(|since| !self.has_served || since.elapsed() >= LASTING_AFTER);
-        let previous = match &*self.state.borrow() {
+        let previous = match &*self.pool.state.borrow() {
             PoolState::Down(outage) => Some(outage.clone()),
             PoolState::Serving(_) => None,
         };
         match &previous {
             None => {
                 info!("holding calls: {}", fault.cause);
-                self.status_store.record(|history| history.change(false, fault.cause.clone()));
+                self.pool.status_store.record(|history| history.change(false, fault.cause.clone()));
             }
             Some(outage) if outage.fault.kind == fault.kind && (outage.attempts > 0 || self.has_served) => {
                 debug!("{fault}")
@@ -211,7 +228,7 @@ impl Control {
             Some(_) if fault.kind == Kind::NoPod => info!("waiting: {}", fault.cause),
             Some(_) => warn!("{fault}"),
         }
-        self.status_store.update(|status| {
+        self.pool.status_store.update(|status| {
             (status.ready, status.pod, status.round_trip_ms) = (false, None, None);
             status.outages += u64::from(previous.is_none());
             status.fault = Some(fault.clone());
@@ -221,6 +238,19 @@ impl Control {
             }
         });
         let (since, attempts) = previous.map_or((Instant::now(), 0), |outage| (outage.since, outage.attempts + 1));
-        self.state.send_replace(PoolState::Down(Outage { since, fault, is_lasting, attempts }));
+        self.pool.state.send_replace(PoolState::Down(Outage { since, fault, is_lasting, attempts }));
+    }
+}
+
+impl Drop for Control {
+    fn drop(&mut self) {
+        let fault = Fault::new(Kind::Tunnel, "the connection is being made anew", "try again in a moment");
+        self.pool.status_store.update(|status| {
+            (status.ready, status.pod, status.round_trip_ms, status.fault) = (false, None, None, Some(fault.clone()));
+        });
+        let outage = Outage { fault: fault.clone(), ..Outage::before_first_link() };
+        if let PoolState::Serving(link) = self.pool.state.send_replace(PoolState::Down(outage)) {
+            link.lifecycle().drain(fault);
+        }
     }
 }

@@ -16,8 +16,9 @@ use tokio::{
 use tokio_rustls::TlsConnector;
 
 use crate::{
+    backend::server_fault,
     base::{
-        BoxIo, Fault, Kind,
+        BoxIo, Fault,
         fault::root_cause,
         lock,
         tls::{self, Trust},
@@ -73,10 +74,6 @@ impl PodSocket {
             .cloned()
             .unwrap_or_else(|| server_fault(format!("the connection to argocd-server failed: {}", root_cause(error))))
     }
-}
-
-pub fn server_fault(cause: impl std::fmt::Display) -> Fault {
-    Fault::new(Kind::Server, cause, "argotether keeps trying; if this lasts, read the pod's log")
 }
 
 struct Listening {

@@ -13,6 +13,7 @@ use super::{
     pod_selector::{PodAction, PodSelector},
 };
 use crate::{
+    backend::Connection,
     base::{self, Fault, Kind, Task, clock},
     discover::{Found, Pod, pods::Phase},
 };
@@ -117,10 +118,11 @@ impl Supervisor {
             (self.connector.clone(), self.reports.clone(), self.serial, pod.uid.clone());
         let task = async move {
             let report = |news| reports.send(DialResult { uid: pod.uid.clone(), serial, news });
-            let fault = match connector.establish(&pod).await.map(Arc::new) {
+            let established = base::survive(connector.establish(&pod)).await;
+            let fault = match established.unwrap_or_else(|| Err(Fault::task_died("dialling a pod"))).map(Arc::new) {
                 Ok(link) => {
                     let _ = report(Ok(link.clone())).await;
-                    link.retired().await
+                    link.lifecycle().retired().await
                 }
                 Err(fault) => fault,
             };
@@ -138,7 +140,11 @@ impl Supervisor {
         };
         let fault = Fault::new(Kind::NoPod, format!("pod {} {state}", pod.name), "wait for a pod to be ready");
         if let Some(link) = self.contacts.remove(&pod.uid).and_then(|contact| contact.link) {
-            link.retire(fault.clone(), pod.phase == Phase::NotRunning);
+            if pod.phase == Phase::NotRunning {
+                link.lifecycle().kill(fault.clone());
+            } else {
+                link.lifecycle().drain(fault.clone());
+            }
         }
         if self.serving.take_if(|uid| *uid == pod.uid).is_some() {
             self.control.fail(fault);

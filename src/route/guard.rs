@@ -5,9 +5,10 @@ use std::net::IpAddr;
 
 use http::{header, request::Parts, uri::Authority};
 
-use tokio_util::sync::CancellationToken;
-
-use crate::argo::{Code, Status};
+use crate::{
+    argo::{Code, Status},
+    calls::ClientConnection,
+};
 
 /// What is known of the connection that a request came on.
 #[derive(Clone, Default)]
@@ -16,8 +17,7 @@ pub struct Arrival {
     pub local: Option<IpAddr>,
     /// The client is on another machine.
     pub is_remote: bool,
-    /// Cancelled when it closes.
-    pub closed: CancellationToken,
+    pub connection: ClientConnection,
 }
 
 pub struct Guard {

@@ -5,7 +5,7 @@ pub mod guard;
 
 use std::{
     pin::Pin,
-    sync::Arc,
+    sync::{Arc, Mutex},
     task::{Context, Poll},
 };
 
@@ -19,8 +19,8 @@ pub use self::guard::Arrival;
 use self::guard::Guard;
 use crate::{
     argo::{Code, Protocol, Status},
-    base::{Body, BoxError, body},
-    calls::{Call, Calls, Patience},
+    base::{Body, BoxError, body, lock},
+    calls::{Call, Calls},
     login::LocalAccess,
     telemetry::{Count, StatusStore},
 };
@@ -31,7 +31,7 @@ const CALL_LIMIT: usize = 8192;
 pub const HEADER_LIMIT: usize = 128 << 10;
 
 pub struct Router {
-    pub guard: Guard,
+    pub guard: Mutex<Guard>,
     /// Present while the daemon lends its access.
     pub local: Option<Arc<LocalAccess>>,
     pub calls: Arc<Calls>,
@@ -85,7 +85,7 @@ impl Router {
         arrival: &Arrival,
     ) -> Result<Response<Body>, Status> {
         let (mut head, content) = request.into_parts();
-        self.guard.admit(&head, arrival)?;
+        lock(&self.guard).admit(&head, arrival)?;
         let size: usize = head.headers.iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
         if size > HEADER_LIMIT {
             return Err(Status::ours(
@@ -111,25 +111,21 @@ impl Router {
                 return Ok(redirect);
             }
         }
-        let call = Call::receive(head, content).await;
-        let mut call = call
+        let call = Call::receive(head, content, arrival.connection.next_call()).await;
+        let call = call
             .map_err(|error| Status::ours(Code::InvalidArgument, format!("the request's body broke off: {error}")))?;
-        call.connection = Some(arrival.closed.clone());
         Ok(self.calls.handle(call, upgrade).await)
     }
 
     /// Clients may leave the root path out or put it in. A browser is sent to it, since the UI's links need it.
     async fn remove_root_path(&self, head: &mut Parts) -> Result<Option<Response<Body>>, Status> {
-        let root_path = || self.status_store.read(|status| status.root_path.clone());
         let path = head.uri.path();
         let is_bare_api =
             path.starts_with("/api/") || path.split('/').nth(1).is_some_and(|first| first.ends_with("Service"));
-        if !is_bare_api && root_path().is_none() {
-            self.calls.link(&mut Patience::default(), None).await.map_err(|fault| Status::undelivered(&fault))?;
-        }
-        let Some(root) = root_path().filter(|root| !root.is_empty()) else { return Ok(None) };
+        let site = self.calls.site(!is_bare_api).await.map_err(|fault| Status::undelivered(&fault))?;
+        let Some(root) = Some(&*site.root_path).filter(|root| !root.is_empty()) else { return Ok(None) };
         let whole = head.uri.path_and_query().map_or("/", |whole| whole.as_str());
-        if let Some(rest) = whole.strip_prefix(&root).filter(|rest| rest.starts_with('/')) {
+        if let Some(rest) = whole.strip_prefix(root).filter(|rest| rest.starts_with('/')) {
             let mut parts = head.uri.clone().into_parts();
             parts.path_and_query = rest.parse().ok();
             head.uri = Uri::from_parts(parts).unwrap_or_default();

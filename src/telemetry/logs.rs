@@ -1,6 +1,6 @@
 //! Logs on stderr: one calm line for each thing that a person would want to know, or JSON.
 
-use std::fmt;
+use std::{fmt, io};
 
 use tracing::{Event, Level, Subscriber, level_filters::LevelFilter};
 use tracing_subscriber::{
@@ -10,6 +10,8 @@ use tracing_subscriber::{
     registry::LookupSpan,
     util::SubscriberInitExt,
 };
+
+use crate::base::{stderr, text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -29,11 +31,27 @@ pub enum Prefix {
 pub fn start(format: Format, level: LevelFilter, prefix: Prefix) {
     // Libraries stay silent at every level: some of them log headers, and with them tokens.
     let ours = tracing_subscriber::registry().with(Targets::new().with_target("argotether", level));
-    let layer = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
+    let layer = tracing_subscriber::fmt::layer().with_writer(|| LogLine).log_internal_errors(false);
     let _ = match format {
         Format::Text => ours.with(layer.with_ansi(false).event_format(prefix)).try_init(),
         Format::Json => ours.with(layer.json().flatten_event(true).with_target(false).with_span_list(false)).try_init(),
     };
+    // The default hook writes to stderr itself, and would block on a full one.
+    std::panic::set_hook(Box::new(|panic| tracing::error!("this is a bug in argotether; please report it: {panic}")));
+}
+
+/// Takes each event in one write.
+struct LogLine;
+
+impl io::Write for LogLine {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        stderr::write(text::redact_urls(&String::from_utf8_lossy(line)).as_bytes());
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 impl<S, N> FormatEvent<S, N> for Prefix
@@ -58,6 +76,6 @@ where
         }
         let mut message = String::new();
         context.format_fields(Writer::new(&mut message), event)?;
-        writeln!(line, "{}", crate::base::text::one_line(&message))
+        writeln!(line, "{}", text::one_line(&message))
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::history::History;
-use crate::base::{Fault, Kind, lock};
+use crate::base::{Fault, lock};
 
 /// The fields of `status --json`. They are a promise to users: add, never rename.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -57,6 +57,9 @@ pub struct Snapshot {
     /// Why the lent credentials do not work. Readers get it as `fault`.
     #[serde(skip)]
     pub login_fault: Option<Fault>,
+    /// Which of its tasks have died, and are about to be started again.
+    #[serde(skip)]
+    pub dead_tasks: Vec<Fault>,
     #[serde(skip)]
     pub is_draining: bool,
     pub last_fault: Option<Fault>,
@@ -114,13 +117,17 @@ impl StatusStore {
 
     pub fn snapshot(&self) -> Snapshot {
         let written = self.snapshot.borrow().clone();
-        let draining = written.is_draining.then(|| Fault::new(Kind::Tunnel, "it is shutting down", "start it again"));
+        let draining = written.is_draining.then(Fault::shutting_down);
         Snapshot {
             ready: written.ready
                 && !written.is_draining
+                && written.dead_tasks.is_empty()
                 && written.login_fault.is_none()
                 && written.lends == written.argocd_user.is_some(),
-            fault: draining.or(written.fault.clone()).or(written.login_fault.clone()),
+            fault: draining
+                .or(written.dead_tasks.first().cloned())
+                .or(written.fault.clone())
+                .or(written.login_fault.clone()),
             pid: std::process::id(),
             clients: self.clients.get(),
             calls: self.calls.get(),

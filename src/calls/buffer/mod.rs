@@ -1,6 +1,6 @@
 //! Where bytes wait, and how many of them may.
 
-mod outlet;
+mod sender;
 mod spool;
 mod upload;
 
@@ -10,7 +10,7 @@ use std::{
 };
 
 pub use self::{
-    outlet::{Outlet, outlet},
+    sender::{BodySender, body_channel},
     spool::Spool,
     upload::Upload,
 };

@@ -13,8 +13,8 @@ use tokio::time::timeout;
 
 use super::{Budget, Share, stall_limit};
 use crate::{
+    backend::Payload,
     base::{Body, BoxError, body, lock},
-    pool::Payload,
 };
 
 static REPLAY: Budget = Budget::new(64 << 20);
@@ -171,10 +171,7 @@ mod tests {
     }
 
     fn stream(upload: &Upload) -> Option<Body> {
-        upload.replay().map(|payload| match payload {
-            Payload::Stream(body) => body,
-            Payload::Whole(bytes) => body::full(bytes),
-        })
+        upload.replay().map(Payload::into_body)
     }
 
     #[tokio::test]

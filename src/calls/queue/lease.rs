@@ -1,62 +1,72 @@
 //! Takes turns with daemons on other machines, through one Kubernetes Lease for each application.
 //!
 //! A Lease exists only while it is held. Expiry is judged by how long we have seen it unchanged, never by its own
-//! times, so the machines' clocks need not agree.
+//! times, so the machines' clocks need not agree. One task sees a claim through from its first read to its deletion,
+//! and never abandons a write: one that was on its way could otherwise land after the clean-up.
 
 use std::{
     sync::{Arc, Mutex},
     time::Duration,
 };
 
-use jiff::Timestamp;
 use k8s_openapi::{
     api::coordination::v1::{Lease as KubeLease, LeaseSpec},
-    apimachinery::pkg::apis::meta::v1::MicroTime,
+    apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
 };
-use kube::{
-    Api,
-    api::{DeleteParams, ListParams, ObjectMeta, PostParams, Preconditions},
+use tokio::{
+    task::JoinHandle,
+    time::{Instant, sleep, timeout},
 };
-use tokio::time::{Instant, sleep, timeout};
-use tracing::{debug, warn};
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tracing::{Instrument, debug, warn};
 
 use crate::{
-    base::{self, Fault, Task, clock, lock, text},
-    calls::{Calls, Patience},
-    discover::{Access, Cluster},
+    backend::LeaseStore,
+    base::{Fault, Observable, clock, lock, text},
+    calls::client::{ArgoClient, HoldDeadline},
 };
 
 const LIFETIME: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(400);
-const RELEASE_DEADLINE: Duration = Duration::from_secs(3);
 /// What a killed daemon left, and nobody has wanted since, is deleted once it is this old.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 const LABEL: (&str, &str) = ("app.kubernetes.io/managed-by", "argotether");
 
 pub struct Leases {
     holder: String,
-    swept: Mutex<Option<Instant>>,
+    swept: Arc<Mutex<Option<Instant>>>,
+}
+
+/// A claim to a Lease, which may not have succeeded yet. Dropping it gives the Lease back.
+pub struct Lease {
+    standing: Arc<Observable<Standing>>,
+    wanted: DropGuard,
+    task: JoinHandle<()>,
+}
+
+enum Standing {
+    Asking,
+    Behind(String),
+    Held,
+    Failed(Fault),
+}
+
+struct Claim {
+    store: Arc<dyn LeaseStore>,
+    name: String,
+    application: String,
+    holder: String,
+    standing: Arc<Observable<Standing>>,
+    unwanted: CancellationToken,
+    /// A write has been sent, whatever came of it.
+    may_be_ours: bool,
 }
 
 impl Default for Leases {
     fn default() -> Self {
         let machine = std::env::var("HOSTNAME").unwrap_or_else(|_| "argotether".into());
-        Self { holder: format!("{}-{:08x}", text::one_line(&machine), fastrand::u32(..)), swept: Mutex::default() }
+        Self { holder: format!("{}-{:08x}", text::one_line(&machine), fastrand::u32(..)), swept: Arc::default() }
     }
-}
-
-/// Renewed until it is released or dropped.
-pub struct Lease {
-    store: Store,
-    name: String,
-    holder: String,
-    renewing: Task,
-}
-
-#[derive(Clone)]
-struct Store {
-    cluster: Arc<Cluster>,
-    namespace: String,
 }
 
 fn holder_of(lease: &KubeLease) -> Option<&str> {
@@ -64,164 +74,166 @@ fn holder_of(lease: &KubeLease) -> Option<&str> {
 }
 
 impl Leases {
-    /// `on_wait` is told each new holder that we have to wait for.
-    pub async fn acquire(&self, calls: &Calls, application: &str, on_wait: impl Fn(&str)) -> Result<Lease, Fault> {
-        let cluster = calls.link(&mut Patience::default(), None).await?.cluster.clone();
-        let store = Store { cluster, namespace: calls.home_namespace() };
-        let name = format!("argotether-{}", text::digest(application));
-        let (mut unchanged, mut waited_for, mut denied_since) = (None::<(Option<String>, Instant)>, None, None);
-        loop {
-            let attempt = async {
-                let found = store.get(&name).await?;
-                if let Some((found, holder)) = found
-                    .as_ref()
-                    .and_then(|found| Some((found, holder_of(found).filter(|holder| *holder != self.holder)?)))
-                {
-                    let version = &found.metadata.resource_version;
-                    unchanged.take_if(|(seen, _)| seen != version);
-                    if unchanged.get_or_insert_with(|| (version.clone(), Instant::now())).1.elapsed()
-                        < clock::scaled(LIFETIME)
-                    {
-                        if waited_for.replace(holder.to_owned()).as_deref() != Some(holder) {
-                            on_wait(holder);
-                        }
-                        return Ok(false);
-                    }
-                }
-                store.claim(found.unwrap_or_else(|| blank(&name, application)), &self.holder).await
+    pub fn claim(&self, client: ArgoClient, application: &str) -> Lease {
+        let (standing, unwanted) = (Arc::new(Observable::new(Standing::Asking)), CancellationToken::new());
+        let (report, wanted) = (standing.clone(), unwanted.clone().drop_guard());
+        let (application, holder, swept) = (application.to_owned(), self.holder.clone(), self.swept.clone());
+        let run = async move {
+            let Some(store) = unwanted.run_until_cancelled(store_of(&client)).await else { return };
+            let store = match store {
+                Ok(store) => store,
+                Err(fault) => return report.update(|standing| *standing = Standing::Failed(fault)),
             };
-            match attempt.await {
+            let name = format!("argotether-{}", text::digest(&application));
+            let mut claim = Claim { store, name, application, holder, standing: report, unwanted, may_be_ours: false };
+            if claim.acquire().await.is_some() {
+                claim.keep(&swept).await;
+            }
+            claim.give_back().await;
+        };
+        Lease { standing, wanted, task: tokio::spawn(run.in_current_span()) }
+    }
+}
+
+async fn store_of(client: &ArgoClient) -> Result<Arc<dyn LeaseStore>, Fault> {
+    let no_cluster = || Fault::config("this target has no Kubernetes access for a Lease", "drop --queue-lease");
+    client.connect(&mut HoldDeadline::default()).await?.leases().ok_or_else(no_cluster)
+}
+
+impl Lease {
+    /// Returns who holds it, once that is no longer `known`, and `None` once we do. Cancel safe.
+    pub async fn next_holder(&self, known: Option<&str>) -> Result<Option<String>, Fault> {
+        let news = |standing: &Standing| match standing {
+            Standing::Behind(holder) if Some(holder.as_str()) != known => Some(Ok(Some(holder.clone()))),
+            Standing::Asking | Standing::Behind(_) => None,
+            Standing::Held => Some(Ok(None)),
+            Standing::Failed(fault) => Some(Err(fault.clone())),
+        };
+        self.standing.wait_for(news).await
+    }
+
+    /// Returns once it has been given back. With `will_ask_again`, also leaves the other machines a moment to take it.
+    pub async fn release(self, will_ask_again: bool) {
+        drop(self.wanted);
+        let _ = self.task.await;
+        if will_ask_again && self.standing.read(|standing| matches!(standing, Standing::Held)) {
+            sleep(POLL).await;
+        }
+    }
+}
+
+impl Claim {
+    fn report(&self, news: Standing) {
+        self.standing.update(|standing| *standing = news);
+    }
+
+    /// `None` if the claim was given up, or has failed.
+    async fn acquire(&mut self) -> Option<()> {
+        let (mut unchanged, mut denied_since) = (None::<(Option<String>, Instant)>, None);
+        loop {
+            let found = self.unwanted.run_until_cancelled(self.store.get(&self.name)).await?;
+            let rival = found.as_ref().ok().and_then(Option::as_ref).and_then(|found| {
+                let holder = holder_of(found).filter(|holder| *holder != self.holder)?;
+                let version = &found.metadata.resource_version;
+                unchanged.take_if(|(seen, _)| seen != version);
+                let (_, since) = unchanged.get_or_insert_with(|| (version.clone(), Instant::now()));
+                (since.elapsed() < clock::scaled(LIFETIME)).then(|| holder.to_owned())
+            });
+            let attempt = match (found, rival) {
+                (_, Some(holder)) => {
+                    self.report(Standing::Behind(holder));
+                    Ok(false)
+                }
+                (Ok(found), None) => self.write(found).await,
+                (Err(fault), None) => Err(fault),
+            };
+            match attempt {
                 Ok(true) => break,
                 Ok(false) => denied_since = None,
                 // An API server that has just restarted denies everything for a moment.
                 Err(fault)
                     if fault.is_lasting() && denied_since.get_or_insert_with(Instant::now).elapsed() > POLL * 5 =>
                 {
-                    return Err(fault);
+                    self.report(Standing::Failed(fault));
+                    return None;
                 }
                 // While we cannot see the lease, its holder may not be able to renew it.
                 Err(_) => unchanged = None,
             }
-            sleep(POLL.mul_f64(0.5 + fastrand::f64())).await;
+            self.unwanted.run_until_cancelled(sleep(POLL.mul_f64(0.5 + fastrand::f64()))).await?;
         }
-        let is_sweep_due =
-            lock(&self.swept).replace(Instant::now()).is_none_or(|last| last.elapsed() > ABANDONED_AFTER / 6);
-        let renewing = base::spawn(store.clone().renew(name.clone(), self.holder.clone()));
-        if is_sweep_due {
-            let _ = store.sweep().await;
-        }
-        Ok(Lease { store, name, holder: self.holder.clone(), renewing })
-    }
-}
-
-fn blank(name: &str, application: &str) -> KubeLease {
-    let metadata = ObjectMeta {
-        name: Some(name.into()),
-        labels: Some([(LABEL.0.into(), LABEL.1.into())].into()),
-        annotations: Some([("argotether/application".into(), application.into())].into()),
-        ..ObjectMeta::default()
-    };
-    KubeLease { metadata, spec: None }
-}
-
-impl Lease {
-    /// With `will_ask_again`, also leaves the other machines a moment to take it before we ask again.
-    pub async fn release(self, will_ask_again: bool) {
-        drop(self.renewing);
-        let release = async {
-            // A renewal that was on its way can still land, and change the version.
-            for _ in 0..3 {
-                match self.store.get(&self.name).await?.filter(|found| holder_of(found) == Some(&self.holder)) {
-                    Some(ours) if !self.store.delete(&ours).await? => {}
-                    _ => break,
-                }
-            }
-            Ok::<_, Fault>(())
-        };
-        if let Ok(Err(fault)) = timeout(RELEASE_DEADLINE, release).await {
-            warn!("the lease {} is left to expire: {fault}", self.name);
-        }
-        if will_ask_again {
-            sleep(POLL).await;
-        }
-    }
-}
-
-/// A conflict means that another daemon was quicker, which is an answer and not a fault.
-fn unless_conflict<T>(outcome: Result<T, kube::Error>) -> Result<bool, kube::Error> {
-    match outcome {
-        Err(kube::Error::Api(status)) if status.code == 409 => Ok(false),
-        outcome => outcome.map(|_| true),
-    }
-}
-
-impl Store {
-    async fn call<T, F: Future<Output = Result<T, kube::Error>>>(
-        &self,
-        verb: &str,
-        call: impl Fn(Api<KubeLease>) -> F,
-    ) -> Result<Option<T>, Fault> {
-        let access = Access::to(verb, "leases.coordination.k8s.io", &self.namespace);
-        self.cluster.call(access, |client| call(Api::namespaced(client, &self.namespace))).await
-    }
-
-    async fn get(&self, name: &str) -> Result<Option<KubeLease>, Fault> {
-        self.call("get", |api| async move { api.get(name).await }).await
+        self.report(Standing::Held);
+        Some(())
     }
 
     /// Writes the lease as ours, unless it has changed since it was read.
-    async fn claim(&self, mut lease: KubeLease, holder: &str) -> Result<bool, Fault> {
-        lease.spec = Some(LeaseSpec {
-            holder_identity: Some(holder.into()),
+    async fn write(&mut self, found: Option<KubeLease>) -> Result<bool, Fault> {
+        let blank = || ObjectMeta {
+            name: Some(self.name.clone()),
+            labels: Some([(LABEL.0.into(), LABEL.1.into())].into()),
+            annotations: Some([("argotether/application".into(), self.application.clone())].into()),
+            ..ObjectMeta::default()
+        };
+        let spec = LeaseSpec {
+            holder_identity: Some(self.holder.clone()),
             lease_duration_seconds: LIFETIME.as_secs().try_into().ok(),
-            renew_time: Some(MicroTime(Timestamp::now())),
+            renew_time: Some(MicroTime(clock::now())),
             ..LeaseSpec::default()
-        });
-        let (lease, params) = (&lease, &PostParams::default());
-        let written = match lease.metadata.resource_version.as_ref().and(lease.metadata.name.as_deref()) {
-            Some(name) => {
-                self.call("update", |api| async move { unless_conflict(api.replace(name, params, lease).await) }).await
-            }
-            None => self.call("create", |api| async move { unless_conflict(api.create(params, lease).await) }).await,
         };
-        Ok(written? == Some(true))
+        let lease = KubeLease { metadata: found.map_or_else(blank, |found| found.metadata), spec: Some(spec) };
+        self.may_be_ours = true;
+        self.store.put(&lease).await
     }
 
-    async fn delete(&self, lease: &KubeLease) -> Result<bool, Fault> {
-        let unchanged = Preconditions {
-            resource_version: lease.metadata.resource_version.clone(),
-            uid: lease.metadata.uid.clone(),
-        };
-        let (name, params) =
-            (lease.metadata.name.as_deref().unwrap_or_default(), &DeleteParams::default().preconditions(unchanged));
-        Ok(self.call("delete", |api| async move { unless_conflict(api.delete(name, params).await) }).await?
-            != Some(false))
-    }
-
-    async fn renew(self, name: String, holder: String) {
+    /// Renews it until it is unwanted or lost.
+    async fn keep(&mut self, swept: &Mutex<Option<Instant>>) -> Option<()> {
+        let mut renewed_at = Instant::now();
+        if lock(swept).is_none_or(|last| last.elapsed() > ABANDONED_AFTER / 6) {
+            *lock(swept) = Some(Instant::now());
+            let _ = self.unwanted.run_until_cancelled(timeout(clock::scaled(LIFETIME) / 5, self.sweep())).await?;
+        }
         loop {
-            sleep(clock::scaled(LIFETIME) / 5).await;
-            let renewed = match self.get(&name).await {
-                Ok(Some(found)) if holder_of(&found) == Some(&holder) => self.claim(found, &holder).await,
+            self.unwanted.run_until_cancelled(clock::until(Some(renewed_at + clock::scaled(LIFETIME) / 5))).await?;
+            renewed_at = Instant::now();
+            let renewed = match self.unwanted.run_until_cancelled(self.store.get(&self.name)).await? {
+                Ok(Some(found)) if holder_of(&found) == Some(&self.holder) => self.write(Some(found)).await,
                 Ok(_) => {
-                    return warn!("the lease {name} expired while we could not renew it; the sync goes on without it");
+                    warn!("the lease {} expired while we could not renew it; the sync goes on without it", self.name);
+                    return None;
                 }
                 Err(fault) => Err(fault),
             };
             if let Err(fault) = renewed {
-                debug!("cannot renew the lease {name}: {fault}");
+                debug!("cannot renew the lease {}: {fault}", self.name);
+            }
+        }
+    }
+
+    /// Keeps trying for as long as the Lease would stand in anybody's way.
+    async fn give_back(&self) {
+        let began = Instant::now();
+        let delete = async || match self.store.get(&self.name).await? {
+            Some(found) if holder_of(&found) == Some(&self.holder) => self.store.delete(&found).await,
+            _ => Ok(true),
+        };
+        while self.may_be_ours {
+            match delete().await {
+                Ok(true) => return,
+                Err(fault) if fault.is_lasting() => return warn!("the lease {} is left to expire: {fault}", self.name),
+                _ if began.elapsed() > clock::scaled(LIFETIME) => {
+                    return warn!("the lease {} is left to expire", self.name);
+                }
+                _ => sleep(POLL).await,
             }
         }
     }
 
     async fn sweep(&self) -> Result<(), Fault> {
-        let ours = &ListParams::default().labels(&format!("{}={}", LABEL.0, LABEL.1)).limit(20);
-        let listed = self.call("list", |api| async move { api.list(ours).await }).await?;
-        for lease in listed.into_iter().flatten() {
+        for lease in self.store.list(&format!("{}={}", LABEL.0, LABEL.1)).await? {
             let renewed =
                 lease.spec.as_ref().and_then(|spec| spec.renew_time.as_ref()).map(|time| time.0).unwrap_or_default();
-            if renewed.duration_until(Timestamp::now()).as_secs_f64() > ABANDONED_AFTER.as_secs_f64() {
-                self.delete(&lease).await?;
+            if renewed.duration_until(clock::now()).as_secs_f64() > ABANDONED_AFTER.as_secs_f64() {
+                self.store.delete(&lease).await?;
             }
         }
         Ok(())

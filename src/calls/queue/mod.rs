@@ -1,112 +1,119 @@
-//! Syncs and rollbacks of one application take turns, and each caller gets its own result.
+//! Syncs and rollbacks of one application take turns, and each caller gets its own result. See `docs/queue.md`.
 
-mod follow;
+mod admission;
+mod courtesy;
+mod follower;
 mod lease;
-mod order;
-mod runner;
+mod phase;
+mod reader;
+mod tracker;
 mod turn;
+mod wait_list;
+mod worker;
 
 use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex, Weak},
+    sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use dashmap::DashMap;
-use http::{Response, header::ACCEPT_ENCODING};
+use http::{HeaderMap, header::ACCEPT_ENCODING};
 use jiff::Timestamp;
 use tokio::{
-    sync::{oneshot, watch},
-    time::{Instant, sleep_until},
+    sync::oneshot,
+    time::{Instant, sleep, sleep_until, timeout},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{Instrument, info};
 
 use self::{
-    order::{Order, Ticket},
-    turn::Turn,
+    admission::{Admission, Admitted},
+    lease::Leases,
+    reader::Reader,
+    turn::{Caller, Turn},
+    wait_list::{Ticket, WaitList},
 };
-use super::{Call, Calls, call::Question, reply::Answer, settle};
+use super::{
+    Call,
+    client::ArgoClient,
+    pacer::Pacer,
+    read_request::AppRef,
+    reply::Answer,
+    shutdown::{Awaited, Shutdown},
+    writes::Writes,
+};
 use crate::{
-    argo::{
-        Code, Doc, Key, Status, caller,
-        keys::{METADATA, SPEC, app::PROJECT, meta, query},
-        methods::{Rpc, Stream},
-    },
-    base::{Body, lock, text},
+    argo::{Code, Doc, Status, caller, keys::query, methods::Rpc},
+    base::{self, Fault, Observable, clock, lock, text},
     config::QueueSettings,
-    telemetry::QueueSnapshot,
+    telemetry::{QueueSnapshot, StatusStore},
 };
 
+/// Argo CD's refusal, `ErrAnotherOperationInProgress` in util/argo/argo.go.
 const BUSY: &str = "another operation is already in progress";
+/// How long a shutdown waits for Leases to be given back.
+const CLOSE_DEADLINE: Duration = Duration::from_secs(5);
 
-pub struct Queues {
-    settings: QueueSettings,
-    /// By `namespace/name`. A line exists exactly as long as its runner does.
-    lines: DashMap<String, Arc<Line>>,
-    /// By name, while calls for it are being checked.
-    gates: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
-    runners: TaskTracker,
-    leases: lease::Leases,
+#[derive(Clone)]
+pub struct SyncQueue(Arc<AllQueues>);
+
+struct AllQueues {
+    client: ArgoClient,
+    writes: Writes,
+    pacer: Arc<Pacer>,
+    status_store: Arc<StatusStore>,
+    shutdown: Shutdown,
+    settings: Mutex<QueueSettings>,
+    /// By `namespace/name`. Each exists exactly as long as its worker does.
+    by_application: DashMap<String, Arc<AppQueue>>,
+    admission: Admission,
+    workers: TaskTracker,
+    /// With the queue off: the CLI's syncs, and the watches on which it may be waiting for one.
+    unqueued: TaskTracker,
+    leases: Leases,
 }
 
-struct Line {
-    application: String,
-    order: watch::Sender<Order<Request, Caller>>,
-    /// What the first in line is waiting for, and since when.
-    blocker: Mutex<Option<(String, Timestamp)>>,
-    /// The operation whose callers may still be reading their result.
+struct AppQueue {
+    name: String,
+    wait_list: Observable<WaitList<SyncRequest, Waiter>>,
+    blocker: Mutex<Option<Blocker>>,
+    /// The operation whose callers may still read their result.
     turn: Mutex<Option<Arc<Turn>>>,
 }
 
+/// What the first in the queue is waiting for.
 #[derive(Clone)]
-struct Request {
+struct Blocker {
+    what: String,
+    since: Timestamp,
+    is_operation: bool,
+}
+
+#[derive(Clone)]
+struct SyncRequest {
     call: Call,
-    application: Question,
+    argument: Doc,
+    credentials: HeaderMap,
+    application: AppRef,
 }
 
-struct Caller {
+struct Waiter {
     answer: oneshot::Sender<Result<Answer, Status>>,
-    /// Closes when the caller has exited, if it is a kind of client for which that is so.
-    connection: Option<CancellationToken>,
+    caller: Caller,
+    deadline: Option<Instant>,
 }
 
-/// A place in a line, given up when dropped.
+/// A place in a queue, given up when dropped.
 struct Place<'a> {
-    calls: &'a Calls,
-    line: Arc<Line>,
+    all: &'a AllQueues,
+    queue: Arc<AppQueue>,
     ticket: Ticket,
 }
 
-impl PartialEq for Request {
+impl PartialEq for SyncRequest {
     fn eq(&self, other: &Self) -> bool {
-        let identity = |call: &Call| (call.protocol, call.rpc, call.argument(), caller::credentials(&call.headers));
-        identity(&self.call) == identity(&other.call)
-    }
-}
-
-impl Queues {
-    pub fn new(settings: QueueSettings) -> Self {
-        Self {
-            settings,
-            lines: DashMap::with_shard_amount(2),
-            gates: Mutex::default(),
-            runners: TaskTracker::new(),
-            leases: lease::Leases::default(),
-        }
-    }
-
-    fn gate(&self, name: String) -> Arc<tokio::sync::Mutex<()>> {
-        let mut gates = lock(&self.gates);
-        gates.retain(|_, gate| gate.strong_count() > 0);
-        let gate = gates.get(&name).and_then(Weak::upgrade).unwrap_or_default();
-        gates.insert(name, Arc::downgrade(&gate));
-        gate
-    }
-
-    /// Returns once every lease has been given back. `Calls::stopped` must have been cancelled.
-    pub async fn closed(&self) {
-        self.runners.close();
-        self.runners.wait().await;
+        (self.call.protocol, self.call.rpc, &self.argument, &self.credentials)
+            == (other.call.protocol, other.call.rpc, &other.argument, &other.credentials)
     }
 }
 
@@ -120,183 +127,224 @@ fn noun(rpc: Rpc) -> &'static str {
     if rpc == Rpc::Sync { "sync" } else { "rollback" }
 }
 
-impl Calls {
-    fn line_name(&self, namespace: &str, name: &str) -> String {
-        format!("{}/{name}", if namespace.is_empty() { self.home_namespace() } else { namespace.to_owned() })
+fn refused_by_drain(rpc: Rpc) -> Status {
+    let Fault { cause, remedy, .. } = Fault::shutting_down();
+    Status::ours(Code::Unavailable, format!("this {} was not run: {cause}; {remedy}", noun(rpc)))
+}
+
+impl SyncQueue {
+    pub fn new(
+        client: ArgoClient,
+        pacer: Arc<Pacer>,
+        status_store: Arc<StatusStore>,
+        shutdown: Shutdown,
+        settings: QueueSettings,
+    ) -> Self {
+        Self(Arc::new(AllQueues {
+            writes: Writes::new(client.clone(), status_store.clone()),
+            client,
+            pacer,
+            status_store,
+            shutdown,
+            settings: Mutex::new(settings),
+            by_application: DashMap::with_shard_amount(2),
+            admission: Admission::default(),
+            workers: TaskTracker::new(),
+            unqueued: TaskTracker::new(),
+            leases: Leases::default(),
+        }))
+    }
+
+    /// Those who are already waiting keep the limit that they came with.
+    pub fn reconfigure(&self, settings: QueueSettings) {
+        *lock(&self.0.settings) = settings;
+    }
+
+    pub fn has_callers(&self) -> bool {
+        let has_callers = |queue: &AppQueue| {
+            queue.wait_list.read(WaitList::callers) > 0 || lock(&queue.turn).as_ref().is_some_and(|turn| turn.is_owed())
+        };
+        !self.0.unqueued.is_empty() || self.0.by_application.iter().any(|queue| has_callers(&queue))
+    }
+
+    /// Returns once every Lease has been given back. The shutdown must have reached `stopped`.
+    pub async fn closed(&self) {
+        self.0.workers.close();
+        let _ = timeout(CLOSE_DEADLINE, self.0.workers.wait()).await;
     }
 
     /// Sends a Sync or a Rollback when its turn has come. If the future is dropped before then, it never is.
-    pub(super) async fn operate(self: &Arc<Self>, mut call: Call) -> Result<Answer, Status> {
-        let Some(argument) = call.argument().filter(|_| self.queues.settings.is_on) else {
-            return settle::write(self, call).await;
-        };
-        call.headers.remove(ACCEPT_ENCODING);
-        let application = settle::application_of(call.rpc, &argument);
-        // The checks run side by side, but places are taken in the order of arrival, which the lock's queue keeps.
-        let gate = self.queues.gate(application.argument(query::NAME));
-        let (in_order, seen) = tokio::join!(biased; gate.lock(), self.admit(&call, &application));
-        let seen = seen?;
-        let in_order = seen.is_some().then_some(in_order);
-        if seen.is_none() {
-            // The server gives its own verdict at once. It says "busy" only to a caller who has the permission.
-            let answer = settle::write(self, call.clone()).await?;
-            if !is_busy(&answer, &call) {
-                return Ok(answer);
-            }
+    pub async fn submit(&self, mut call: Call) -> Result<Answer, Status> {
+        let (all, settings, arrived) = (&self.0, *lock(&self.0.settings), Instant::now());
+        if all.shutdown.draining.is_cancelled() {
+            return Err(refused_by_drain(call.rpc));
         }
-        let name = self.line_name(&application.argument(query::NAMESPACE), &application.argument(query::NAME));
-        let (answer, mut answered) = oneshot::channel();
-        let caller =
-            Caller { answer, connection: call.connection.clone().filter(|_| turn::exits_with_its_connection(&call)) };
-        let (what, deadline) = (noun(call.rpc), call.deadline);
-        call.deadline = None;
-        let place = self.join(name, Request { call, application }, caller, seen)?;
+        call.withdrawn = Some(all.shutdown.draining.clone());
+        call.headers.remove(ACCEPT_ENCODING);
+        let copy = call.clone();
+        // The UI's Cancel only closes its panel, so a browser's sync that waited would run after it was called off.
+        let argument = base::offload(call.size(), move || copy.argument().filter(|_| !copy.is_from_browser())).await;
+        let Some(argument) = argument else { return all.writes.write(call).await };
+        let application = AppRef::in_argument(call.rpc, &argument);
+        // A queue that was turned off still sees its last turns through, and a newcomer must not be shown their result.
+        if !settings.is_on && !all.by_application.contains_key(&all.name_of(&application)) {
+            return all.send_unqueued(call).await;
+        }
 
+        let admitted = all.shutdown.draining.run_until_cancelled(all.admission.check(&all.client, &call, &application));
+        let (seen, in_order) = match admitted.await.ok_or_else(|| refused_by_drain(call.rpc))?? {
+            Admitted::Yes(seen, in_order) => (Some(seen), Some(in_order)),
+            Admitted::Refused(answer) => return Ok(answer),
+            // The server gives its own verdict at once. It says "busy" only to a caller who has the permission.
+            Admitted::Unconfirmed => match all.writes.write(call.clone()).await? {
+                answer if is_busy(&answer, &call) => (None, None),
+                answer => return Ok(answer),
+            },
+        };
+        let (answer, answered) = oneshot::channel();
+        let (rpc, answer_by) = (call.rpc, call.answer_by());
+        let waiter = Waiter { answer, caller: Caller::of(&call), deadline: call.deadline.take() };
+        let request = SyncRequest { credentials: caller::credentials(&call.headers), call, argument, application };
+        let place = all.join(request, waiter, seen, settings.limit)?;
         drop(in_order);
 
-        let arrived = Instant::now();
-        let limit = deadline
-            .and_then(|at| at.checked_sub(super::DEADLINE_MARGIN))
-            .filter(|at| *at < arrived + self.queues.settings.wait);
-        let out_of_time = async {
-            sleep_until(limit.unwrap_or(arrived + self.queues.settings.wait)).await;
-            // A request that is on its way has to be answered for; it is too late to say that it did not run.
-            let has_started =
-                |order: &Order<_, _>| order.place(place.ticket).is_none_or(|(_, has_started)| has_started);
-            let _ = place.line.order.subscribe().wait_for(|order| !has_started(order)).await;
-        };
+        let answer_by = answer_by.filter(|at| *at < arrived + settings.wait);
         tokio::select! {
             biased;
-            answer = &mut answered => answer.unwrap_or_else(|_| Err(Status::ours(Code::Unknown, "the queue was lost; check the application's last operation"))),
-            () = out_of_time => {
-                let (code, remedy) = if limit.is_some() { (Code::DeadlineExceeded, "allow the call more time") } else { (Code::Aborted, "raise --queue-wait") };
-                let (waited, name) = (text::duration(arrived.elapsed()), &place.line.application);
-                let cause = format!("this {what} of {name} was not run: it waited {waited} for {}", place.line.blocker());
-                Err(Status::ours(code, format!("{cause}; end that with `argocd app terminate-op {name}`, or {remedy}")))
+            answer = answered => answer.unwrap_or_else(|_| Err(Status::ours(Code::Unknown, "the queue was lost; check the application's last operation"))),
+            () = place.unless_started(all.shutdown.draining.cancelled()) => Err(refused_by_drain(rpc)),
+            () = place.unless_started(sleep_until(answer_by.unwrap_or(arrived + settings.wait))) => {
+                Err(place.queue.waited_too_long(rpc, arrived.elapsed(), answer_by.is_some()))
             }
         }
     }
 
-    /// The application, if the caller may both see and sync it. Nobody else gets a place, or hears about the line.
-    async fn admit(&self, call: &Call, application: &Question) -> Result<Option<Doc>, Status> {
-        let verdict = async {
-            let found = self.ask(call, application).await?;
-            let (metadata, project) = (found.at(&[METADATA]), found.at(&[SPEC]).text(PROJECT));
-            let namespace =
-                Some(metadata.text(meta::NAMESPACE)).filter(|namespace| *namespace != self.home_namespace());
-            let project = if project.is_empty() { "default".into() } else { project };
-            let subject = [Some(project), namespace, Some(metadata.text(meta::NAME))]
-                .into_iter()
-                .flatten()
-                .collect::<Vec<_>>()
-                .join("/");
-            let arguments = vec![
-                (Key(3, "subresource"), subject),
-                (Key(1, "resource"), "applications".into()),
-                (Key(2, "action"), "sync".into()),
-            ];
-            let question = Question {
-                grpc: "/account.AccountService/CanI",
-                rest: "account/can-i/applications/sync/{}",
-                arguments,
-            };
-            Ok::<_, Status>((self.ask(call, &question).await?.text(Key(1, "value")) == "yes").then_some(found))
-        };
-        verdict.await.or_else(|status| if status.is_ours() { Err(status) } else { Ok(None) })
+    /// For a Get or Watch that may be a caller's, judging by its application, credentials and protocol.
+    pub fn reader_for(&self, call: &Call) -> Option<Reader> {
+        // With `fields`, the version and the operation may be missing from the reply.
+        if self.0.by_application.is_empty() || call.is_from_browser() || call.parameter("fields").is_some() {
+            return None;
+        }
+        let name = self.0.name_of(&AppRef::in_argument(call.rpc, &call.argument()?));
+        let queue = self.0.by_application.get(&name)?.clone();
+        let turn = lock(&queue.turn).clone().filter(|turn| turn.is_read_by(call))?;
+        Some(Reader::new(turn, call.rpc != Rpc::GetApplication))
+    }
+
+    /// With the queue off, any watch that the CLI has on one application may be waiting for a sync.
+    pub fn unqueued_wait(&self, call: &Call) -> Option<Awaited> {
+        let is_named = || call.argument().is_some_and(|argument| !argument.text(query::NAME).is_empty());
+        (!lock(&self.0.settings).is_on && caller::is_cli(&call.headers) && is_named())
+            .then(|| Awaited { until: CancellationToken::new(), _counted: Some(self.0.unqueued.token()) })
+    }
+}
+
+impl AllQueues {
+    fn name_of(&self, application: &AppRef) -> String {
+        application.qualified(&self.client.home_namespace())
+    }
+
+    /// A drain gives the CLI the time to open its watch afterwards.
+    async fn send_unqueued(&self, call: Call) -> Result<Answer, Status> {
+        let counted = caller::is_cli(&call.headers).then(|| self.unqueued.token());
+        let answer = self.writes.write(call).await;
+        if let Some(counted) = counted {
+            tokio::spawn(async move {
+                sleep(clock::scaled(turn::QUIET)).await;
+                drop(counted);
+            });
+        }
+        answer
     }
 
     fn join(
         self: &Arc<Self>,
-        application: String,
-        request: Request,
-        caller: Caller,
+        request: SyncRequest,
+        waiter: Waiter,
         seen: Option<Doc>,
+        limit: usize,
     ) -> Result<Place<'_>, Status> {
-        let (what, mut is_new) = (noun(request.call.rpc), false);
-        let entry = self.queues.lines.entry(application.clone()).or_insert_with(|| {
+        let (what, name, mut is_new) = (noun(request.call.rpc), self.name_of(&request.application), false);
+        let entry = self.by_application.entry(name.clone()).or_insert_with(|| {
             is_new = true;
-            Arc::new(Line {
-                application,
-                order: watch::Sender::default(),
+            Arc::new(AppQueue {
+                name,
+                wait_list: Observable::default(),
                 blocker: Mutex::default(),
                 turn: Mutex::default(),
             })
         });
-        let (line, mut ticket) = (entry.clone(), 0);
-        let waiting = line.order.borrow().callers();
-        if waiting >= self.queues.settings.limit {
-            let cause = format!("{waiting} calls for {} are already waiting for {}", line.application, line.blocker());
+        let (queue, waiting) = (entry.clone(), entry.wait_list.read(WaitList::callers));
+        if waiting >= limit {
+            let cause = format!("{waiting} calls for {} are already waiting for {}", queue.name, queue.blocker());
             return Err(Status::ours(
                 Code::ResourceExhausted,
                 format!("{cause}; try again later, or raise --queue-limit"),
             ));
         }
-        line.order.send_modify(|order| ticket = order.join(request, caller));
+        let ticket = queue.wait_list.update(|list| list.join(request, waiter));
         drop(entry);
         if is_new {
-            self.queues.runners.spawn(runner::run(self.clone(), line.clone(), seen).in_current_span());
-        } else if let Some((place, _)) = line.order.borrow().place(ticket) {
-            info!("a {what} of {} waits for {}, in place {place}", line.application, line.blocker());
+            self.workers.spawn(worker::run(self.clone(), queue.clone(), seen).in_current_span());
+        } else if let Some((place, _)) = queue.wait_list.read(|list| list.place(ticket)) {
+            info!("a {what} of {} waits for {}, in place {place}", queue.name, queue.blocker());
         }
-        self.publish_queues();
-        Ok(Place { calls: self, line, ticket })
+        self.publish();
+        Ok(Place { all: self, queue, ticket })
     }
 
-    fn publish_queues(&self) {
-        let describe = |line: &Line| {
-            let (blocked_by, since) = lock(&line.blocker).clone().unzip();
+    fn publish(&self) {
+        let describe = |queue: &AppQueue| {
+            let (blocked_by, since) = lock(&queue.blocker).clone().map(|it| (it.what, it.since)).unzip();
             QueueSnapshot {
-                application: line.application.clone(),
-                waiting: line.order.borrow().callers(),
+                application: queue.name.clone(),
+                waiting: queue.wait_list.read(WaitList::callers),
                 blocked_by,
                 since,
             }
         };
-        let mut queues: Vec<_> = self.queues.lines.iter().map(|line| describe(&line)).collect();
+        let mut queues: Vec<_> = self.by_application.iter().map(|queue| describe(&queue)).collect();
         queues.sort_by(|a, b| a.application.cmp(&b.application));
         self.status_store.update(|status| status.queues = queues);
     }
+}
 
-    /// The turn whose result this Get or Watch may be reading, judging by its application and credentials.
-    fn turn_for(&self, call: &Call) -> Option<Arc<Turn>> {
-        if self.queues.lines.is_empty() {
-            return None;
-        }
-        let argument = call.argument()?;
-        let line = self
-            .queues
-            .lines
-            .get(&self.line_name(&argument.text(query::NAMESPACE), &argument.text(query::NAME)))?
-            .clone();
-        lock(&line.turn).clone().filter(|turn| turn.is_read_by(call))
+impl AppQueue {
+    fn blocker(&self) -> String {
+        lock(&self.blocker).as_ref().map_or("the calls before it".to_owned(), |Blocker { what, since, .. }| {
+            format!("{what} (since {since:.0})")
+        })
     }
 
-    pub(super) async fn get_application(&self, call: Call) -> Response<Body> {
-        match self.turn_for(&call) {
-            Some(turn) => Box::pin(turn.get(self, call)).await,
-            None => self.forward(&call, None).await,
-        }
-    }
-
-    pub(super) async fn watch_applications(self: &Arc<Self>, call: Call) -> Response<Body> {
-        match self.turn_for(&call) {
-            Some(turn) => Box::pin(turn.watch(self, call)).await,
-            None => self.stream(call, Stream::Applications).await,
-        }
+    fn waited_too_long(&self, rpc: Rpc, waited: Duration, is_own_deadline: bool) -> Status {
+        let (name, waited) = (&self.name, text::duration(waited));
+        let (code, remedy) = if is_own_deadline {
+            (Code::DeadlineExceeded, "allow the call more time")
+        } else {
+            (Code::Aborted, "raise --queue-wait")
+        };
+        let is_operation = lock(&self.blocker).as_ref().is_some_and(|blocker| blocker.is_operation);
+        let first =
+            if is_operation { format!("end that with `argocd app terminate-op {name}`") } else { "try again".into() };
+        let cause = format!("this {} of {name} was not run: it waited {waited} for {}", noun(rpc), self.blocker());
+        Status::ours(code, format!("{cause}; {first}, or {remedy}"))
     }
 }
 
-impl Line {
-    fn blocker(&self) -> String {
-        lock(&self.blocker)
-            .as_ref()
-            .map_or("the calls before it".to_owned(), |(what, since)| format!("{what} (since {since:.0})"))
+impl Place<'_> {
+    /// Returns after `reason`, but only while the request is not on its way: that one has to be answered for.
+    async fn unless_started(&self, reason: impl Future<Output = ()>) {
+        reason.await;
+        self.queue
+            .wait_list
+            .wait_until(|list| list.place(self.ticket).is_some_and(|(_, has_started)| !has_started))
+            .await;
     }
 }
 
 impl Drop for Place<'_> {
     fn drop(&mut self) {
-        self.line.order.send_modify(|order| order.leave(self.ticket));
-        self.calls.publish_queues();
+        self.queue.wait_list.update(|list| list.leave(self.ticket));
+        self.all.publish();
     }
 }

@@ -1,0 +1,179 @@
+//! What the call path needs from whatever leads to Argo CD. A backend knows nothing of kinds of call.
+
+mod lifecycle;
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::{HeaderMap, Method, Request, Response, Uri};
+use k8s_openapi::api::coordination::v1::Lease as KubeLease;
+use tokio::time::{Instant, sleep};
+
+pub use self::lifecycle::Lifecycle;
+use crate::{
+    argo::{Doc, Protocol, Status, framing, unary},
+    base::{Body, Fault, Kind, body},
+    discover::Cluster,
+};
+
+/// A call that has heard nothing for this long has its connection probed.
+pub const PROBE_AFTER: Duration = Duration::from_millis(800);
+const OWN_REPLY_LIMIT: usize = 4 << 20;
+
+/// Keeps a connection to one Argo CD.
+pub trait Backend: Send + Sync {
+    /// The connection that takes calls now, if there is one.
+    fn current(&self) -> Option<Arc<dyn Connection>>;
+
+    /// Waits for a connection on a call's behalf, until `deadline`. If waiting cannot help, or the outage is already
+    /// older than `hold`, it may fail sooner. Cancel safe.
+    fn acquire(&self, deadline: Instant, hold: Duration) -> BoxFuture<'_, Result<Arc<dyn Connection>, Fault>>;
+
+    /// Waits for a connection however long that takes, without hastening any retry. Cancel safe.
+    fn ready(&self) -> BoxFuture<'_, Arc<dyn Connection>>;
+
+    /// Where the last connection led. It stays known during an outage.
+    fn site(&self) -> Option<Site>;
+}
+
+/// Everything that is open to one argocd-server. It closes when the backend and the last call have let go of it.
+pub trait Connection: Send + Sync {
+    /// Sends one request, whose path has no root path yet. Unless it is safe to repeat, the connection first has to
+    /// prove that it is alive: that costs a round trip, and keeps a write from vanishing in one that had already died.
+    fn send(
+        &self,
+        protocol: Protocol,
+        request: Request<Payload>,
+        is_safe_to_repeat: bool,
+    ) -> BoxFuture<'_, Result<Response<Body>, Undelivered>>;
+
+    /// Has the connection checked soon. The verdict shows in its [`Lifecycle`].
+    fn request_probe(&self);
+
+    fn lifecycle(&self) -> &Lifecycle;
+
+    fn site(&self) -> &Site;
+
+    /// Zero until it has been measured.
+    fn round_trip(&self) -> Duration;
+
+    /// The Kubernetes cluster that Argo CD runs in, if this connection goes through it.
+    fn cluster(&self) -> Option<&Arc<Cluster>>;
+
+    /// The Leases in Argo CD's namespace. They can be reached also after this connection has died.
+    fn leases(&self) -> Option<Arc<dyn LeaseStore>>;
+
+    /// The fault behind an error in one of this connection's replies.
+    fn explain(&self, error: &(dyn std::error::Error + 'static)) -> Fault {
+        self.lifecycle().explain(error)
+    }
+}
+
+/// Kubernetes' Leases. A write that meets a newer version returns `false`: another daemon was quicker.
+pub trait LeaseStore: Send + Sync {
+    fn get<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Option<KubeLease>, Fault>>;
+
+    /// Creates a Lease that has no version, and replaces one that has.
+    fn put<'a>(&'a self, lease: &'a KubeLease) -> BoxFuture<'a, Result<bool, Fault>>;
+
+    fn delete<'a>(&'a self, lease: &'a KubeLease) -> BoxFuture<'a, Result<bool, Fault>>;
+
+    /// Up to 20 of those with this label.
+    fn list<'a>(&'a self, selector: &'a str) -> BoxFuture<'a, Result<Vec<KubeLease>, Fault>>;
+}
+
+/// Where an Argo CD lives.
+#[derive(Clone, Default)]
+pub struct Site {
+    /// Its own namespace, which is what an empty application namespace means.
+    pub namespace: Arc<str>,
+    /// Such as `/argo`, or empty.
+    pub root_path: Arc<str>,
+}
+
+pub enum Payload {
+    Whole(Bytes),
+    Stream(Body),
+}
+
+impl Payload {
+    pub fn into_body(self) -> Body {
+        match self {
+            Self::Whole(bytes) => body::full(bytes),
+            Self::Stream(body) => body,
+        }
+    }
+}
+
+/// A call got no complete reply.
+#[derive(Debug)]
+pub struct Undelivered {
+    pub fault: Fault,
+    /// False only where there is proof.
+    pub may_have_arrived: bool,
+}
+
+impl Undelivered {
+    pub fn unsent(fault: Fault) -> Self {
+        Self { fault, may_have_arrived: false }
+    }
+
+    pub fn lost(fault: Fault) -> Self {
+        Self { fault, may_have_arrived: true }
+    }
+}
+
+pub fn server_fault(cause: impl std::fmt::Display) -> Fault {
+    Fault::new(Kind::Server, cause, "argotether keeps trying; if this lasts, read the pod's log")
+}
+
+impl dyn Connection {
+    /// A gRPC call in our own name, on this very connection. The inner error is the server's verdict.
+    pub async fn call(
+        &self,
+        method: &'static str,
+        metadata: HeaderMap,
+        message: &Doc,
+    ) -> Result<Result<Doc, Status>, Fault> {
+        let sent = self.send(Protocol::Grpc, own_request(method, metadata, message), true).await;
+        own_reply(sent.map_err(|failure| failure.fault)?).await.map_err(|error| self.explain(&*error))
+    }
+
+    /// Runs a call that is owed an answer, and has the connection probed for as long as there is none.
+    pub async fn probing<T>(&self, call: impl Future<Output = T>) -> T {
+        let probes = async {
+            loop {
+                sleep(PROBE_AFTER).await;
+                self.request_probe();
+            }
+        };
+        tokio::select! {
+            biased;
+            outcome = call => outcome,
+            never = probes => never,
+        }
+    }
+
+    /// Like [`Self::probing`], and gives the call up when the connection dies.
+    pub async fn while_alive<T>(&self, call: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+        tokio::select! {
+            biased;
+            outcome = self.probing(call) => outcome,
+            fault = self.lifecycle().dead() => Err(fault),
+        }
+    }
+}
+
+pub fn own_request(method: &'static str, metadata: HeaderMap, message: &Doc) -> Request<Payload> {
+    let mut request = Request::new(Payload::Whole(framing::grpc_frame(&message.bytes)));
+    (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
+        (Method::POST, Uri::from_static(method), unary::headers(metadata));
+    request
+}
+
+pub async fn own_reply(response: Response<Body>) -> Result<Result<Doc, Status>, crate::base::BoxError> {
+    let (head, content) = response.into_parts();
+    let (whole, trailers) = body::read_with_trailers(content, OWN_REPLY_LIMIT).await?;
+    Ok(unary::message(&head, &whole, trailers.as_ref()))
+}

@@ -1,0 +1,131 @@
+//! The one client through which every call reaches a [`Backend`], as a stack of tower layers.
+//!
+//! ```text
+//! Hold ─▶ WholeReply ─▶ Credentials ─▶ Connection::send
+//! ```
+//!
+//! A stream chooses its own connection and is never read whole, so it enters at `Credentials`.
+
+mod credentials;
+mod hold;
+mod stream;
+mod whole_reply;
+
+use std::{sync::Arc, time::Duration};
+
+use http::{Request, Response};
+use tokio::time::{Instant, sleep, timeout};
+use tower::{ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
+
+pub use self::{
+    credentials::CredentialSet,
+    hold::{HoldDeadline, HoldPolicy},
+    stream::{ServerStream, StreamEnd, StreamEvent},
+};
+use self::{credentials::Credentials, hold::Hold, whole_reply::WholeReply};
+use super::{
+    Call,
+    read_request::ReadRequest,
+    reply::{Answer, Reply},
+};
+use crate::{
+    argo::{Doc, Encoding, Status, unary},
+    backend::{Backend, Connection, Payload, Undelivered},
+    base::{Body, Fault},
+};
+
+/// One try of a call, on one connection.
+struct Attempt {
+    connection: Arc<dyn Connection>,
+    call: Arc<Call>,
+    request: Request<Payload>,
+}
+
+#[derive(Clone)]
+pub struct ArgoClient {
+    policy: Arc<HoldPolicy>,
+    calls: BoxCloneSyncService<Arc<Call>, Reply, Undelivered>,
+    streams: BoxCloneSyncService<Attempt, Response<Body>, Undelivered>,
+}
+
+/// Why a read of ours gave no message.
+#[derive(Clone, Debug)]
+pub enum ReadError {
+    /// Argo CD did not answer.
+    Undelivered(Fault),
+    /// This is Argo CD's answer.
+    Refused(Status),
+}
+
+impl ArgoClient {
+    pub fn new(policy: Arc<HoldPolicy>, credentials: Arc<CredentialSet>) -> Self {
+        let streams = ServiceBuilder::new().layer_fn(|inner| Credentials::new(inner, credentials.clone())).service_fn(
+            |Attempt { connection, call, request }: Attempt| async move {
+                connection.send(call.protocol, request, call.rpc.is_safe_to_repeat()).await
+            },
+        );
+        let calls = ServiceBuilder::new()
+            .layer_fn(|inner| Hold::new(inner, policy.clone()))
+            .layer_fn(|inner| WholeReply::new(inner, policy.backend.clone()))
+            .service(streams.clone());
+        Self { calls: BoxCloneSyncService::new(calls), streams: BoxCloneSyncService::new(streams), policy }
+    }
+
+    pub fn backend(&self) -> &dyn Backend {
+        &*self.policy.backend
+    }
+
+    pub fn hold(&self) -> Duration {
+        self.policy.hold()
+    }
+
+    /// Empty until there has been a connection.
+    pub fn home_namespace(&self) -> Arc<str> {
+        self.backend().site().unwrap_or_default().namespace
+    }
+
+    /// Waits for a connection as a call would.
+    pub async fn connect(&self, deadline: &mut HoldDeadline) -> Result<Arc<dyn Connection>, Fault> {
+        self.policy.connect(deadline).await
+    }
+
+    /// Dropping the future abandons the call: if it has not been sent, it never will be.
+    pub async fn send(&self, call: Arc<Call>) -> Result<Reply, Undelivered> {
+        self.calls.clone().oneshot(call).await
+    }
+
+    /// For a call with one reply, which is returned in memory.
+    pub async fn fetch(&self, call: Arc<Call>) -> Result<Answer, Undelivered> {
+        self.send(call).await?.into_answer().await
+    }
+
+    /// A read with a caller's credentials, encoding and deadline. It is held and repeated like any other.
+    pub async fn read(&self, caller: &Call, request: &ReadRequest) -> Result<Doc, ReadError> {
+        let call = Arc::new(caller.reading(request));
+        let answer = self.fetch(call.clone()).await.map_err(|failure| ReadError::Undelivered(failure.fault))?;
+        answer.message(call.protocol).map_err(ReadError::Refused)
+    }
+
+    /// One stream on one connection. Nothing is sent until it is first read.
+    pub fn open(&self, connection: Arc<dyn Connection>, call: Arc<Call>) -> ServerStream {
+        ServerStream::open(self.streams.clone(), connection, call)
+    }
+
+    /// Returns once one connection has worked for this long. Time in which no call could get through does not count.
+    pub async fn steady_for(&self, duration: Duration) {
+        loop {
+            let connection = self.backend().ready().await;
+            if timeout(duration, connection.lifecycle().retired()).await.is_ok() {
+                continue;
+            }
+            let (asked, nothing) = (Instant::now(), Doc::empty(Encoding::Protobuf));
+            let version = connection.call(unary::VERSION.0, http::HeaderMap::new(), &nothing);
+            let has_answered = connection.while_alive(version).await.is_ok();
+            // Whatever was held up along with the probe gets as long again to go on.
+            sleep(asked.elapsed().saturating_sub(connection.round_trip() * 2).min(duration)).await;
+            if has_answered && connection.lifecycle().is_ready() {
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Who gets a place in a queue: only a caller that may see and sync the application. Nobody else hears of the queue.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, Weak},
+};
+
+use tokio::{sync::OwnedMutexGuard, time::timeout_at};
+
+use crate::{
+    argo::{
+        Code, Doc, Key, Protocol, Status,
+        keys::{METADATA, SPEC, app::PROJECT, meta},
+        methods::Rpc,
+    },
+    base::lock,
+    calls::{
+        Call,
+        client::{ArgoClient, ReadError},
+        read_request::{AppRef, ReadRequest},
+        reply::Answer,
+    },
+};
+
+#[derive(Default)]
+pub struct Admission {
+    /// By application name, while calls for it are being checked.
+    gates: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+}
+
+pub enum Admitted {
+    /// With the application as it is now. Later callers wait until the guard is dropped.
+    Yes(Doc, OwnedMutexGuard<()>),
+    /// With Argo CD's answer.
+    Refused(Answer),
+    /// Only the call itself can tell.
+    Unconfirmed,
+}
+
+impl Admission {
+    /// The checks run side by side, but callers are let through in the order of arrival, which the lock keeps.
+    pub async fn check(&self, client: &ArgoClient, call: &Call, application: &AppRef) -> Result<Admitted, Status> {
+        let gate = {
+            let mut gates = lock(&self.gates);
+            gates.retain(|_, gate| gate.strong_count() > 0);
+            let gate = gates.get(&application.name).and_then(Weak::upgrade).unwrap_or_default();
+            gates.insert(application.name.clone(), Arc::downgrade(&gate));
+            gate
+        };
+        let checked = async {
+            let in_order = async { Ok(gate.lock_owned().await) };
+            match tokio::try_join!(biased; in_order, permitted(client, call, application)) {
+                Ok((in_order, found)) => Ok(Admitted::Yes(found, in_order)),
+                Err(otherwise) => otherwise,
+            }
+        };
+        let Some(deadline) = call.answer_by() else { return checked.await };
+        timeout_at(deadline, checked).await.unwrap_or_else(|_| {
+            let cause = format!("this {} was not run: Argo CD did not answer in time", super::noun(call.rpc));
+            Err(Status::ours(
+                Code::DeadlineExceeded,
+                format!("{cause}; allow the call more time, or see `argotether status`"),
+            ))
+        })
+    }
+}
+
+/// The application, or else what to do about a caller that gets no place.
+async fn permitted(client: &ArgoClient, call: &Call, application: &AppRef) -> Result<Doc, Result<Admitted, Status>> {
+    let get = Arc::new(call.reading(&application.get()));
+    let answer = client.fetch(get.clone()).await.map_err(|failure| Err(call.undelivered(&failure.fault)))?;
+    let found = answer.message(get.protocol).map_err(|status| match (call.rpc, call.protocol) {
+        // Sync begins with the check that Get makes, but Rollback does not (server/application/application.go).
+        (Rpc::Rollback, _) => Ok(Admitted::Unconfirmed),
+        (_, Protocol::GrpcWeb) => Err(status),
+        _ => Ok(Admitted::Refused(answer.clone())),
+    })?;
+    let (metadata, project) = (found.at(&[METADATA]), found.at(&[SPEC]).text(PROJECT));
+    let namespace = Some(metadata.text(meta::NAMESPACE)).filter(|namespace| **namespace != *client.home_namespace());
+    let project = if project.is_empty() { "default".into() } else { project };
+    let subject: Vec<_> = [Some(project), namespace, Some(metadata.text(meta::NAME))].into_iter().flatten().collect();
+    match client.read(call, &ReadRequest::can_sync(subject.join("/"))).await {
+        Ok(verdict) if verdict.text(Key(1, "value")) != "yes" => Err(Ok(Admitted::Unconfirmed)),
+        // A caller that may see the application learns nothing from its queue, and its turn will tell the rest.
+        Ok(_) | Err(ReadError::Refused(_)) => Ok(found),
+        Err(ReadError::Undelivered(fault)) => Err(Err(call.undelivered(&fault))),
+    }
+}

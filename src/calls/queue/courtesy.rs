@@ -1,0 +1,61 @@
+//! When an application counts as idle after an operation from outside. It does no I/O and reads no clock.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio::time::Instant;
+
+use crate::argo::{
+    Doc,
+    operation::{self, Operation, OperationState},
+};
+
+/// What a caller from outside gets to read its result. It halves each time that another gets in before us, so that
+/// an outside loop cannot keep us waiting for ever.
+const COURTESY: Duration = Duration::from_secs(2);
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Availability {
+    Busy { is_news: bool },
+    IdleAt(Instant),
+}
+
+#[derive(Default)]
+pub struct Courtesy {
+    overtaken: u32,
+    was_running: bool,
+    is_owed: bool,
+    free_at: Option<Instant>,
+}
+
+impl Courtesy {
+    /// Starts a wait. A tagged operation is some daemon's, which looks after its callers itself.
+    pub fn begin(&mut self, application: &Doc, now: Timestamp) {
+        let finished = OperationState::of(application).and_then(|state| state.finished_at());
+        let last = Operation::latest_in(application);
+        self.is_owed = finished.is_some_and(|at| (0..2).contains(&(now.as_second() - at)))
+            && last.tag().is_none()
+            && !last.is_automated();
+        (self.was_running, self.free_at) = (false, None);
+    }
+
+    pub fn judge(&mut self, application: &Doc, now: Instant) -> Availability {
+        let running = Operation::requested_in(application);
+        let was_running = std::mem::replace(&mut self.was_running, running.is_some());
+        if let Some(running) = running {
+            if !was_running {
+                (self.is_owed, self.free_at) = (!running.is_automated(), None);
+                self.overtaken += 1;
+            }
+            return Availability::Busy { is_news: !was_running };
+        }
+        if !self.is_owed {
+            return Availability::IdleAt(now);
+        }
+        let courtesy = COURTESY / (1 << self.overtaken.saturating_sub(1).min(8));
+        let is_readable =
+            OperationState::of(application).is_none_or(|state| operation::is_compared_since(application, &state));
+        let allowed = now + if is_readable { courtesy } else { courtesy * 3 };
+        Availability::IdleAt(*self.free_at.insert(self.free_at.map_or(allowed, |earlier| earlier.min(allowed))))
+    }
+}

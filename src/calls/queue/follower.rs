@@ -1,0 +1,144 @@
+//! Follows one application with a caller's credentials, across any fault.
+
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::SyncRequest;
+use crate::{
+    argo::{
+        Code, Doc, event,
+        framing::{Content, Splitter},
+    },
+    base::{self, Observable, Task, clock, push_within},
+    calls::{
+        client::{ArgoClient, ReadError, StreamEvent},
+        pacer::{self, Pacer},
+    },
+};
+
+/// A watch can lose an event between its snapshot and its subscription, so it is backed by a Get this often.
+const POLL: Duration = Duration::from_secs(3);
+/// The watch is never made to wait, since that would block its tunnel. Past this many, the oldest is dropped.
+const BACKLOG_LIMIT: usize = 64;
+
+/// States may come out of order, except those from one watch.
+pub enum Sighting {
+    /// `watch` numbers the upstream stream that showed it, if one did.
+    State {
+        application: Doc,
+        watch: Option<u32>,
+    },
+    Deleted(Doc),
+    /// The token has expired, but a watch from before is still open and would have shown any change.
+    Unchanged,
+    Refused,
+}
+
+pub struct Follower {
+    backlog: Arc<Observable<VecDeque<Sighting>>>,
+    _task: Task,
+}
+
+struct FollowerTask {
+    client: ArgoClient,
+    request: SyncRequest,
+    backlog: Arc<Observable<VecDeque<Sighting>>>,
+    is_watching: AtomicBool,
+}
+
+impl Follower {
+    pub fn start(client: ArgoClient, pacer: Arc<Pacer>, request: SyncRequest) -> Self {
+        let backlog = Arc::<Observable<_>>::default();
+        let task = FollowerTask { client, request, backlog: backlog.clone(), is_watching: AtomicBool::new(false) };
+        let task = base::spawn(async move {
+            tokio::join!(biased; task.watch(&pacer), task.poll());
+        });
+        Self { backlog, _task: task }
+    }
+
+    /// Cancel safe.
+    pub async fn next(&self) -> Sighting {
+        loop {
+            self.backlog.wait_until(|backlog| !backlog.is_empty()).await;
+            if let Some(sighting) = self.backlog.update(VecDeque::pop_front) {
+                return sighting;
+            }
+        }
+    }
+}
+
+impl FollowerTask {
+    fn report(&self, sighting: Sighting) {
+        self.backlog.update(|backlog| push_within(backlog, sighting, BACKLOG_LIMIT));
+    }
+
+    async fn watch(&self, pacer: &Pacer) {
+        let call = Arc::new(self.request.call.reading(&self.request.application.watch()));
+        for number in 0..u32::MAX {
+            let connection = self.client.backend().ready().await;
+            let mut permit = pacer.open(true, number > 0).await;
+            let (mut stream, mut splitter) =
+                (self.client.open(connection.clone(), call.clone()), Splitter::new(call.framing()));
+            let permit_until = Instant::now() + pacer::PERMIT_LIMIT;
+            'stream: loop {
+                let event = if permit.is_some() {
+                    timeout_at(permit_until, stream.next()).await.ok()
+                } else {
+                    Some(stream.next().await)
+                };
+                permit = None;
+                match event {
+                    Some(StreamEvent::Data(bytes)) => splitter.push(&bytes),
+                    Some(StreamEvent::End(_) | StreamEvent::Lost(_)) => break,
+                    Some(StreamEvent::Head(_)) | None => {}
+                }
+                while let Some(piece) = splitter.next().transpose() {
+                    match piece.map(|piece| piece.content) {
+                        Ok(Content::Message(message)) => self.hear(&message, number),
+                        Ok(Content::Other) => {}
+                        Ok(Content::End(_)) | Err(_) => break 'stream,
+                    }
+                }
+            }
+            drop(stream);
+            self.is_watching.store(false, Relaxed);
+            let _ = timeout(clock::backoff(number.saturating_add(4), POLL), connection.lifecycle().retired()).await;
+        }
+    }
+
+    fn hear(&self, message: &Doc, number: u32) {
+        self.is_watching.store(true, Relaxed);
+        let application = message.at(&[event::APPLICATION]);
+        self.report(if event::is_deletion(message) {
+            Sighting::Deleted(application)
+        } else {
+            Sighting::State { application, watch: Some(number) }
+        });
+    }
+
+    async fn poll(&self) {
+        loop {
+            sleep(POLL).await;
+            self.client.backend().ready().await;
+            self.report(match self.client.read(&self.request.call, &self.request.application.get()).await {
+                Ok(application) => Sighting::State { application, watch: None },
+                // A watch checks its token only when it opens (`Watch` in server/application/application.go).
+                Err(ReadError::Refused(status))
+                    if status.code == Code::Unauthenticated && self.is_watching.load(Relaxed) =>
+                {
+                    Sighting::Unchanged
+                }
+                Err(ReadError::Refused(_)) => Sighting::Refused,
+                Err(ReadError::Undelivered(_)) => continue,
+            });
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! Shows a caller how its own operation ended, although an operation from outside has come since.
+//!
+//! Only `operation` and `status.operationState` are ever replaced. The rest of the application is the server's.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use bytes::Bytes;
+use http::{Response, StatusCode, header::ACCEPT_ENCODING};
+use http_body::{Body as _, Frame};
+use http_body_util::BodyExt;
+use tokio::time::{Instant, timeout_at};
+
+use super::{tracker::Ending, turn::Turn};
+use crate::{
+    argo::{
+        Doc, Status, event,
+        framing::{Content, Framing, Splitter},
+        keys, operation,
+    },
+    base::{Body, BoxError, Fault, Kind, body},
+    calls::{Call, client::ArgoClient, reply::Answer, shutdown::Awaited},
+};
+
+/// A Get or Watch that may be a caller's. Its turn counts it until it is dropped.
+pub struct Reader {
+    turn: Arc<Turn>,
+    is_watch: bool,
+    /// A watch that has yet to show our ending.
+    is_unserved: bool,
+}
+
+fn undecided() -> Fault {
+    let cause = "cannot tell whether the application's last operation is the one that was started through this address";
+    Fault::new(Kind::Server, cause, "see `argocd app get --show-operation`")
+}
+
+impl Reader {
+    pub(super) fn new(turn: Arc<Turn>, is_watch: bool) -> Self {
+        turn.state.update(|state| {
+            state.attendance.unserved_watches += usize::from(is_watch);
+            let activity = &mut state.attendance.activity;
+            *if is_watch { &mut activity.open_watches } else { &mut activity.open_gets } += 1;
+        });
+        Self { turn, is_watch, is_unserved: is_watch }
+    }
+
+    pub fn awaited(&self) -> Awaited {
+        Awaited { until: self.turn.closed.clone(), _counted: None }
+    }
+
+    fn mark_served(&mut self) {
+        if std::mem::take(&mut self.is_unserved) {
+            self.turn.state.update(|state| state.attendance.unserved_watches -= 1);
+        }
+    }
+
+    /// Our ending, if it is known, is from before this state, and is still owed to somebody.
+    fn ending_before(&self, application: &Doc) -> Option<Ending> {
+        let ending = self.turn.state.read(|state| state.ending.clone());
+        ending.filter(|ending| keys::version(application) >= ending.version && self.turn.is_owed())
+    }
+
+    /// Returns when our ending is known, or no longer matters. Cancel safe.
+    async fn decided(&self) -> Result<(), Fault> {
+        let is_decided = self.turn.state.wait_until(|state| state.ending.is_some() || !state.attendance.is_owed());
+        tokio::select! {
+            biased;
+            () = is_decided => Ok(()),
+            () = self.turn.closed.cancelled() => Err(undecided()),
+        }
+    }
+
+    /// The CLI would take its exit code from this state, so it is held until we know whose operation it shows.
+    fn is_conclusive(&self, application: &Doc) -> bool {
+        keys::version(application) >= self.turn.accepted_version && operation::looks_finished(application)
+    }
+
+    pub async fn get(self, client: &ArgoClient, mut call: Call) -> Result<Answer, Status> {
+        call.headers.remove(ACCEPT_ENCODING);
+        let call = Arc::new(call);
+        let answer = client.fetch(call.clone()).await.map_err(|failure| call.undelivered(&failure.fault))?;
+        let Ok(application) = answer.message(call.protocol) else { return Ok(answer) };
+        if self.is_conclusive(&application) {
+            let held_until = Instant::now() + client.hold();
+            let decided =
+                timeout_at(call.answer_by().map_or(held_until, |at| at.min(held_until)), self.decided()).await;
+            decided.unwrap_or_else(|_| Err(undecided())).map_err(|fault| call.undelivered(&fault))?;
+        }
+        let ours = self.ending_before(&application).and_then(|ending| ending.state.put_in(&application));
+        Ok(ours.map_or(answer, |ours| Answer::success(call.protocol, &ours)))
+    }
+
+    pub fn watch(self, response: Response<Body>, framing: Framing) -> Response<Body> {
+        if response.body().is_end_stream() || response.status() != StatusCode::OK {
+            return response;
+        }
+        response.map(|events| {
+            let (splitter, ready) = (Splitter::new(framing), VecDeque::new());
+            let watch = ReaderWatch { reader: self, events, framing, splitter, ready, last: LastEvent::None };
+            body::from_frames(futures_util::stream::try_unfold(watch, |mut watch| async move {
+                Ok(watch.next().await?.map(|frame| (frame, watch)))
+            }))
+        })
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        self.mark_served();
+        self.turn.state.update(|state| {
+            let activity = &mut state.attendance.activity;
+            *if self.is_watch { &mut activity.open_watches } else { &mut activity.open_gets } -= 1;
+            *if self.is_watch { &mut activity.finished_watches } else { &mut activity.finished_gets } += 1;
+        });
+    }
+}
+
+struct ReaderWatch {
+    reader: Reader,
+    events: Body,
+    framing: Framing,
+    splitter: Splitter,
+    ready: VecDeque<Bytes>,
+    last: LastEvent,
+}
+
+/// The newest event, as the server sent it, where it may have to be shown a second time.
+enum LastEvent {
+    None,
+    /// It was shown as it is, before our ending was known.
+    Undecided(Doc),
+    /// It was shown with our ending. Its own operation follows when the turn ends.
+    Replaced(Doc),
+}
+
+impl ReaderWatch {
+    async fn next(&mut self) -> Result<Option<Frame<Bytes>>, BoxError> {
+        loop {
+            if let Some(bytes) = self.ready.pop_front() {
+                return Ok(Some(Frame::data(bytes)));
+            }
+            if let Some(piece) = self.splitter.next()? {
+                match piece.content {
+                    Content::Message(event) if self.reader.is_unserved && !event::is_deletion(&event) => {
+                        if self.reader.is_conclusive(&event.at(&[event::APPLICATION])) && self.reader.turn.is_owed() {
+                            self.reader.decided().await?;
+                        }
+                        self.show(event, Some(piece.raw));
+                    }
+                    Content::Message(_) => {
+                        self.last = LastEvent::None;
+                        self.ready.push_back(piece.raw);
+                    }
+                    _ => self.ready.push_back(piece.raw),
+                }
+                continue;
+            }
+            let turn = self.reader.turn.clone();
+            tokio::select! {
+                biased;
+                () = turn.state.wait_until(|state| state.ending.is_some()), if matches!(self.last, LastEvent::Undecided(_)) => self.show_again(),
+                () = turn.closed.cancelled(), if matches!(self.last, LastEvent::Replaced(_)) => self.show_again(),
+                frame = self.events.frame() => match frame.transpose()?.map(Frame::into_data) {
+                    Some(Ok(bytes)) => self.splitter.push(&bytes),
+                    Some(Err(trailers)) => return Ok(Some(trailers)),
+                    None => return Ok(None),
+                },
+            }
+        }
+    }
+
+    fn show_again(&mut self) {
+        let modified = |event: Doc| event.with_text(event::TYPE, event::MODIFIED);
+        match std::mem::replace(&mut self.last, LastEvent::None) {
+            LastEvent::Undecided(event) => self.show(modified(event), None),
+            LastEvent::Replaced(event) => self.ready.push_back(self.framing.message(&modified(event))),
+            LastEvent::None => {}
+        }
+    }
+
+    /// `raw` is absent for an event that the client has already seen as it is.
+    fn show(&mut self, event: Doc, raw: Option<Bytes>) {
+        let application = event.at(&[event::APPLICATION]);
+        let is_undecided = self.reader.turn.state.read(|state| state.ending.is_none());
+        let ending = self.reader.ending_before(&application);
+        if let Some(ours) = ending.as_ref().and_then(|ending| ending.state.put_in(&application)) {
+            self.ready.push_back(self.framing.message(&event.with(event::APPLICATION, &ours)));
+            self.last = LastEvent::Replaced(event);
+        } else {
+            self.ready.extend(raw);
+            self.last = if is_undecided { LastEvent::Undecided(event) } else { LastEvent::None };
+        }
+        // A caller takes its result here. Whoever goes on watching gets the server's own state, now and from now on.
+        if ending.is_some_and(|ending| operation::is_compared_since(&application, &ending.state)) {
+            self.reader.mark_served();
+            self.show_again();
+        }
+    }
+}

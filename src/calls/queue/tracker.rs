@@ -1,0 +1,172 @@
+//! Works out how our operation ended, from states that can come out of order and with gaps. It does no I/O.
+//!
+//! The tag alone does not make an operation ours: one started by `kubectl patch` inherits it. So the record also has
+//! to ask for the same thing, and to have the start time that it had while our own request was still there. That time
+//! counts in whole seconds and may have been missed, so an ending that no unbroken watch led up to is also checked
+//! against the application's Events.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::{
+    argo::{
+        Doc, keys,
+        operation::{self, Operation, OperationState},
+    },
+    base::clock,
+};
+
+/// How far our watch may be behind a Get that already shows the next operation.
+const WATCH_LAG: Duration = Duration::from_secs(3);
+/// A controller that was in the middle of a step when `operation` was removed still records how that went.
+const REMOVAL_GRACE: Duration = Duration::from_secs(10);
+/// After this many refusals to list Events, between which the application could be read, we do without them.
+const EVENT_TRIES: u32 = 3;
+
+const REPLACED: &str = "another operation replaced this one before its result could be read";
+const REMOVED: &str = "the operation was removed from the application before it ended";
+const DELETED: &str = "the application was deleted before this operation ended";
+
+#[derive(Clone)]
+pub struct Ending {
+    pub state: OperationState,
+    /// The application's versions from this one on are from after it.
+    pub version: u64,
+    /// We made the record up, to say that the outcome is not known.
+    pub is_unknown: bool,
+}
+
+pub enum OperationProgress {
+    /// With when to ask again if nothing is seen first.
+    Pending(Option<Instant>),
+    /// There is an ending that may be ours. See [`Tracker::check_events`].
+    NeedsEvents,
+    Ended(Ending),
+}
+
+pub struct Tracker {
+    ours: Operation,
+    accepted_version: u64,
+    /// No operation but ours, and those after it, has run at this version or later.
+    first_version: u64,
+    /// The watch that was open before our operation began.
+    unbroken_watch: Option<u32>,
+    started_at: Option<i64>,
+    newest_version: u64,
+    reconciled_at: Option<i64>,
+    /// An ending that may be ours, and whether that is certain.
+    ending: Option<(Ending, bool)>,
+    event_refusals: u32,
+    /// Our operation seems to be gone: why, and when we stop hoping for its ending.
+    missing: Option<(&'static str, Instant)>,
+}
+
+impl Tracker {
+    /// `accepted` is the reply to our request, or what was read back for it. `idle_version` is from before it was sent.
+    pub fn new(accepted: &Doc, tag: Option<&str>, idle_version: u64, now: Instant) -> Self {
+        let (state, accepted_version) = (OperationState::of(accepted), keys::version(accepted));
+        let requested = Operation::requested_in(accepted).filter(|operation| operation.tag().as_deref() == tag);
+        let mut tracker = Self {
+            first_version: if state.is_none() { accepted_version } else { idle_version + 1 },
+            ours: requested.or(state.map(|state| state.operation())).unwrap_or_else(|| Operation::latest_in(accepted)),
+            accepted_version,
+            unbroken_watch: None,
+            started_at: None,
+            newest_version: 0,
+            reconciled_at: None,
+            ending: None,
+            event_refusals: 0,
+            missing: None,
+        };
+        tracker.observe(accepted, None, now);
+        tracker
+    }
+
+    fn could_be_ours(&self, state: &OperationState) -> bool {
+        match self.started_at {
+            Some(started_at) => state.started_at() == Some(started_at) && state.operation().has_same_origin(&self.ours),
+            None => state.operation().asks_the_same(&self.ours),
+        }
+    }
+
+    pub fn observe(&mut self, application: &Doc, watch: Option<u32>, now: Instant) {
+        let version = keys::version(application);
+        self.reconciled_at = self.reconciled_at.max(operation::reconciled_at(application));
+        if version <= self.first_version {
+            self.unbroken_watch = watch.or(self.unbroken_watch);
+        }
+        if version < self.first_version {
+            return;
+        }
+        let (requested, recorded) = (Operation::requested_in(application), OperationState::of(application));
+        let is_requested = requested.as_ref().is_some_and(|operation| operation.asks_the_same(&self.ours));
+        let missing = match recorded.clone().filter(|state| self.could_be_ours(state)) {
+            Some(state) if state.has_ended() => {
+                let is_certain = self.started_at.is_some() && watch.is_some() && watch == self.unbroken_watch;
+                if self.ending.as_ref().is_none_or(|(known, was_certain)| !was_certain && version <= known.version) {
+                    self.ending = Some((Ending { state, version, is_unknown: false }, is_certain));
+                }
+                None
+            }
+            Some(state) => {
+                if is_requested && self.started_at.is_none() {
+                    self.started_at = state.started_at();
+                    self.ending.take_if(|(ending, _)| ending.state.started_at() != state.started_at());
+                }
+                // If the request was overwritten, the controller still finishes what it began.
+                requested.is_none().then_some((REMOVED, REMOVAL_GRACE))
+            }
+            None if is_requested => None,
+            None if requested.is_none() && recorded.is_none() => Some((REMOVED, REMOVAL_GRACE)),
+            None => Some((REPLACED, WATCH_LAG)),
+        };
+        // The same version can be judged anew once the start time is known.
+        if version >= self.newest_version.max(self.accepted_version) {
+            self.newest_version = version;
+            let earlier = self.missing.map(|(_, until)| until);
+            self.missing = missing.map(|(why, grace)| (why, earlier.unwrap_or(now + grace).min(now + grace)));
+        }
+    }
+
+    pub fn observe_deletion(&mut self, application: &Doc, now: Instant) {
+        self.observe(application, None, now);
+        if keys::version(application) >= self.accepted_version {
+            self.missing = Some((DELETED, now));
+        }
+    }
+
+    /// Takes the application's Events, or `None` if Argo CD refuses to list them. If operations with different
+    /// results have ended since ours began, the ending that we have cannot be trusted to be its own.
+    pub fn check_events(&mut self, events: Option<&Doc>) {
+        self.event_refusals += u32::from(events.is_none());
+        let Some((ending, _)) = self.ending.clone().filter(|_| events.is_some() || self.event_refusals >= EVENT_TRIES)
+        else {
+            return;
+        };
+        let is_disputed =
+            events.map(operation::completions).unwrap_or_default().into_iter().any(|(version, is_success)| {
+                (self.first_version..ending.version).contains(&version) && is_success != ending.state.has_succeeded()
+            });
+        self.ending = Some((if is_disputed { self.unknown(REPLACED) } else { ending }, true));
+    }
+
+    pub fn progress(&self, now: Instant) -> OperationProgress {
+        match (&self.ending, self.missing) {
+            (Some((ending, true)), _) => OperationProgress::Ended(ending.clone()),
+            (Some(_), _) => OperationProgress::NeedsEvents,
+            (None, Some((why, until))) if until <= now => OperationProgress::Ended(self.unknown(why)),
+            (None, missing) => OperationProgress::Pending(missing.map(|(_, until)| until)),
+        }
+    }
+
+    /// It is dated after the last comparison that we saw. So `argocd app wait` goes on until there has been another,
+    /// and does not take the health from before the operation for its result.
+    fn unknown(&self, why: &str) -> Ending {
+        let finished_at =
+            self.reconciled_at.map(|at| at + 1).max(self.started_at).unwrap_or_else(|| clock::now().as_second());
+        let message = format!("argotether: {why}, so its outcome is unknown; see `argocd app history`");
+        let state = OperationState::error(&self.ours, &message, self.started_at.unwrap_or(finished_at), finished_at);
+        Ending { state, version: self.accepted_version, is_unknown: true }
+    }
+}

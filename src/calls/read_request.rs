@@ -1,0 +1,102 @@
+//! The reads that we make on a caller's behalf, each described once for gRPC and REST.
+
+use crate::argo::{Doc, Key, keys::query, methods::Rpc};
+
+#[derive(Clone)]
+pub struct ReadRequest {
+    pub grpc: &'static str,
+    /// After `/api/v1/`. `{}` stands for the first argument.
+    pub rest: &'static str,
+    pub arguments: Vec<(Key, String)>,
+}
+
+impl ReadRequest {
+    pub fn list_applications(filters: Vec<(Key, String)>) -> Self {
+        Self { grpc: "/application.ApplicationService/List", rest: "applications", arguments: filters }
+    }
+
+    pub fn list_application_sets(filters: Vec<(Key, String)>) -> Self {
+        Self { grpc: "/applicationset.ApplicationSetService/List", rest: "applicationsets", arguments: filters }
+    }
+
+    pub fn list_repositories() -> Self {
+        Self { grpc: "/repository.RepositoryService/ListRepositories", rest: "repositories", arguments: Vec::new() }
+    }
+
+    pub fn get_project(name: &str) -> Self {
+        Self { grpc: "/project.ProjectService/Get", rest: "projects/{}", arguments: vec![(query::NAME, name.into())] }
+    }
+
+    /// `subject` is the application's name in Argo CD's RBAC.
+    pub fn can_sync(subject: String) -> Self {
+        let arguments = vec![
+            (Key(3, "subresource"), subject),
+            (Key(1, "resource"), "applications".into()),
+            (Key(2, "action"), "sync".into()),
+        ];
+        Self { grpc: "/account.AccountService/CanI", rest: "account/can-i/applications/sync/{}", arguments }
+    }
+}
+
+/// An application, as a caller named it. The namespace and the project may be empty.
+#[derive(Clone)]
+pub struct AppRef {
+    pub name: String,
+    pub namespace: String,
+    pub project: String,
+}
+
+impl AppRef {
+    /// For a Sync, a Rollback, or a call whose argument has the fields of `ApplicationQuery`.
+    pub fn in_argument(rpc: Rpc, argument: &Doc) -> Self {
+        let (namespace, project) = match rpc {
+            Rpc::Sync => (12, 13),
+            Rpc::Rollback => (6, 7),
+            _ => (query::NAMESPACE.0, query::PROJECT.0),
+        };
+        Self {
+            name: argument.text(query::NAME),
+            namespace: argument.text(Key(namespace, query::NAMESPACE.1)),
+            project: argument.text(Key(project, query::PROJECT.1)),
+        }
+    }
+
+    /// As `namespace/name`.
+    pub fn qualified(&self, home_namespace: &str) -> String {
+        format!("{}/{}", if self.namespace.is_empty() { home_namespace } else { &self.namespace }, self.name)
+    }
+
+    /// Unlike a List or a Watch, this asks Kubernetes itself, and so never lags.
+    pub fn get(&self) -> ReadRequest {
+        self.query("/application.ApplicationService/Get", "applications/{}")
+    }
+
+    /// Has the controller compare the application again, and is answered when it has.
+    pub fn refresh(&self) -> ReadRequest {
+        let mut request = self.get();
+        request.arguments.push((Key(2, "refresh"), "normal".into()));
+        request
+    }
+
+    pub fn watch(&self) -> ReadRequest {
+        self.query("/application.ApplicationService/Watch", "stream/applications")
+    }
+
+    pub fn resource_tree(&self) -> ReadRequest {
+        self.query("/application.ApplicationService/ResourceTree", "applications/{}/resource-tree")
+    }
+
+    pub fn events(&self) -> ReadRequest {
+        let keys = [query::NAME, Key(5, query::NAMESPACE.1), Key(6, query::PROJECT.1)];
+        let grpc = "/application.ApplicationService/ListResourceEvents";
+        ReadRequest { grpc, rest: "applications/{}/events", arguments: self.arguments(keys) }
+    }
+
+    fn query(&self, grpc: &'static str, rest: &'static str) -> ReadRequest {
+        ReadRequest { grpc, rest, arguments: self.arguments([query::NAME, query::NAMESPACE, query::PROJECT]) }
+    }
+
+    fn arguments(&self, keys: [Key; 3]) -> Vec<(Key, String)> {
+        keys.into_iter().zip([&self.name, &self.namespace, &self.project].map(String::clone)).collect()
+    }
+}

@@ -1,0 +1,125 @@
+//! Keeps a client's stream going across any number of upstream ones.
+
+mod encoder;
+mod logs;
+mod objects;
+mod phase;
+mod relay;
+mod sink;
+mod tree;
+
+use std::sync::Arc;
+
+use http::{Response, header::ACCEPT_ENCODING};
+use tracing::Instrument;
+
+use self::{encoder::StreamEncoder, relay::StreamRelay, sink::Sink};
+use super::{
+    Call,
+    client::ArgoClient,
+    pacer::Pacer,
+    read_request::ReadRequest,
+    shutdown::{Awaited, Shutdown},
+};
+use crate::{
+    argo::{Code, Doc, Status, caller, methods::Stream},
+    base::{Body, Fault},
+    telemetry::StatusStore,
+};
+
+/// What one kind of stream has to remember to carry on where it left off.
+pub trait ResumeState: Send + Sync {
+    /// The JSON paths that it reads, in case the client's `fields` would leave them out.
+    fn needed_fields(&self) -> Vec<String>;
+
+    /// Notes that the stream broke, and adjusts the request that will continue it.
+    fn reopen(&mut self, request: &mut Call);
+
+    /// What to send in place of a message. `None` lets it pass as it is.
+    fn filter(&mut self, message: &Doc) -> Option<Vec<Doc>>;
+
+    /// Whether the server is still at work on the snapshot that the present stream begins with.
+    fn awaits_snapshot(&self) -> bool {
+        false
+    }
+
+    /// A read that is still needed to know the true state.
+    fn needed_read(&mut self) -> Option<ReadRequest> {
+        None
+    }
+
+    /// The messages that its answer calls for.
+    fn catch_up(&mut self, _answer: &Doc, _home_namespace: &str) -> Vec<Doc> {
+        Vec::new()
+    }
+
+    /// Whether an orderly end would be the real one. Watches never end by themselves.
+    fn may_end(&self) -> bool {
+        false
+    }
+
+    /// Whether the last message has passed.
+    fn is_finished(&self) -> bool {
+        false
+    }
+}
+
+/// `None` for a request that we cannot read, or a reply that will not be made of messages.
+pub fn resume_state_for(call: &Call, stream: Stream) -> Option<Box<dyn ResumeState>> {
+    let argument = call.argument()?;
+    Some(match stream {
+        Stream::Applications => Box::new(objects::Objects::applications(&argument)),
+        Stream::ApplicationSets => Box::new(objects::Objects::application_sets(&argument)),
+        Stream::ResourceTree => Box::new(tree::Tree::new(call.rpc, &argument)),
+        Stream::Logs if call.parameter("download").is_some_and(|value| value == "true") => return None,
+        Stream::Logs => Box::new(logs::Logs::new(&argument)),
+    })
+}
+
+#[derive(Clone)]
+pub struct Watches {
+    client: ArgoClient,
+    pacer: Arc<Pacer>,
+    status_store: Arc<StatusStore>,
+    shutdown: Shutdown,
+}
+
+impl Watches {
+    pub fn new(client: ArgoClient, pacer: Arc<Pacer>, status_store: Arc<StatusStore>, shutdown: Shutdown) -> Self {
+        Self { client, pacer, status_store, shutdown }
+    }
+
+    /// Like argocd-server, returns only once there is a first message or an error.
+    pub async fn serve(&self, mut call: Call, state: Box<dyn ResumeState>, awaited: Option<Awaited>) -> Response<Body> {
+        let (protocol, is_cli, shutdown) = (call.protocol, caller::is_cli(&call.headers), self.shutdown.clone());
+        call.headers.remove(ACCEPT_ENCODING);
+        let encoder = StreamEncoder::new(&mut call, state);
+        let (sink, response) = Sink::new(&call);
+        let mut relay = StreamRelay::new(self.clone(), call, encoder);
+        let run = async move {
+            let not_awaited = async {
+                shutdown.draining.cancelled().await;
+                if let Some(awaited) = &awaited {
+                    awaited.until.cancelled().await;
+                }
+            };
+            let end = tokio::select! {
+                biased;
+                // On any other code the CLI would try again for ever (`WatchApplicationWithRetry` in
+                // pkg/apiclient/apiclient.go), and then take some later operation's result from the next daemon.
+                () = shutdown.stopped.cancelled(), if is_cli || awaited.is_some() => {
+                    Status::ours(Code::Cancelled, Fault::shutting_down()).into()
+                }
+                () = not_awaited => Status::undelivered(&Fault::shutting_down()).into(),
+                () = sink.abandoned() => return,
+                end = relay.run(&sink) => end,
+            };
+            drop((relay, awaited));
+            sink.end(end).await;
+        };
+        tokio::spawn(run.in_current_span());
+        response.await.unwrap_or_else(|_| {
+            Status::ours(Code::Unavailable, "the stream was lost; start it again").to_response(protocol)
+        })
+    }
+}

@@ -1,0 +1,148 @@
+use serde_json::{Value, json};
+
+use super::*;
+use crate::argo::Encoding;
+
+fn doc(value: &Value) -> Doc {
+    Doc::new(Encoding::Json, value.to_string())
+}
+
+fn object(name: &str, uid: &str, version: u64) -> Value {
+    json!({ "metadata": { "name": name, "namespace": "argocd", "uid": uid, "resourceVersion": version.to_string() } })
+}
+
+fn summary(events: &[Doc]) -> Vec<String> {
+    let line = |event: &Doc| format!("{} {}", event.text(TYPE), event.at(&[APPLICATION, METADATA]).text(meta::UID));
+    events.iter().map(line).collect()
+}
+
+impl Objects {
+    fn hears(&mut self, kind: &str, object: &Value) -> Vec<String> {
+        let event = doc(&json!({ "type": kind, "application": object }));
+        summary(&self.filter(&event).unwrap_or(vec![event]))
+    }
+
+    fn lists(&mut self, version: u64, items: &[Value]) -> Vec<String> {
+        assert!(self.needed_read().is_some(), "no List was asked for");
+        let list = json!({ "metadata": { "resourceVersion": version.to_string() }, "items": items });
+        summary(&self.catch_up(&doc(&list), "argocd"))
+    }
+
+    fn breaks(&mut self) {
+        let (head, ()) = http::Request::get("/api/v1/stream/applications").body(()).unwrap().into_parts();
+        let call = futures_util::FutureExt::now_or_never(Call::receive(
+            head,
+            crate::base::body::empty(),
+            crate::calls::ClientConnection::default().next_call(),
+        ));
+        self.reopen(&mut call.unwrap().unwrap());
+    }
+}
+
+#[test]
+fn after_a_gap_only_what_changed_is_told() {
+    let mut watch = Objects::applications(&doc(&json!({})));
+    for name in ["same", "changed", "deleted", "replaced"] {
+        assert_eq!(watch.hears(ADDED, &object(name, name, 1)), [format!("ADDED {name}")]);
+    }
+    watch.breaks();
+    let now = [
+        object("same", "same", 1),
+        object("changed", "changed", 5),
+        object("replaced", "anew", 6),
+        object("new", "new", 7),
+    ];
+    let told: Vec<_> = now.iter().flat_map(|object| watch.hears(ADDED, object)).collect();
+    assert_eq!(told, ["MODIFIED changed", "DELETED replaced", "ADDED anew", "ADDED new"]);
+    assert_eq!(watch.lists(8, &now), ["DELETED deleted"]);
+    assert!(watch.needed_read().is_none());
+}
+
+#[test]
+fn a_replica_that_lags_neither_undoes_nor_invents_anything() {
+    let mut watch = Objects::applications(&doc(&json!({})));
+    watch.hears(ADDED, &object("old", "old", 1));
+    watch.hears(DELETED, &object("old", "old", 8));
+    watch.hears(ADDED, &object("young", "young", 9));
+    watch.breaks();
+    assert!(watch.hears(ADDED, &object("old", "old", 1)).is_empty());
+    assert!(watch.lists(5, &[object("old", "old", 1)]).is_empty());
+    assert!(watch.hears(DELETED, &object("old", "old", 8)).is_empty());
+    assert_eq!(watch.lists(12, &[]), ["DELETED young"]);
+}
+
+#[test]
+fn a_watch_from_a_version_learns_what_its_client_listed() {
+    let mut watch = Objects::applications(&doc(&json!({ "resourceVersion": "4" })));
+    assert!(watch.lists(4, &[object("kept", "kept", 4), object("deleted", "deleted", 2)]).is_empty());
+    watch.breaks();
+    assert!(watch.hears(ADDED, &object("kept", "kept", 4)).is_empty());
+    assert_eq!(watch.lists(6, &[object("kept", "kept", 4)]), ["DELETED deleted"]);
+}
+
+#[test]
+fn a_named_watch_ignores_its_namesake_in_another_namespace() {
+    let mut watch = Objects::applications(&doc(&json!({ "name": "shop" })));
+    watch.hears(ADDED, &object("shop", "ours", 1));
+    watch.breaks();
+    let mut namesake = object("shop", "theirs", 3);
+    namesake["metadata"]["namespace"] = "team".into();
+    assert_eq!(watch.lists(3, &[namesake]), ["DELETED ours"]);
+}
+
+#[test]
+fn what_is_created_while_the_list_is_on_its_way_is_not_taken_for_deleted() {
+    let mut watch = Objects::applications(&doc(&json!({})));
+    watch.breaks();
+    assert!(watch.needed_read().is_some());
+    watch.hears(ADDED, &object("young", "young", 5));
+    assert!(watch.catch_up(&doc(&json!({ "metadata": { "resourceVersion": "5" } })), "argocd").is_empty());
+}
+
+#[test]
+fn a_list_from_before_the_snapshot_is_never_the_last() {
+    let (kept, doomed) = (object("kept", "kept", 1), object("doomed", "doomed", 2));
+    let early = doc(&json!({ "metadata": { "resourceVersion": "2" }, "items": [kept, doomed] }));
+    for answered_while_silent in 0..3 {
+        let mut watch = Objects::applications(&doc(&json!({})));
+        watch.hears(ADDED, &kept);
+        watch.hears(ADDED, &doomed);
+        watch.breaks();
+        for _ in 0..answered_while_silent {
+            watch.lists(2, &[kept.clone(), doomed.clone()]);
+        }
+        let is_on_its_way = watch.needed_read().is_some();
+        watch.hears(ADDED, &kept);
+        if is_on_its_way {
+            assert!(watch.catch_up(&early, "argocd").is_empty());
+        }
+        assert_eq!(watch.lists(3, std::slice::from_ref(&kept)), ["DELETED doomed"]);
+        assert!(watch.needed_read().is_none());
+    }
+}
+
+#[test]
+fn no_stream_goes_back_in_version_or_below_what_its_client_had() {
+    let mut watch = Objects::applications(&doc(&json!({})));
+    watch.hears(ADDED, &object("shop", "shop", 5));
+    assert!(watch.hears(MODIFIED, &object("shop", "shop", 4)).is_empty());
+
+    let mut watch = Objects::applications(&doc(&json!({ "name": "shop", "resourceVersion": "9" })));
+    watch.breaks();
+    assert!(watch.hears(ADDED, &object("shop", "shop", 7)).is_empty());
+    assert!(watch.hears(MODIFIED, &object("shop", "shop", 8)).is_empty());
+    assert_eq!(watch.hears(MODIFIED, &object("shop", "shop", 9)), ["MODIFIED shop"]);
+}
+
+#[test]
+fn a_version_from_a_list_is_told_again_only_if_the_watch_has_more_of_it() {
+    let (plain, mut fuller) = (object("shop", "shop", 5), object("shop", "shop", 5));
+    fuller["status"] = json!({ "resources": [{ "health": { "status": "Healthy" } }] });
+    for (watched, told) in [(&plain, 0), (&fuller, 1)] {
+        let mut watch = Objects::applications(&doc(&json!({})));
+        watch.breaks();
+        assert_eq!(watch.lists(5, std::slice::from_ref(&plain)), ["ADDED shop"]);
+        assert_eq!(watch.hears(ADDED, watched).len(), told);
+        assert!(watch.hears(MODIFIED, watched).is_empty());
+    }
+}

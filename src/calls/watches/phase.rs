@@ -1,0 +1,189 @@
+//! The phases of a resumed stream. The transitions do no I/O and read no clock.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::base::clock;
+
+/// A snapshot has no end marker, so a stream that has been quiet this long is taken to have sent its own.
+const QUIET: Duration = Duration::from_millis(250);
+/// A busy server is given this much longer to begin one, before it is given a List to answer as well.
+const SLOW_SNAPSHOT: Duration = Duration::from_secs(1);
+const CATCH_UP_AT_LATEST: Duration = Duration::from_secs(5);
+/// An upstream stream that lasted this long clears the count of failures.
+const STABLE_AFTER: Duration = Duration::from_secs(10);
+/// Failures in a row on a healthy connection, after which the failure is the answer.
+const FAILURE_LIMIT: u32 = 6;
+/// Reads for one upstream stream. A replica that still lags after these is not catching up.
+const READ_LIMIT: u32 = 18;
+
+/// Every phase with an upstream stream also leaves when that breaks: to `Connecting` if its connection went too,
+/// otherwise to `BackingOff`, or to `GivenUp` at the sixth time in a row. A real end of the stream needs no phase.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StreamPhase {
+    /// Waits for a connection, and for the pacer. Leaves to `Silent` by opening an upstream stream.
+    Connecting,
+    /// No message has come yet. Leaves to `Snapshot` on the first, and to `CatchingUp` by starting a read.
+    Silent { read_at: Option<Instant> },
+    /// Messages are coming. Once they pause, leaves to `CatchingUp`, or to `Live` if no read is needed.
+    Snapshot { read_at: Instant, latest: Instant },
+    /// A read of what the stream cannot tell is under way. Its answer leads back to the phase that the stream is in
+    /// by then, or to `GivenUp` if a resumed stream's reads keep failing.
+    CatchingUp(FirstMessage),
+    /// Passes messages on. Leaves to `CatchingUp` while a read is still needed.
+    Live { read_at: Option<Instant> },
+    /// Leaves to `Connecting` after the pause, or as soon as the connection is retired.
+    BackingOff(Duration),
+    /// The client gets an error.
+    GivenUp,
+}
+
+/// When the upstream stream's first message came, as seen from a read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FirstMessage {
+    NotYet,
+    DuringRead(Instant),
+    Before,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum StreamInput {
+    Opened {
+        round_trip: Duration,
+        awaits_snapshot: bool,
+    },
+    Message,
+    /// It is time for a read, and one is needed or not.
+    ReadDue {
+        is_needed: bool,
+    },
+    ReadAnswered {
+        is_ok: bool,
+    },
+    Broken {
+        is_connection_lost: bool,
+    },
+    PauseOver,
+}
+
+pub struct StreamMachine {
+    pub phase: StreamPhase,
+    /// An upstream stream has broken, so the client may have missed something.
+    pub is_resumed: bool,
+    failures: u32,
+    reads: u32,
+    opened: Option<Instant>,
+    quiet: Duration,
+}
+
+impl StreamMachine {
+    pub fn new() -> Self {
+        Self { phase: StreamPhase::Connecting, is_resumed: false, failures: 0, reads: 0, opened: None, quiet: QUIET }
+    }
+
+    pub fn read_at(&self) -> Option<Instant> {
+        match self.phase {
+            StreamPhase::Silent { read_at } | StreamPhase::Live { read_at } => read_at,
+            StreamPhase::Snapshot { read_at, .. } => Some(read_at),
+            _ => None,
+        }
+    }
+
+    /// Whether the present upstream stream has delivered no message.
+    pub fn is_silent(&self) -> bool {
+        matches!(self.phase, StreamPhase::Silent { .. } | StreamPhase::CatchingUp(FirstMessage::NotYet))
+    }
+
+    pub fn on(&mut self, input: StreamInput, now: Instant) {
+        use StreamPhase::{BackingOff, CatchingUp, Connecting, GivenUp, Live, Silent, Snapshot};
+        let snapshot = |began: Instant, quiet| {
+            let latest = began + CATCH_UP_AT_LATEST;
+            Snapshot { read_at: latest.min(now + quiet), latest }
+        };
+        self.phase = match (self.phase, input) {
+            (Connecting, StreamInput::Opened { round_trip, awaits_snapshot }) => {
+                (self.opened, self.reads, self.quiet) = (Some(now), 0, QUIET + round_trip * 2);
+                Silent {
+                    read_at: Some(now + self.quiet + if awaits_snapshot { SLOW_SNAPSHOT } else { Duration::ZERO }),
+                }
+            }
+            (Silent { .. }, StreamInput::Message) => snapshot(now, self.quiet),
+            (Snapshot { latest, .. }, StreamInput::Message) => {
+                Snapshot { read_at: latest.min(now + self.quiet), latest }
+            }
+            (CatchingUp(FirstMessage::NotYet), StreamInput::Message) => CatchingUp(FirstMessage::DuringRead(now)),
+
+            // Before any fault a read is only a precaution, and no reason to end a sound stream.
+            (_, StreamInput::ReadDue { is_needed: true }) if self.reads >= READ_LIMIT && self.is_resumed => GivenUp,
+            (_, StreamInput::ReadDue { is_needed: true }) if self.reads < READ_LIMIT => {
+                self.reads += 1;
+                CatchingUp(if self.is_silent() { FirstMessage::NotYet } else { FirstMessage::Before })
+            }
+            (Silent { .. }, StreamInput::ReadDue { .. }) => Silent { read_at: None },
+            (_, StreamInput::ReadDue { .. }) => Live { read_at: None },
+
+            (_, StreamInput::ReadAnswered { is_ok: false }) if self.is_resumed && self.reads >= FAILURE_LIMIT => {
+                GivenUp
+            }
+            (CatchingUp(first), StreamInput::ReadAnswered { .. }) => {
+                let read_at = Some(now + clock::backoff(self.reads + 4, CATCH_UP_AT_LATEST));
+                match first {
+                    FirstMessage::NotYet => Silent { read_at },
+                    FirstMessage::DuringRead(began) => snapshot(began, self.quiet),
+                    FirstMessage::Before => Live { read_at },
+                }
+            }
+
+            (_, StreamInput::Broken { is_connection_lost }) => {
+                let was_stable = self.opened.is_some_and(|opened| now - opened > STABLE_AFTER);
+                self.is_resumed = true;
+                self.failures = if is_connection_lost || was_stable { 0 } else { self.failures + 1 };
+                match self.failures {
+                    0 => Connecting,
+                    FAILURE_LIMIT.. => GivenUp,
+                    failures => BackingOff(clock::backoff(failures + 1, Duration::from_secs(2))),
+                }
+            }
+            (BackingOff(_), StreamInput::PauseOver) => Connecting,
+            (phase, _) => phase,
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{StreamInput::*, *};
+
+    const OPENED: StreamInput = Opened { round_trip: Duration::ZERO, awaits_snapshot: true };
+
+    fn after(inputs: &[StreamInput]) -> StreamPhase {
+        let (mut machine, now) = (StreamMachine::new(), Instant::now());
+        for input in inputs {
+            machine.on(*input, now);
+        }
+        machine.phase
+    }
+
+    #[test]
+    fn a_first_message_during_a_read_is_followed_by_another_read() {
+        let phase = after(&[OPENED, ReadDue { is_needed: true }, Message, ReadAnswered { is_ok: true }]);
+        assert!(matches!(phase, StreamPhase::Snapshot { .. }), "{phase:?}");
+    }
+
+    #[test]
+    fn only_failures_on_a_healthy_connection_count_toward_giving_up() {
+        let rounds = |is_connection_lost| [OPENED, Broken { is_connection_lost }, PauseOver].repeat(6);
+        assert_eq!(after(&rounds(true)), StreamPhase::Connecting);
+        assert_eq!(after(&rounds(false)[..15]), StreamPhase::Connecting);
+        assert_eq!(after(&rounds(false)), StreamPhase::GivenUp);
+    }
+
+    #[test]
+    fn a_stream_that_never_catches_up_is_given_up_only_if_it_had_a_gap() {
+        let reads = [ReadDue { is_needed: true }, ReadAnswered { is_ok: true }].repeat(19);
+        let gap = [OPENED, Broken { is_connection_lost: true }];
+        assert_eq!(after(&[&[OPENED, Message], &reads[..]].concat()), StreamPhase::Live { read_at: None });
+        assert_eq!(after(&[&gap[..], &[OPENED, Message], &reads[..]].concat()), StreamPhase::GivenUp);
+    }
+}

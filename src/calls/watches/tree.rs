@@ -1,0 +1,45 @@
+//! Resumes a watch of an application's resource tree. Each message is a whole tree, so the newest is all it takes.
+
+use super::ResumeState;
+use crate::{
+    argo::{Doc, methods::Rpc},
+    calls::{
+        Call,
+        read_request::{AppRef, ReadRequest},
+    },
+};
+
+pub struct Tree {
+    current: ReadRequest,
+    is_stale: bool,
+}
+
+impl Tree {
+    pub fn new(rpc: Rpc, argument: &Doc) -> Self {
+        Self { current: AppRef::in_argument(rpc, argument).resource_tree(), is_stale: false }
+    }
+}
+
+impl ResumeState for Tree {
+    fn needed_fields(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn reopen(&mut self, _: &mut Call) {
+        self.is_stale = true;
+    }
+
+    fn filter(&mut self, _: &Doc) -> Option<Vec<Doc>> {
+        self.is_stale = false;
+        None
+    }
+
+    fn needed_read(&mut self) -> Option<ReadRequest> {
+        self.is_stale.then(|| self.current.clone())
+    }
+
+    /// A tree that the stream delivered meanwhile may be newer than this one.
+    fn catch_up(&mut self, tree: &Doc, _: &str) -> Vec<Doc> {
+        if std::mem::take(&mut self.is_stale) { vec![tree.clone()] } else { Vec::new() }
+    }
+}

@@ -1,0 +1,199 @@
+//! Sends a write at most once. If its reply is lost, reads the outcome back or says that it is unknown.
+
+mod change;
+
+use std::{sync::Arc, time::Duration};
+
+use http::header::ACCEPT_ENCODING;
+use tokio::time::{sleep, timeout, timeout_at};
+use tracing::{info, warn};
+
+use self::change::Intent;
+use super::{
+    Call,
+    client::{ArgoClient, HoldDeadline, ReadError},
+    read_request::{AppRef, ReadRequest},
+    reply::Answer,
+};
+use crate::{
+    argo::{
+        Code, Doc, Status,
+        keys::query,
+        methods::Rpc,
+        operation::{self, Operation, OperationState},
+    },
+    base::{self, Fault, Kind, clock},
+    core_server::REPLY_LOST,
+    telemetry::StatusStore,
+};
+
+/// The write may still be running in the server, so it is looked for after each of these pauses.
+const LOOK_AFTER_MS: [u64; 6] = [0, 200, 400, 800, 1600, 3200];
+const LOOK_DEADLINE: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub struct Writes {
+    client: ArgoClient,
+    status_store: Arc<StatusStore>,
+}
+
+/// A write that is ready to be sent.
+pub struct PreparedWrite {
+    pub call: Call,
+    evidence: WriteEvidence,
+}
+
+/// What would prove that a write happened. Nothing proves that it did not.
+#[derive(Clone)]
+enum WriteEvidence {
+    /// A Sync leaves this tag in its operation.
+    Tag(String, AppRef),
+    State(Arc<Intent>),
+    None,
+}
+
+impl PreparedWrite {
+    /// Gives a Sync a tag of its own.
+    pub async fn new(mut call: Call) -> Self {
+        // An error in the reply may have to be read.
+        call.headers.remove(ACCEPT_ENCODING);
+        if call.rpc != Rpc::Sync {
+            return Self { call, evidence: WriteEvidence::None };
+        }
+        let tag = format!("{:016x}", fastrand::u64(..));
+        base::offload(call.size(), move || {
+            let evidence = call.argument().zip(call.body()).map_or(WriteEvidence::None, |(argument, body)| {
+                call.set_body(&operation::tagged(&body, &tag));
+                WriteEvidence::Tag(tag, AppRef::in_argument(Rpc::Sync, &argument))
+            });
+            Self { call, evidence }
+        })
+        .await
+    }
+
+    pub fn tag(&self) -> Option<&str> {
+        if let WriteEvidence::Tag(tag, _) = &self.evidence { Some(tag) } else { None }
+    }
+}
+
+impl Writes {
+    pub fn new(client: ArgoClient, status_store: Arc<StatusStore>) -> Self {
+        Self { client, status_store }
+    }
+
+    pub async fn write(&self, call: Call) -> Result<Answer, Status> {
+        let mut write = PreparedWrite::new(call).await;
+        if let Some(intent) = self.read_before(&write.call).await? {
+            write.evidence = WriteEvidence::State(Arc::new(intent));
+        }
+        self.send(&write).await
+    }
+
+    /// For a create, update or delete, notes how things stand before it.
+    async fn read_before(&self, call: &Call) -> Result<Option<Intent>, Status> {
+        let Rpc::Change(resource, change) = call.rpc else { return Ok(None) };
+        let connection = self.client.connect(&mut HoldDeadline::of(call)).await;
+        let (home, copy) =
+            (connection.map_err(|fault| call.undelivered(&fault))?.site().namespace.clone(), call.clone());
+        let intent = base::offload(call.size(), move || Intent::new(resource, change, &copy.argument()?, &home)).await;
+        let Some(intent) = intent else { return Ok(None) };
+        let Some(answer) = self.look(call, &intent.read_before()).await else { return Ok(None) };
+        Ok(base::offload(size_of(&answer), move || intent.with_before(&answer)).await)
+    }
+
+    /// Argo CD's answer, if it gives one in time.
+    async fn look(&self, call: &Call, request: &ReadRequest) -> Option<Result<Doc, Status>> {
+        match timeout(LOOK_DEADLINE, self.client.read(call, request)).await.ok()? {
+            Ok(message) => Some(Ok(message)),
+            Err(ReadError::Refused(status)) => Some(Err(status)),
+            Err(ReadError::Undelivered(_)) => None,
+        }
+    }
+
+    pub async fn send(&self, PreparedWrite { call, evidence }: &PreparedWrite) -> Result<Answer, Status> {
+        let fault = match self.client.fetch(Arc::new(call.clone())).await {
+            Ok(answer) if was_lost_beyond_the_server(&answer, call) => {
+                Fault::new(Kind::Unreachable, "the connection to the API server broke", "check your network")
+            }
+            Ok(answer) => return Ok(answer),
+            Err(failure) if failure.may_have_arrived => failure.fault,
+            Err(failure) => return Err(call.undelivered(&failure.fault)),
+        };
+        let verified = self.verify_write(call, evidence);
+        // The caller should hear "unknown" from us, not a timeout that invites a retry.
+        let reply = match call.answer_by() {
+            Some(deadline) => timeout_at(deadline, verified).await.ok().flatten(),
+            None => verified.await,
+        };
+        if let Some(message) = reply {
+            info!("the reply to {} was lost, but reading back shows that it succeeded", call.describe());
+            self.status_store.update(|status| status.writes_read_back += 1);
+            return Ok(Answer::success(call.protocol, &message));
+        }
+        let status = unknown(call, &fault);
+        self.status_store.update(|status| status.writes_unknown += 1);
+        warn!("{}", status.message.trim_start_matches("argotether: "));
+        Err(status)
+    }
+
+    /// The message that the server would have sent, if the write can be shown to have happened.
+    async fn verify_write(&self, call: &Call, evidence: &WriteEvidence) -> Option<Doc> {
+        let request = match evidence {
+            WriteEvidence::Tag(_, application) => application.get(),
+            WriteEvidence::State(intent) => intent.read_after(),
+            WriteEvidence::None => return None,
+        };
+        let mut deadline = HoldDeadline::of(call);
+        for pause in LOOK_AFTER_MS {
+            sleep(clock::scaled(Duration::from_millis(pause))).await;
+            self.client.connect(&mut deadline).await.ok()?;
+            let (Some(answer), evidence) = (self.look(call, &request).await, evidence.clone()) else { continue };
+            if let Some(reply) = base::offload(size_of(&answer), move || evidence.proof(answer)).await {
+                return Some(reply);
+            }
+        }
+        None
+    }
+}
+
+impl WriteEvidence {
+    fn proof(&self, answer: Result<Doc, Status>) -> Option<Doc> {
+        match self {
+            // A later operation can inherit the tag, but only from ours.
+            Self::Tag(tag, _) => answer.ok().filter(|application| {
+                let recorded = OperationState::of(application).map(|state| state.operation());
+                [Operation::requested_in(application), recorded]
+                    .iter()
+                    .flatten()
+                    .any(|it| it.tag().as_ref() == Some(tag))
+            }),
+            Self::State(intent) => intent.proof(&answer),
+            Self::None => None,
+        }
+    }
+}
+
+fn size_of(answer: &Result<Doc, Status>) -> usize {
+    answer.as_ref().map_or(0, |message| message.bytes.len())
+}
+
+/// In core mode, the network is between argocd-server and the cluster, and our proxy there marks what it lost.
+fn was_lost_beyond_the_server(answer: &Answer, call: &Call) -> bool {
+    answer.message(call.protocol).is_err_and(|status| status.message.contains(REPLY_LOST))
+}
+
+/// Unknown is a code that no client repeats a call on.
+pub fn unknown(call: &Call, fault: &Fault) -> Status {
+    let argument = call.argument().unwrap_or_else(|| Doc::empty(call.protocol.encoding()));
+    let check = match call.rpc {
+        Rpc::Sync | Rpc::Rollback => format!("`argocd app get {} --show-operation`", argument.text(query::NAME)),
+        Rpc::Change(resource, change) => change::how_to_check(resource, change, &argument),
+        _ => "the `list` or `get` command for what it changes".to_owned(),
+    };
+    let lost = format!(
+        "the outcome of {} is unknown: {} after it was sent, and it was not sent again",
+        call.describe(),
+        fault.cause
+    );
+    Status::ours(Code::Unknown, format!("{lost}; check with {check} before you repeat it"))
+}
