@@ -1,1 +1,13 @@
+//! The call path on a paused clock, between the simulator's clients and its Argo CD, with no socket.
 
+mod backend;
+mod cancellation;
+mod history;
+mod holding;
+mod lease_store;
+mod leases;
+mod lending;
+mod queue;
+mod resuming;
+mod rig;
+mod results;

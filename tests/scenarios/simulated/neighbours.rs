@@ -6,12 +6,11 @@ use argotether_sim::{full, pattern};
 use futures_util::future::join_all;
 use http::Request;
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
 
 use super::{world, world_without_pods};
 use crate::support::{Client, Protocol, assert_mentions, eventually};
 
-async fn is_whole_pattern(mut body: Incoming, mebibytes: usize) -> bool {
+async fn is_whole_pattern(mut body: argotether_sim::Body, mebibytes: usize) -> bool {
     let mut length = 0;
     while let Some(Ok(frame)) = body.frame().await {
         let bytes = frame.into_data().unwrap_or_default();
@@ -22,7 +21,7 @@ async fn is_whole_pattern(mut body: Incoming, mebibytes: usize) -> bool {
     length == mebibytes << 20
 }
 
-async fn download(client: &mut Client, path: &str, mebibytes: usize) -> Incoming {
+async fn download(client: &mut Client, path: &str, mebibytes: usize) -> argotether_sim::Body {
     client
         .send(Request::get(format!("{path}?mebibytes={mebibytes}")).body(full("")).unwrap())
         .await

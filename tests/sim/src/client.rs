@@ -3,16 +3,17 @@
 use std::{fmt::Display, marker::PhantomData};
 
 use bytes::{Buf, Bytes, BytesMut};
+use futures_util::future::BoxFuture;
 use http::{HeaderMap, Request, Response};
 use http_body_util::BodyExt;
-use hyper::{body::Incoming, client::conn};
+use hyper::client::conn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use serde_json::Value;
 use tokio::net::TcpStream;
 
 use crate::{
-    Body, Io, full,
-    messages::{App, AppList, Create, Event, Failure, Info, Message, Nothing, Query, SyncRequest, frame},
+    Body, Io, boxed, full,
+    messages::{App, AppList, Create, Event, Failure, Info, Message, Nothing, Query, ReadQuery, RollbackRequest, Spec, SyncRequest, UpdateSpec, frame},
     pki,
 };
 
@@ -21,19 +22,22 @@ pub enum Protocol {
     Grpc,
     GrpcWeb,
     Rest,
-    /// REST over HTTP/2, with streams as server-sent events.
+    /// REST over HTTP/2 under a browser's name, with streams as server-sent events.
     Browser,
 }
 
 impl Protocol {
     pub const ALL: [Self; 4] = [Self::Grpc, Self::GrpcWeb, Self::Rest, Self::Browser];
 
-    fn is_json(self) -> bool {
+    pub fn is_json(self) -> bool {
         matches!(self, Self::Rest | Self::Browser)
     }
 }
 
+type Handler = Box<dyn Fn(Request<Body>) -> BoxFuture<'static, Response<Body>> + Send + Sync>;
+
 enum Sender {
+    Memory(Handler),
     Http1(conn::http1::SendRequest<Body>),
     Http2(conn::http2::SendRequest<Body>),
 }
@@ -42,6 +46,8 @@ pub struct Client {
     pub protocol: Protocol,
     pub token: String,
     pub host: String,
+    /// Added to every request.
+    pub headers: HeaderMap,
     sender: Sender,
 }
 
@@ -81,7 +87,27 @@ impl Client {
             tokio::spawn(connection.with_upgrades());
             Sender::Http1(sender)
         };
-        Self { protocol, token: token.into(), host: host.into(), sender }
+        Self::new(sender, host, protocol, token)
+    }
+
+    /// A client with no socket, whose connection is `handler` and closes with it.
+    pub fn in_memory(protocol: Protocol, token: &str, handler: Handler) -> Self {
+        Self::new(Sender::Memory(handler), "localhost", protocol, token)
+    }
+
+    fn new(sender: Sender, host: &str, protocol: Protocol, token: &str) -> Self {
+        let client = Self { protocol, token: token.into(), host: host.into(), headers: HeaderMap::new(), sender };
+        if protocol == Protocol::Browser { client.with("user-agent", "Mozilla/5.0") } else { client }
+    }
+
+    pub fn with(mut self, header: &'static str, value: &str) -> Self {
+        self.headers.insert(header, value.parse().unwrap());
+        self
+    }
+
+    /// Under the name of the `argocd` command.
+    pub fn named_like_the_cli(self) -> Self {
+        self.with("user-agent", "argocd-client/v3.4.3 grpc-go/1.79.3")
     }
 
     /// Another caller on the same HTTP/2 connection.
@@ -91,27 +117,36 @@ impl Client {
             protocol: self.protocol,
             token: self.token.clone(),
             host: self.host.clone(),
+            headers: self.headers.clone(),
             sender: Sender::Http2(sender.clone()),
         }
     }
 
     /// Adds the host and the token to a request with a bare path.
-    pub async fn send(&mut self, mut request: Request<Body>) -> Result<Response<Incoming>, Failure> {
+    pub async fn send(&mut self, mut request: Request<Body>) -> Result<Response<Body>, Failure> {
+        request.headers_mut().extend(self.headers.clone());
         if !self.token.is_empty() {
             let (name, prefix) = if self.protocol.is_json() { ("authorization", "Bearer ") } else { ("token", "") };
             request.headers_mut().insert(name, format!("{prefix}{}", self.token).parse().unwrap());
         }
-        match &mut self.sender {
+        let response = match &mut self.sender {
+            Sender::Memory(handler) => {
+                if self.protocol == Protocol::Grpc {
+                    *request.version_mut() = http::Version::HTTP_2;
+                }
+                return Ok(handler(request).await);
+            }
             Sender::Http2(sender) => {
                 *request.uri_mut() = format!("https://{}{}", self.host, request.uri()).parse().unwrap();
-                sender.send_request(request).await.map_err(broken)
+                sender.send_request(request).await
             }
             Sender::Http1(sender) => {
                 request.headers_mut().entry("host").or_insert(self.host.parse().unwrap());
                 sender.ready().await.map_err(broken)?;
-                sender.send_request(request).await.map_err(broken)
+                sender.send_request(request).await
             }
-        }
+        };
+        Ok(response.map_err(broken)?.map(boxed))
     }
 
     pub async fn fetch(&mut self, request: http::request::Builder) -> Response<Bytes> {
@@ -184,12 +219,41 @@ impl Client {
             .await
     }
 
+    /// Has the application compared again first.
+    pub async fn refresh(&mut self, name: &str) -> Result<App, Failure> {
+        let message = ReadQuery { name: Some(name.into()), refresh: Some("normal".into()), ..ReadQuery::default() };
+        let rest = format!("GET /api/v1/applications/{name}?refresh=normal");
+        self.call(Rpc { grpc: "application.ApplicationService/Get", message, rest, json: None }).await
+    }
+
+    pub async fn update_spec(&mut self, name: &str, spec: Spec) -> Result<Spec, Failure> {
+        let (json, rest) = (Some(serde_json::to_value(&spec).unwrap()), format!("PUT /api/v1/applications/{name}/spec"));
+        let message = UpdateSpec { name: name.into(), spec };
+        self.call(Rpc { grpc: "application.ApplicationService/UpdateSpec", message, rest, json }).await
+    }
+
     /// The note travels in `infos`, and shows whose operation is whose.
     pub async fn sync(&mut self, name: &str, note: &str) -> Result<App, Failure> {
-        let message = SyncRequest { name: name.into(), infos: vec![Info { name: "note".into(), value: note.into() }] };
+        self.sync_to(name, note, None).await
+    }
+
+    pub async fn sync_to(&mut self, name: &str, note: &str, revision: Option<&str>) -> Result<App, Failure> {
+        let message = SyncRequest { name: name.into(), revision: revision.map(Into::into), infos: Info::note(note) };
         let (json, rest) =
             (Some(serde_json::to_value(&message).unwrap()), format!("POST /api/v1/applications/{name}/sync"));
         self.call(Rpc { grpc: "application.ApplicationService/Sync", message, rest, json }).await
+    }
+
+    pub async fn roll_back(&mut self, name: &str, id: i64) -> Result<App, Failure> {
+        let message = RollbackRequest { name: name.into(), id };
+        let (json, rest) =
+            (Some(serde_json::to_value(&message).unwrap()), format!("POST /api/v1/applications/{name}/rollback"));
+        self.call(Rpc { grpc: "application.ApplicationService/Rollback", message, rest, json }).await
+    }
+
+    pub async fn terminate(&mut self, name: &str) -> Result<Nothing, Failure> {
+        let (message, rest) = (Query::named(name), format!("DELETE /api/v1/applications/{name}/operation"));
+        self.call(Rpc { grpc: "application.ApplicationService/TerminateOperation", message, rest, json: None }).await
     }
 
     pub async fn watch(&mut self, query: Query) -> Result<Replies<Event>, Failure> {
@@ -217,14 +281,14 @@ fn grpc_outcome(headers: &HeaderMap) -> Option<Result<(), Failure>> {
 }
 
 pub struct Replies<R> {
-    body: Incoming,
+    body: Body,
     protocol: Protocol,
     buffer: BytesMut,
     kind: PhantomData<R>,
 }
 
 impl<R: Message> Replies<R> {
-    fn new(response: Response<Incoming>, protocol: Protocol) -> Result<Self, Failure> {
+    fn new(response: Response<Body>, protocol: Protocol) -> Result<Self, Failure> {
         grpc_outcome(response.headers()).unwrap_or(Ok(()))?;
         Ok(Self { body: response.into_body(), protocol, buffer: BytesMut::new(), kind: PhantomData })
     }

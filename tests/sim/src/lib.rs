@@ -5,7 +5,9 @@
 
 pub mod argocd;
 pub mod client;
+pub mod clock;
 pub mod daemon;
+pub mod history;
 pub mod kubernetes;
 pub mod link;
 pub mod messages;
@@ -24,6 +26,13 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 pub fn full(bytes: impl Into<Bytes>) -> Body {
     http_body_util::Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
+}
+
+pub fn boxed<B>(body: B) -> Body
+where
+    B: http_body::Body<Data = Bytes, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
+{
+    body.map_err(std::io::Error::other).boxed_unsync()
 }
 
 pub fn streamed(frames: impl futures_util::Stream<Item = http_body::Frame<Bytes>> + Send + 'static) -> Body {
@@ -53,7 +62,7 @@ fn parameter(uri: &http::Uri, name: &str) -> String {
 
 /// Sends a WebSocket's acceptance, and hands the socket to `serve`.
 fn accept_websocket<F: Future<Output = ()> + Send>(
-    request: http::Request<hyper::body::Incoming>,
+    request: http::Request<impl Send + 'static>,
     serve: impl FnOnce(tokio_tungstenite::WebSocketStream<Box<dyn Io>>) -> F + Send + 'static,
 ) -> http::Response<Body> {
     use tokio_tungstenite::tungstenite::{handshake::derive_accept_key, protocol::Role};

@@ -2,31 +2,30 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt, stream};
-use http::{HeaderMap, Request, Response};
+use http::{Request, Response};
 use http_body::Frame;
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
-use serde_json::json;
 
-use super::{Server, TOKEN, VIEWER_TOKEN};
+use super::{
+    Store,
+    accounts::Role,
+    store::denied,
+    wire::{Wire, status},
+};
 use crate::{
     Body, full,
-    messages::{Create, Event, Failure, Message, Nothing, Query, SyncRequest, Text, UserInfo, frame},
+    messages::{
+        App, AppList, Completions, Create, Event, Failure, Login, Nothing, Operation, ReadQuery, SyncRequest, Text,
+        UpdateSpec, UserInfo,
+    },
     parameter, streamed,
 };
 
-#[derive(Clone, Copy, PartialEq)]
-enum Wire {
-    Grpc,
-    Web,
-    Json,
-    Events,
-}
-
-pub async fn handle(server: Arc<Server>, request: Request<Incoming>) -> Response<Body> {
-    let header = |name| request.headers().get(name).map_or("", |value| value.to_str().unwrap());
+/// Answers one request, as an argocd-server with this root path.
+pub async fn handle(store: Arc<Store>, root_path: String, request: Request<Body>) -> Response<Body> {
+    let headers = request.headers();
+    let header = |name| headers.get(name).map_or("", |value| value.to_str().unwrap());
     let wire = match (request.version() == http::Version::HTTP_2, header("content-type"), header("accept")) {
         (true, "application/grpc", _) => Wire::Grpc,
         (true, ..) => return plain(415, ""),
@@ -38,7 +37,7 @@ pub async fn handle(server: Arc<Server>, request: Request<Incoming>) -> Response
     let path = match request.uri().path() {
         "/healthz" => return plain(200, "ok"),
         path if wire == Wire::Grpc => path.to_owned(),
-        path => path.strip_prefix(&server.root_path).unwrap_or("/missing").to_owned(),
+        path => path.strip_prefix(&root_path).unwrap_or("/missing").to_owned(),
     };
     match path.as_str() {
         "/" => return plain(200, "<title>Argo CD</title>"),
@@ -64,11 +63,21 @@ pub async fn handle(server: Arc<Server>, request: Request<Incoming>) -> Response
     let (head, body) = request.into_parts();
     let Ok(body) = body.collect().await.map(http_body_util::Collected::to_bytes) else { return plain(400, "") };
     let optional = |name| Some(parameter(&head.uri, name)).filter(|value| !value.is_empty());
-    let mut query = Query { name: optional("name"), resource_version: optional("resourceVersion") };
+    let mut query = ReadQuery {
+        name: optional("name"),
+        refresh: optional("refresh"),
+        resource_version: optional("resourceVersion"),
+        project: Vec::from_iter(optional("project")),
+    };
     let segments: Vec<_> = path.split('/').skip(1).collect();
     let method = match (head.method.as_str(), segments.as_slice()) {
-        (_, [_, method]) if matches!(wire, Wire::Grpc | Wire::Web) => {
-            query = prost::Message::decode(&body[5..]).unwrap_or_default();
+        (_, ["session.SessionService", "Create"]) => "LogIn",
+        (_, [_, method @ ("Get" | "List" | "Watch")]) if !wire.is_json() => {
+            query = wire.decode(&body);
+            method
+        }
+        (_, [_, method]) if !wire.is_json() => {
+            query.name = prost::Message::decode(&body[5..]).ok().map(|first: Text| first.value);
             method
         }
         ("GET", ["api", "version"]) => "Version",
@@ -80,62 +89,106 @@ pub async fn handle(server: Arc<Server>, request: Request<Incoming>) -> Response
                 .first()
                 .map(|name| percent_encoding::percent_decode_str(name).decode_utf8_lossy().into())
                 .or(query.name);
-            match (verb, rest.len()) {
-                ("GET", 0) => "List",
+            match (verb, rest) {
+                ("GET", []) => "List",
+                ("GET", [_, "events"]) => "ListResourceEvents",
                 ("GET", _) => "Get",
-                ("POST", 0) => "Create",
+                ("POST", []) => "Create",
+                ("POST", [_, "rollback"]) => "Rollback",
                 ("POST", _) => "Sync",
+                ("PUT", [_, "spec"]) => "UpdateSpec",
+                ("DELETE", [_, "operation"]) => "TerminateOperation",
                 ("DELETE", _) => "Delete",
                 _ => "Patch",
             }
         }
         _ => return plain(404, "404 page not found"),
     };
-    run(&server, method, &token, query, &body, wire).await.unwrap_or_else(|failure| wire.failure(&failure))
+    run(&store, method, &token, query, &body, wire).await.unwrap_or_else(|failure| wire.failure(&failure))
 }
 
 async fn run(
-    server: &Server,
+    store: &Arc<Store>,
     method: &str,
     token: &str,
-    query: Query,
+    query: ReadQuery,
     body: &[u8],
     wire: Wire,
 ) -> Result<Response<Body>, Failure> {
-    let (store, name) = (&server.store, query.name.clone().unwrap_or_default());
-    match (method, token) {
-        ("Version", _) => return Ok(wire.reply(&Text { value: "v0.0.0+simulated".into() })),
-        ("GetUserInfo", _) => return Ok(wire.reply(&UserInfo { logged_in: token == TOKEN, username: "ci".into() })),
-        ("CanI", _) => return Ok(wire.reply(&Text { value: if token == TOKEN { "yes" } else { "no" }.into() })),
-        (_, TOKEN) | ("List" | "Get" | "Watch", VIEWER_TOKEN) => {}
-        (_, VIEWER_TOKEN) => return Err(Failure::new(Failure::PERMISSION_DENIED, "permission denied")),
-        _ => return Err(Failure::new(Failure::UNAUTHENTICATED, "no session information")),
+    let (name, role) = (query.name.clone().unwrap_or_default(), store.accounts().role_of(token));
+    let text = |value: &str| Ok(wire.reply(&Text { value: value.into() }));
+    match (method, role) {
+        ("Version", _) => return text("v0.0.0+simulated"),
+        ("LogIn", _) => {
+            let takes = store.accounts().login_takes;
+            tokio::time::sleep(takes).await;
+            return text(&store.accounts().log_in(&wire.decode::<Login>(body).password)?);
+        }
+        ("GetUserInfo", role) => {
+            return Ok(wire.reply(&UserInfo { logged_in: role == Ok(Role::Admin), username: "ci".into() }));
+        }
+        (_, Err(failure)) => return Err(failure),
+        ("CanI", role) => return text(if role == Ok(Role::Admin) { "yes" } else { "no" }),
+        ("List", Ok(Role::Nobody)) => return Ok(wire.reply(&AppList::default())),
+        ("Watch", Ok(Role::Nobody)) => std::future::pending().await,
+        (_, Ok(Role::Admin)) | ("List" | "Get" | "Watch", Ok(Role::Viewer)) => {}
+        _ => return Err(denied()),
     }
-    let is_json = matches!(wire, Wire::Json | Wire::Events);
     if ["Delete", "Sync", "Patch"].contains(&method) {
         store.record(format!("{method} {name}"));
     }
     Ok(match method {
-        "List" => wire.reply(&store.list(query.name.as_ref())),
-        "Get" | "Patch" => wire.reply(&store.get(&name)?),
+        "List" => wire.reply(&store.cached(query.name.as_ref())),
+        "Get" | "Patch" => wire.reply(&get(store, &name, &query).await?),
+        "ListResourceEvents" => wire.reply(&Completions { items: store.completions(&name) }),
         "Delete" => store.delete(&name).map(|_| wire.reply(&Nothing {}))?,
-        "Sync" => wire.reply(&store.sync(&name, wire.decode::<SyncRequest>(body).infos)?),
+        "Sync" => {
+            let SyncRequest { revision, infos, .. } = wire.decode(body);
+            let mut operation = Operation { info: infos, ..Operation::by("ci") };
+            operation.sync.get_or_insert_default().revision = revision.unwrap_or_default();
+            wire.reply(&store.request(&name, operation)?)
+        }
+        "Rollback" => wire.reply(&store.request(&name, Operation::by("ci").applying())?),
+        "TerminateOperation" => store.terminate(&name).map(|_| wire.reply(&Nothing {}))?,
+        "UpdateSpec" => {
+            let spec = if wire.is_json() { wire.decode(body) } else { wire.decode::<UpdateSpec>(body).spec };
+            let replace = |app: &mut App| {
+                app.spec = spec;
+                Ok(())
+            };
+            wire.reply(&store.change(&name, replace)?.spec)
+        }
         "Create" => {
-            let app = if is_json { wire.decode(body) } else { wire.decode::<Create>(body).application };
+            let app = if wire.is_json() { wire.decode(body) } else { wire.decode::<Create>(body).application };
             store.record(format!("Create {}", app.metadata.name));
             wire.reply(&store.create(app))
         }
-        "Watch" => watch(server, query, wire).await,
+        "Watch" => watch(store, query, wire).await,
         _ => return Err(Failure::new(12, "unimplemented")),
     })
 }
 
+/// Only a caller that names the project is told that an application is absent (`getAppEnforceRBAC` in
+/// server/application/application.go).
+async fn get(store: &Arc<Store>, name: &str, query: &ReadQuery) -> Result<App, Failure> {
+    if store.refuses_gets() {
+        return Err(denied());
+    }
+    if query.refresh.is_some() {
+        tokio::time::sleep(std::time::Duration::from_millis(30)).await;
+        store.compare(name);
+    }
+    store.get(name).map_err(|denied| match query.project.first() {
+        Some(_) => Failure::new(Failure::NOT_FOUND, format!("applications.argoproj.io \"{name}\" not found")),
+        None => denied,
+    })
+}
+
 /// `resourceVersion` is a floor, not a cursor, and no headers are sent before the first event.
-async fn watch(server: &Server, query: Query, wire: Wire) -> Response<Body> {
+async fn watch(store: &Store, query: ReadQuery, wire: Wire) -> Response<Body> {
     let floor = query.resource_version.as_ref().map_or(0, |version| version.parse().unwrap());
-    let live =
-        stream::unfold(server.store.subscribe(), |mut events| async { Some((events.recv().await.ok()?, events)) });
-    let snapshot = if floor == 0 || query.name.is_some() { server.store.list(None).items } else { Vec::new() };
+    let live = stream::unfold(store.subscribe(), |mut events| async { Some((events.recv().await.ok()?, events)) });
+    let snapshot = if floor == 0 || query.name.is_some() { store.cached(None).items } else { Vec::new() };
     let snapshot = snapshot.into_iter().map(|application| Event { kind: "ADDED".into(), application });
     let wanted = move |event: &Event| {
         let app = &event.application;
@@ -143,13 +196,7 @@ async fn watch(server: &Server, query: Query, wire: Wire) -> Response<Body> {
     };
     let mut events = Box::pin(stream::iter(snapshot).chain(live).filter(wanted).peekable());
     events.as_mut().peek().await;
-    wire.response(streamed(events.map(move |event| {
-        Frame::data(match wire {
-            Wire::Json => format!("{}\n", json!({ "result": event })).into(),
-            Wire::Events => format!("data: {} \n\n\n", json!({ "result": event })).into(),
-            _ => frame(0, &prost::Message::encode_to_vec(&event)),
-        })
-    })))
+    wire.response(streamed(events.map(move |event| wire.event(&event))))
 }
 
 async fn echo(mut socket: tokio_tungstenite::WebSocketStream<Box<dyn crate::Io>>) {
@@ -160,55 +207,4 @@ async fn echo(mut socket: tokio_tungstenite::WebSocketStream<Box<dyn crate::Io>>
 
 fn plain(status: u16, text: &str) -> Response<Body> {
     Response::builder().status(status).body(full(text.to_owned())).unwrap()
-}
-
-fn status(code: i64, message: &str) -> HeaderMap {
-    [("grpc-status", code.to_string()), ("grpc-message", message.into())]
-        .into_iter()
-        .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
-        .collect()
-}
-
-impl Wire {
-    fn decode<T: Message>(self, body: &[u8]) -> T {
-        if matches!(self, Self::Json | Self::Events) {
-            serde_json::from_slice(body).unwrap()
-        } else {
-            T::decode(&body[5..]).unwrap()
-        }
-    }
-
-    fn response(self, body: Body) -> Response<Body> {
-        let kind = match self {
-            Self::Grpc => "application/grpc",
-            Self::Web => "application/grpc-web+proto",
-            Self::Json => "application/json",
-            Self::Events => "text/event-stream",
-        };
-        Response::builder().header("content-type", kind).body(body).unwrap()
-    }
-
-    fn reply(self, message: &impl Message) -> Response<Body> {
-        let framed: Bytes = frame(0, &message.encode_to_vec());
-        self.response(match self {
-            Self::Grpc => streamed(stream::iter([Frame::data(framed), Frame::trailers(status(0, ""))])),
-            Self::Web => full([framed, frame(0x80, b"grpc-status: 0\r\n")].concat()),
-            _ => full(serde_json::to_vec(message).unwrap()),
-        })
-    }
-
-    fn failure(self, Failure { code, message }: &Failure) -> Response<Body> {
-        let mut response = self.response(full(""));
-        if matches!(self, Self::Grpc | Self::Web) {
-            response.headers_mut().extend(status(*code, message));
-        } else {
-            *response.body_mut() = full(json!({ "error": message, "code": code, "message": message }).to_string());
-            *response.status_mut() = match *code {
-                Failure::PERMISSION_DENIED => http::StatusCode::FORBIDDEN,
-                Failure::UNAUTHENTICATED => http::StatusCode::UNAUTHORIZED,
-                _ => http::StatusCode::BAD_REQUEST,
-            };
-        }
-        response
-    }
 }

@@ -1,7 +1,10 @@
 //! One argocd-server process, with the habits of the real one that matter to a proxy.
 
+mod accounts;
 mod api;
+mod controller;
 mod store;
+mod wire;
 
 use std::sync::{
     Arc, Mutex,
@@ -15,10 +18,10 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-pub use self::store::Store;
+pub use self::{accounts::Accounts, api::handle, store::Store};
 use crate::Io;
 
-/// May do anything.
+/// May do anything, and so may any token that begins like it.
 pub const TOKEN: &str = "argocd-token";
 /// May only read.
 pub const VIEWER_TOKEN: &str = "viewer-token";
@@ -82,7 +85,7 @@ impl Server {
         });
         let mut hangs = self.is_hung.subscribe();
         let mut connection = crate::serve_http(Box::new(tokio::io::join(reader, writer)), draining, move |request| {
-            Box::pin(api::handle(self.clone(), request))
+            Box::pin(handle(self.store.clone(), self.root_path.clone(), request.map(crate::boxed)))
         });
         loop {
             hangs.wait_for(|is_hung| !is_hung).await.ok()?;

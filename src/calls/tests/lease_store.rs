@@ -1,0 +1,105 @@
+//! Kubernetes' Leases in memory, reached across a daemon's link.
+
+use std::{
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
+
+use futures_util::future::BoxFuture;
+use k8s_openapi::api::coordination::v1::Lease as KubeLease;
+use tokio::time::sleep;
+
+use super::backend::{MemoryBackend, link_fault};
+use crate::{
+    backend::LeaseStore,
+    base::{Fault, lock},
+};
+
+#[derive(Default)]
+pub struct MemoryLeases(Mutex<StoredLeases>);
+
+#[derive(Default)]
+struct StoredLeases {
+    leases: Vec<KubeLease>,
+    version: u64,
+}
+
+struct RemoteLeases {
+    leases: Arc<MemoryLeases>,
+    backend: Weak<MemoryBackend>,
+    one_way: Duration,
+}
+
+impl MemoryLeases {
+    pub fn across(self: &Arc<Self>, backend: Weak<MemoryBackend>, one_way: Duration) -> Arc<dyn LeaseStore> {
+        Arc::new(RemoteLeases { leases: self.clone(), backend, one_way })
+    }
+
+    pub fn count(&self) -> usize {
+        lock(&self.0).leases.len()
+    }
+
+    pub fn was_written(&self) -> bool {
+        lock(&self.0).version > 0
+    }
+}
+
+impl StoredLeases {
+    /// Takes out the Lease of that name. `false` if it is not at that version, where none means absent.
+    fn take(&mut self, lease: &KubeLease) -> bool {
+        let place = self.leases.iter().position(|found| found.metadata.name == lease.metadata.name);
+        let version = place.and_then(|place| self.leases[place].metadata.resource_version.as_ref());
+        let is_current = version == lease.metadata.resource_version.as_ref();
+        place.filter(|_| is_current).map(|place| self.leases.remove(place));
+        is_current
+    }
+}
+
+impl RemoteLeases {
+    /// A request that is on its way takes effect whether or not its caller is still there.
+    fn call<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut StoredLeases) -> T + Send + 'static,
+    ) -> BoxFuture<'static, Result<T, Fault>> {
+        let (leases, backend, one_way) = (self.leases.clone(), self.backend.upgrade().unwrap(), self.one_way);
+        let cross = async move || {
+            sleep(one_way).await;
+            if backend.is_down() { Err(link_fault()) } else { Ok(()) }
+        };
+        let task = tokio::spawn(async move {
+            cross.clone()().await?;
+            let answer = work(&mut lock(&leases.0));
+            cross().await.map(|()| answer)
+        });
+        Box::pin(async { task.await.unwrap() })
+    }
+}
+
+impl LeaseStore for RemoteLeases {
+    fn get<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Option<KubeLease>, Fault>> {
+        let name = Some(name.to_owned());
+        self.call(move |stored| stored.leases.iter().find(|lease| lease.metadata.name == name).cloned())
+    }
+
+    fn put<'a>(&'a self, lease: &'a KubeLease) -> BoxFuture<'a, Result<bool, Fault>> {
+        let mut lease = lease.clone();
+        self.call(move |stored| {
+            let is_current = stored.take(&lease);
+            if is_current {
+                stored.version += 1;
+                lease.metadata.resource_version = Some(stored.version.to_string());
+                stored.leases.push(lease);
+            }
+            is_current
+        })
+    }
+
+    fn delete<'a>(&'a self, lease: &'a KubeLease) -> BoxFuture<'a, Result<bool, Fault>> {
+        let lease = lease.clone();
+        self.call(move |stored| stored.take(&lease))
+    }
+
+    fn list<'a>(&'a self, _: &'a str) -> BoxFuture<'a, Result<Vec<KubeLease>, Fault>> {
+        self.call(|stored| stored.leases.clone())
+    }
+}

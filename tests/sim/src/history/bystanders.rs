@@ -1,0 +1,59 @@
+//! Clients that only look on, with the same tokens as the pipelines.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use tokio::time::{sleep, timeout};
+
+use super::{Caller, Rule, Stage, record::Via};
+use crate::messages::Query;
+
+/// Keeps a watch open, a new one every 40 s, since only one that opens during a turn is taken for a caller's.
+pub async fn watch(stage: &impl Stage, caller: Caller) {
+    let history = stage.history();
+    loop {
+        let (mut client, via) = (stage.connect(caller).await, history.via_stream());
+        let follow = async {
+            let mut events = client.watch(Query::named(&history.application)).await?;
+            while let Some(event) = events.next().await? {
+                history.shown(caller, via, &event.application);
+            }
+            Ok::<_, crate::messages::Failure>(())
+        };
+        if let Ok(end) = timeout(Duration::from_secs(40), follow).await {
+            return history.breach(Rule::StreamOrder, format!("the watch of {caller:?} ended: {end:?}"));
+        }
+    }
+}
+
+pub async fn read(stage: &impl Stage, caller: Caller, mut random: Rng) {
+    let (history, mut client) = (stage.history(), stage.connect(caller).await);
+    loop {
+        sleep(Duration::from_millis(random.u64(..20_000))).await;
+        let via = history.via_get();
+        if let Ok(app) = client.get(&history.application).await {
+            history.shown(caller, via, &app);
+        }
+    }
+}
+
+/// With no turn left, each watch and a new Get have to show exactly what is stored.
+pub async fn confirm_rest(stage: &impl Stage, callers: [Caller; 2]) {
+    let history = stage.history();
+    for caller in callers {
+        let agrees = async || {
+            let got = stage.connect(caller).await.get(&history.application).await;
+            let (latest, records) = (history.latest(), history.records());
+            let watched = records.shown.iter().rfind(|it| it.caller == caller && matches!(it.via, Via::Stream(_)));
+            got.is_ok_and(|app| app == latest) && watched.is_some_and(|shown| shown.app == latest)
+        };
+        let agreed = async {
+            while !agrees().await {
+                sleep(Duration::from_millis(500)).await;
+            }
+        };
+        if timeout(Duration::from_secs(30), agreed).await.is_err() {
+            history.breach(Rule::Replacement, format!("{caller:?} is not shown what is stored, with no turn left"));
+        }
+    }
+}

@@ -1,0 +1,237 @@
+//! Holds what clients were told against what Kubernetes stored. `docs/guarantees.md` states the promises.
+
+use std::{collections::BTreeMap, ops::AddAssign, time::Duration};
+
+use super::{
+    Caller, Command, Exit, History, Interference,
+    record::{CommandRecord, Records, Shown, Via, summary},
+    runs::{Run, runs},
+};
+use crate::{
+    client::Protocol,
+    messages::{App, OperationState},
+};
+
+/// How long after its start a fault can still keep argotether from seeing anything.
+const RECOVERY: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rule {
+    /// Everything but the operation's fields is the server's, and a Get is not out of date.
+    CurrentState,
+    /// A stream never goes back in version, and lasts.
+    StreamOrder,
+    /// The operation's fields are replaced only by the caller's own ending, only during its turn, only until a stream
+    /// has shown it, and never for a browser.
+    Replacement,
+    NoFalseSuccess,
+    NoFalseFailure,
+    TurnEnds,
+}
+
+#[derive(Clone, Debug)]
+pub struct Breach {
+    pub rule: Rule,
+    pub what: String,
+}
+
+/// How often the histories came to each thing that the rules are about. A checker that saw none has shown nothing.
+#[derive(Debug, Default)]
+pub struct Tally(pub BTreeMap<&'static str, usize>);
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        for (what, count) in other.0 {
+            *self.0.entry(what).or_default() += count;
+        }
+    }
+}
+
+struct Checker<'a> {
+    records: &'a Records,
+    truth: BTreeMap<u64, &'a App>,
+    runs: Vec<Run>,
+    tally: Tally,
+    breaches: Vec<Breach>,
+}
+
+impl History {
+    pub(super) fn check(&self) -> (Tally, Vec<Breach>) {
+        let records = &*self.records();
+        let versions = || records.truth.iter().map(|(_, app)| app);
+        let mut checker = Checker {
+            records,
+            truth: versions().map(|app| (app.version(), app)).collect(),
+            runs: runs(versions()),
+            tally: Tally::default(),
+            breaches: records.breaches.clone(),
+        };
+        checker.check_shown();
+        for record in &records.commands {
+            checker.count("commands");
+            match &record.command {
+                Command::Sync { note, is_async, .. } => checker.check_sync(record, note, *is_async),
+                Command::SetLimit(limit) => checker.check_set(record, *limit),
+                _ => {}
+            }
+        }
+        (checker.tally, checker.breaches)
+    }
+}
+
+fn without_operation(app: &App) -> App {
+    let mut app = app.clone();
+    (app.operation, app.status.operation_state) = (None, None);
+    app
+}
+
+fn is_made_up(state: &OperationState) -> bool {
+    state.phase == "Error" && state.message.starts_with("argotether:")
+}
+
+impl Checker<'_> {
+    fn count(&mut self, what: &'static str) {
+        *self.tally.0.entry(what).or_default() += 1;
+    }
+
+    fn require(&mut self, holds: bool, rule: Rule, what: impl FnOnce() -> String) {
+        self.breaches.extend((!holds).then(|| Breach { rule, what: what() }));
+    }
+
+    /// Who asked for this run, through argotether.
+    fn callers_of<'a>(&'a self, run: &'a Run) -> impl Iterator<Item = Caller> + 'a {
+        let is_for = |record: &&CommandRecord| match (&record.command, &run.request) {
+            (Command::Sync { note, .. }, _) => run.note() == Some(note),
+            (Command::Rollback, Some(request)) => request.info.is_empty() && !request.initiated_by.automated,
+            _ => false,
+        };
+        self.records.commands.iter().filter(is_for).map(|record| record.caller)
+    }
+
+    fn check_shown(&mut self) {
+        // By stream: the last version, and the endings that it has shown in the form that the CLI takes.
+        let mut streams = BTreeMap::<usize, (u64, Vec<&OperationState>)>::new();
+        for shown @ Shown { at, caller, via, app } in &self.records.shown {
+            self.count("states shown");
+            let told = |what: &str| format!("at {at:.3?}, {caller:?} saw in {via:?} {}: {what}", summary(app));
+            let Some(stored) = self.truth.get(&app.version()).copied() else {
+                self.require(false, Rule::CurrentState, || told("there is no such version"));
+                continue;
+            };
+            self.require(without_operation(app) == without_operation(stored), Rule::CurrentState, || {
+                told(&format!("{app:?} is not {stored:?}"))
+            });
+            let (state, is_replaced) = (app.status.operation_state.as_ref(), app != stored);
+            match *via {
+                Via::Get(floor) => self.require(app.version() >= floor, Rule::CurrentState, || told("it is out of date")),
+                Via::Stream(stream) => {
+                    let (last, endings) = streams.entry(stream).or_default();
+                    self.require(app.version() >= *last, Rule::StreamOrder, || told("the stream went back"));
+                    let is_repeated = is_replaced && state.is_some_and(|state| endings.contains(&state));
+                    self.require(!is_repeated, Rule::Replacement, || told("the stream had shown that ending"));
+                    *last = app.version();
+                    endings.extend(state.filter(|_| app.is_at_rest()));
+                }
+            }
+            if is_replaced {
+                self.count("states with a caller's own ending");
+                let objection = self.objection_to(shown);
+                self.require(objection.is_none(), Rule::Replacement, || told(objection.unwrap_or_default()));
+            }
+        }
+    }
+
+    /// Why these operation fields may not be shown in place of the true ones.
+    fn objection_to(&self, Shown { caller, app, .. }: &Shown) -> Option<&'static str> {
+        let Some(state) = app.status.operation_state.as_ref().filter(|_| app.operation.is_none()) else {
+            return Some("that is no ending");
+        };
+        let is_it = |run: &&Run| match &run.ending {
+            _ if is_made_up(state) => run.request.as_ref() == Some(&state.operation) && run.first_version <= app.version(),
+            Some((version, ending)) => ending == state && *version <= app.version(),
+            None => false,
+        };
+        let candidates: Vec<_> = self.runs.iter().filter(is_it).collect();
+        let Some(run) = candidates.iter().rfind(|run| self.callers_of(run).any(|it| it == *caller)) else {
+            return Some("no operation of this caller's had ended so");
+        };
+        let is_next_turn = |next: &Run| {
+            let mut callers = self.callers_of(next).peekable();
+            (run.first_version + 1..=app.version()).contains(&next.first_version)
+                && next.note().is_some()
+                && callers.peek().is_some()
+                && callers.all(|it| it.daemon == caller.daemon && it.protocol != Protocol::Browser)
+        };
+        match caller.protocol {
+            Protocol::Browser => Some("it is a browser"),
+            _ => self.runs.iter().any(is_next_turn).then_some("the next turn had begun"),
+        }
+    }
+
+    fn overlaps(&self, record: &CommandRecord, is_kind: impl Fn(&Interference) -> bool) -> bool {
+        self.records.interferences.iter().any(|(time, interference)| {
+            is_kind(interference) && time.start() <= record.time.end() && *time.end() + RECOVERY >= *record.time.start()
+        })
+    }
+
+    fn check_sync(&mut self, record: &CommandRecord, note: &str, is_async: bool) {
+        use Interference::{LinkCut, LinkDown, LinkFreeze, RefuseGets};
+        let stored_at = |run: &Run| self.records.truth.iter().find(|(_, app)| app.version() == run.first_version);
+        // A note can be shared, and the truth reaches us a moment after it is stored.
+        let is_in_time = |run: &Run| {
+            run.first_version > record.floor
+                && stored_at(run).is_some_and(|(at, _)| *at <= *record.time.end() + Duration::from_secs(1))
+        };
+        let own: Vec<_> = self.runs.iter().filter(|run| run.note() == Some(note) && is_in_time(run)).collect();
+        let (has_run, some_succeeded) = (!own.is_empty(), own.iter().any(|run| run.has_succeeded()));
+        let all_succeeded = has_run && own.iter().all(|run| run.has_succeeded());
+        let was_blind = self.overlaps(record, |it| matches!(it, LinkCut | LinkFreeze | LinkDown(_)));
+        let was_refused = self.overlaps(record, |it| matches!(it, RefuseGets(_)));
+        let (is_browser, is_shared) = (record.caller.protocol == Protocol::Browser, note.ends_with("-0"));
+        let told = || format!("{:?} ran {:?} in {:.3?}: {:?}", record.caller, record.command, record.time, record.exit);
+        match &record.exit {
+            Exit::Success if is_async || is_browser => self.require(has_run, Rule::NoFalseSuccess, told),
+            Exit::Success => {
+                self.count("syncs that exited 0");
+                self.require(some_succeeded, Rule::NoFalseSuccess, told);
+            }
+            // An ending that was overwritten while nothing could be read is lost to a direct connection too.
+            Exit::OperationFailed(message) if message.starts_with("argotether:") => {
+                self.count(if all_succeeded { "successes reported as unknown" } else { "other syncs reported as unknown" });
+                self.require(!all_succeeded || was_blind, Rule::NoFalseFailure, told);
+            }
+            Exit::OperationFailed(_) => {
+                self.count("syncs reported as failed");
+                self.require(!all_succeeded, Rule::NoFalseFailure, told);
+            }
+            Exit::CallFailed(message) if message.contains("already in progress") => {
+                self.require(is_browser, Rule::NoFalseFailure, told);
+            }
+            Exit::CallFailed(message) if message.contains("was not run: it waited") => {
+                self.require(false, Rule::TurnEnds, told);
+            }
+            Exit::CallFailed(message) => {
+                self.count("syncs whose call failed");
+                // Argo CD's own refusal fails a direct caller too. An outage is shorter than calls are held.
+                let is_excused = if message.contains("argotether:") {
+                    was_blind && message.contains("is unknown")
+                } else {
+                    was_refused || !has_run || is_shared
+                };
+                self.require(is_excused, Rule::NoFalseFailure, told);
+            }
+            Exit::TimedOut => self.require(false, Rule::TurnEnds, told),
+        }
+    }
+
+    /// `argocd app set` writes back all that it has read, so an old copy would undo earlier changes.
+    fn check_set(&mut self, record: &CommandRecord, limit: i64) {
+        let mut versions = self.truth.range(record.floor..).map(|(_, app)| &app.spec);
+        let paths: Vec<_> = versions.clone().take_while(|spec| spec.revision_history_limit != Some(limit)).collect();
+        if let Some(written) = versions.nth(paths.len()) {
+            let is_kept = paths.iter().any(|spec| spec.source.path == written.source.path);
+            self.count("sets");
+            self.require(is_kept, Rule::CurrentState, || format!("{:?} brought back an old path", record.command));
+        }
+    }
+}
