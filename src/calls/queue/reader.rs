@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout_at};
 use super::{tracker::Ending, turn::Turn};
 use crate::{
     argo::{
-        Doc, Status, event,
+        Code, Doc, Status, event,
         framing::{Content, Framing, Splitter},
         keys, operation,
     },
@@ -79,7 +79,15 @@ impl Reader {
         call.headers.remove(ACCEPT_ENCODING);
         let call = Arc::new(call);
         let answer = client.fetch(call.clone()).await.map_err(|failure| call.undelivered(&failure.fault))?;
-        let Ok(application) = answer.message(call.protocol) else { return Ok(answer) };
+        let application = match answer.message(call.protocol) {
+            Ok(application) => application,
+            // A dead token will not read anything later either.
+            Err(status) if status.code == Code::Unauthenticated => return Ok(answer),
+            Err(_) => {
+                self.turn.state.update(|state| state.attendance.failed_gets += 1);
+                return Ok(answer);
+            }
+        };
         if self.is_conclusive(&application) {
             let held_until = Instant::now() + client.hold();
             let decided =

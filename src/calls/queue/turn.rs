@@ -57,6 +57,8 @@ pub struct Attendance {
     callers: Vec<(bool, Presence)>,
     /// Open watches that have not shown the ending in a form that the CLI takes.
     pub unserved_watches: usize,
+    /// Gets that Argo CD failed. Whoever sent one has read nothing and may try again, so these always prolong a turn.
+    pub failed_gets: usize,
     pub activity: ReadActivity,
 }
 

@@ -1,6 +1,11 @@
 //! The history checker on the paused clock. `HISTORY_SEEDS=A..B` plays other seeds, and a breach prints its history.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use argotether_sim::{
     argocd::TOKEN,
@@ -11,7 +16,7 @@ use argotether_sim::{
 use tokio::time::{sleep, timeout};
 
 use super::rig::{APP, CallPath, HOLD, QUEUE, Rig, seconds, until};
-use crate::config::QueueSettings;
+use crate::{base::lock, config::QueueSettings};
 
 const SEEDS: Range<u64> = 0..2000;
 
@@ -85,9 +90,29 @@ fn play(seed: u64) -> (Tally, Vec<Breach>, Arc<History>) {
             paths.push(rig.path(queue, Duration::from_millis(pick(&[2, 20, 150, 400])), None).await);
         }
         let size = Size { daemons, pipelines: 3, commands: 3, calm: seconds(pick(&[6, 15, 60])) };
-        let (tally, breaches) = history::play(&MemoryStage { rig, paths, queue, history: history.clone() }, seed, size).await;
+        let (tally, breaches) =
+            history::play(&MemoryStage { rig, paths, queue, history: history.clone() }, seed, size).await;
         (tally, breaches, history)
     })
+}
+
+/// On every core, since each history has a clock of its own.
+fn play_all(seeds: Range<u64>) -> Vec<(u64, Tally, Vec<Breach>)> {
+    let (seeds, played) = (Mutex::new(seeds), Mutex::new(Vec::new()));
+    let next = || lock(&seeds).next();
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().unwrap().get() {
+            scope.spawn(|| {
+                while let Some(seed) = next() {
+                    let (tally, breaches, _) = play(seed);
+                    lock(&played).push((seed, tally, breaches));
+                }
+            });
+        }
+    });
+    let mut played = played.into_inner().unwrap();
+    played.sort_by_key(|(seed, ..)| *seed);
+    played
 }
 
 #[test]
@@ -97,14 +122,14 @@ fn random_histories_breach_no_promise() {
         first.parse().unwrap()..end.parse().unwrap()
     });
     let (mut total, mut broken, mut first) = (Tally::default(), BTreeMap::<_, Vec<u64>>::new(), None);
-    for seed in chosen.clone().unwrap_or(SEEDS) {
-        let (tally, breaches, history) = play(seed);
+    for (seed, tally, breaches) in play_all(chosen.clone().unwrap_or(SEEDS)) {
         total += tally;
         for breach in &breaches {
             broken.entry(breach.rule).or_default().push(seed);
         }
         if first.is_none() && !breaches.is_empty() {
-            first = Some(format!("{}seed {seed}: {:#?}", history.transcript(), &breaches[..breaches.len().min(3)]));
+            first =
+                Some(format!("{}seed {seed}: {:#?}", play(seed).2.transcript(), &breaches[..breaches.len().min(3)]));
         }
     }
     println!("{total:#?}");

@@ -8,6 +8,6 @@ mod lease_store;
 mod leases;
 mod lending;
 mod queue;
+mod results;
 mod resuming;
 mod rig;
-mod results;

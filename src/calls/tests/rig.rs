@@ -116,7 +116,8 @@ impl CallPath {
         let (calls, connection) = (self.calls.clone(), ClientConnection::default());
         let open = connection.close_on_drop();
         let handler = move |request: http::Request<argotether_sim::Body>| {
-            let (calls, origin, (head, content), _) = (calls.clone(), connection.next_call(), request.into_parts(), &open);
+            let (calls, origin, (head, content), _) =
+                (calls.clone(), connection.next_call(), request.into_parts(), &open);
             Box::pin(async move {
                 let call = Call::receive(head, body::boxed(content), origin).await.unwrap();
                 calls.handle(call, None).await.map(argotether_sim::boxed)

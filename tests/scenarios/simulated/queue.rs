@@ -14,7 +14,7 @@ use crate::support::{Daemon, Failure, Protocol, Query, World, assert_mentions, e
 type Sync = JoinHandle<Result<App, Failure>>;
 
 fn start_outside(world: &World, note: &str) {
-    world.cluster().apps.sync("quick", vec![Info { name: "note".into(), value: note.into() }]).unwrap();
+    world.cluster().apps.sync("quick", Info::note(note)).unwrap();
 }
 
 /// A daemon, and an operation from outside that runs until [`resume`].
@@ -28,6 +28,10 @@ async fn blocked(arguments: &[&str]) -> (Arc<World>, Daemon) {
 
 fn resume(world: &World) {
     world.cluster().apps.is_paused.send_replace(false);
+}
+
+async fn until_phase(world: &World, phase: &str) {
+    eventually(phase, async || world.cluster().apps.get("quick").unwrap().phase() == phase).await;
 }
 
 /// Returns once the sync has its place.
@@ -104,25 +108,25 @@ async fn with_the_queue_off_the_refusal_passes() {
 }
 
 #[tokio::test]
-async fn a_caller_reads_its_own_failure_though_an_outside_operation_has_replaced_it() {
+async fn a_caller_but_no_browser_reads_its_own_failure_though_an_outside_operation_has_replaced_it() {
     for protocol in Protocol::ALL {
         let world = world().await;
         let daemon = world.user.start(&[]).await;
         let mut client = world.client(&daemon, protocol).await;
+        // The operation ends only once the daemon's own watch has had a round trip in which to open.
+        world.cluster().apps.is_paused.send_replace(true);
         client.sync("quick", "fail").await.unwrap();
-        let phase = |app: App| app.status.operation_state.map(|state| state.phase).unwrap_or_default();
-        let truth = async |wanted| {
-            eventually("the operation ends", async || phase(world.cluster().apps.get("quick").unwrap()) == wanted).await
-        };
-        truth("Failed").await;
+        world.client(&daemon, protocol).await.watch(Query::default()).await.unwrap();
+        resume(&world);
+        let phase = |app: App| app.phase().to_owned();
+        until_phase(&world, "Failed").await;
         start_outside(&world, "outside");
-        truth("Succeeded").await;
+        until_phase(&world, "Succeeded").await;
 
-        assert_eq!(phase(client.get("quick").await.unwrap()), "Failed");
-        assert_eq!(
-            phase(client.watch(Query::named("quick")).await.unwrap().next().await.unwrap().unwrap().application),
-            "Failed"
-        );
+        let expected = if protocol == Protocol::Browser { "Succeeded" } else { "Failed" };
+        assert_eq!(phase(client.get("quick").await.unwrap()), expected);
+        let mut events = client.watch(Query::named("quick")).await.unwrap();
+        assert_eq!(phase(events.next().await.unwrap().unwrap().application), expected);
         let mut bystander = world.client(&daemon, protocol).await;
         bystander.token = VIEWER_TOKEN.into();
         assert_eq!(phase(bystander.get("quick").await.unwrap()), "Succeeded");

@@ -25,7 +25,7 @@ fn view_of<'a>(apps: impl IntoIterator<Item = &'a App>) -> View {
     apps.into_iter().map(|app| (app.metadata.name.clone(), (app.metadata.uid.clone(), app.version()))).collect()
 }
 
-/// Follows one stream, and panics on any event that contradicts an earlier one.
+/// Follows one stream, and panics on any event that contradicts or repeats an earlier one.
 pub struct Watcher {
     view: Arc<Mutex<View>>,
     task: AbortOnDropHandle<()>,
@@ -74,7 +74,9 @@ async fn follow(mut events: Replies<Event>, view: &Mutex<View>, protocol: Protoc
         let before = if kind == "DELETED" { view.remove(name) } else { view.insert(name.clone(), now.clone()) };
         let is_consistent = match &before {
             None => kind == "ADDED",
-            Some(before) => kind != "ADDED" && before.0 == now.0 && before.1 <= now.1,
+            Some(before) => {
+                kind != "ADDED" && before.0 == now.0 && (before.1 < now.1 || (kind == "DELETED" && before.1 == now.1))
+            }
         };
         assert!(is_consistent, "{protocol:?}: {kind} {name} {now:?} after {before:?}");
     }

@@ -13,7 +13,10 @@ use tokio::net::TcpStream;
 
 use crate::{
     Body, Io, boxed, full,
-    messages::{App, AppList, Create, Event, Failure, Info, Message, Nothing, Query, ReadQuery, RollbackRequest, Spec, SyncRequest, UpdateSpec, frame},
+    messages::{
+        App, AppList, Create, Event, Failure, Info, Message, Nothing, Query, ReadQuery, RollbackRequest, Spec,
+        SyncRequest, UpdateSpec, frame,
+    },
     pki,
 };
 
@@ -227,7 +230,8 @@ impl Client {
     }
 
     pub async fn update_spec(&mut self, name: &str, spec: Spec) -> Result<Spec, Failure> {
-        let (json, rest) = (Some(serde_json::to_value(&spec).unwrap()), format!("PUT /api/v1/applications/{name}/spec"));
+        let (json, rest) =
+            (Some(serde_json::to_value(&spec).unwrap()), format!("PUT /api/v1/applications/{name}/spec"));
         let message = UpdateSpec { name: name.into(), spec };
         self.call(Rpc { grpc: "application.ApplicationService/UpdateSpec", message, rest, json }).await
     }

@@ -206,7 +206,11 @@ impl App {
         let source = Source { repo_url: repository.into(), path: "quick".into() };
         let destination = Destination { server: "https://kubernetes.default.svc".into(), namespace: "default".into() };
         let metadata = Metadata { name: name.into(), ..Metadata::default() };
-        Self { metadata, spec: Spec { source, destination, project: "default".into(), ..Spec::default() }, ..Self::default() }
+        Self {
+            metadata,
+            spec: Spec { source, destination, project: "default".into(), ..Spec::default() },
+            ..Self::default()
+        }
     }
 
     pub fn version(&self) -> u64 {
@@ -220,7 +224,8 @@ impl App {
 
     /// As the CLI judges it: an operation is over once the application has been compared after it.
     pub fn is_at_rest(&self) -> bool {
-        let is_over = |state: &OperationState| state.finished_at.is_some() && self.status.reconciled_at >= state.finished_at;
+        let is_over =
+            |state: &OperationState| state.finished_at.is_some() && self.status.reconciled_at >= state.finished_at;
         self.operation.is_none() && self.status.operation_state.as_ref().is_none_or(is_over)
     }
 }

@@ -53,7 +53,10 @@ impl Versioned {
 
     fn list(&self, name: Option<&String>) -> AppList {
         let items = self.apps.values().filter(|app| name.is_none_or(|name| app.metadata.name == *name));
-        AppList { metadata: ListMetadata { resource_version: self.version.to_string() }, items: items.cloned().collect() }
+        AppList {
+            metadata: ListMetadata { resource_version: self.version.to_string() },
+            items: items.cloned().collect(),
+        }
     }
 }
 

@@ -41,11 +41,7 @@ impl Wire {
     }
 
     pub fn decode<T: Message>(self, body: &[u8]) -> T {
-        if self.is_json() {
-            serde_json::from_slice(body).unwrap()
-        } else {
-            T::decode(&body[5..]).unwrap()
-        }
+        if self.is_json() { serde_json::from_slice(body).unwrap() } else { T::decode(&body[5..]).unwrap() }
     }
 
     pub fn response(self, body: Body) -> Response<Body> {

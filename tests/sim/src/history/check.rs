@@ -15,6 +15,11 @@ use crate::{
 /// How long after its start a fault can still keep argotether from seeing anything.
 const RECOVERY: Duration = Duration::from_secs(20);
 
+/// The limits that `docs/queue.md` and `docs/guarantees.md` state.
+const HOLD: Duration = Duration::from_secs(60);
+const REMOVAL_GRACE: Duration = Duration::from_secs(10);
+const SUCCESS_KEPT: Duration = Duration::from_secs(30);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rule {
     /// Everything but the operation's fields is the server's, and a Get is not out of date.
@@ -58,11 +63,10 @@ struct Checker<'a> {
 impl History {
     pub(super) fn check(&self) -> (Tally, Vec<Breach>) {
         let records = &*self.records();
-        let versions = || records.truth.iter().map(|(_, app)| app);
         let mut checker = Checker {
             records,
-            truth: versions().map(|app| (app.version(), app)).collect(),
-            runs: runs(versions()),
+            truth: records.truth.iter().map(|(_, app)| (app.version(), app)).collect(),
+            runs: runs(&records.truth),
             tally: Tally::default(),
             breaches: records.breaches.clone(),
         };
@@ -70,7 +74,7 @@ impl History {
         for record in &records.commands {
             checker.count("commands");
             match &record.command {
-                Command::Sync { note, is_async, .. } => checker.check_sync(record, note, *is_async),
+                Command::Sync { note, is_async, stall } => checker.check_sync(record, note, *is_async, *stall),
                 Command::SetLimit(limit) => checker.check_set(record, *limit),
                 _ => {}
             }
@@ -123,7 +127,9 @@ impl Checker<'_> {
             });
             let (state, is_replaced) = (app.status.operation_state.as_ref(), app != stored);
             match *via {
-                Via::Get(floor) => self.require(app.version() >= floor, Rule::CurrentState, || told("it is out of date")),
+                Via::Get(floor) => {
+                    self.require(app.version() >= floor, Rule::CurrentState, || told("it is out of date"))
+                }
                 Via::Stream(stream) => {
                     let (last, endings) = streams.entry(stream).or_default();
                     self.require(app.version() >= *last, Rule::StreamOrder, || told("the stream went back"));
@@ -146,13 +152,17 @@ impl Checker<'_> {
         let Some(state) = app.status.operation_state.as_ref().filter(|_| app.operation.is_none()) else {
             return Some("that is no ending");
         };
-        let is_it = |run: &&Run| match &run.ending {
-            _ if is_made_up(state) => run.request.as_ref() == Some(&state.operation) && run.first_version <= app.version(),
-            Some((version, ending)) => ending == state && *version <= app.version(),
-            None => false,
+        let has_ended_so =
+            |run: &Run| run.ending.as_ref().is_some_and(|(at, ending)| ending == state && *at <= app.version());
+        // After a gap, an operation that inherited the caller's tag and had the same result may stand in for its own.
+        let is_its = |run: &&Run| {
+            let is_true = self.runs.iter().any(has_ended_so) && run.has_succeeded() == state.has_succeeded();
+            (is_true || is_made_up(state))
+                && run.request.as_ref().is_some_and(|request| request.info == state.operation.info)
+                && run.first_version <= app.version()
+                && self.callers_of(run).any(|it| it == *caller)
         };
-        let candidates: Vec<_> = self.runs.iter().filter(is_it).collect();
-        let Some(run) = candidates.iter().rfind(|run| self.callers_of(run).any(|it| it == *caller)) else {
+        let Some(run) = self.runs.iter().rfind(is_its) else {
             return Some("no operation of this caller's had ended so");
         };
         let is_next_turn = |next: &Run| {
@@ -174,17 +184,16 @@ impl Checker<'_> {
         })
     }
 
-    fn check_sync(&mut self, record: &CommandRecord, note: &str, is_async: bool) {
+    fn check_sync(&mut self, record: &CommandRecord, note: &str, is_async: bool, stall: Duration) {
         use Interference::{LinkCut, LinkDown, LinkFreeze, RefuseGets};
-        let stored_at = |run: &Run| self.records.truth.iter().find(|(_, app)| app.version() == run.first_version);
         // A note can be shared, and the truth reaches us a moment after it is stored.
         let is_in_time = |run: &Run| {
-            run.first_version > record.floor
-                && stored_at(run).is_some_and(|(at, _)| *at <= *record.time.end() + Duration::from_secs(1))
+            run.first_version > record.floor && run.requested_at <= *record.time.end() + Duration::from_secs(1)
         };
         let own: Vec<_> = self.runs.iter().filter(|run| run.note() == Some(note) && is_in_time(run)).collect();
         let (has_run, some_succeeded) = (!own.is_empty(), own.iter().any(|run| run.has_succeeded()));
         let all_succeeded = has_run && own.iter().all(|run| run.has_succeeded());
+        let was_taken_over = own.iter().any(|run| run.is_amended || run.removed_for >= REMOVAL_GRACE);
         let was_blind = self.overlaps(record, |it| matches!(it, LinkCut | LinkFreeze | LinkDown(_)));
         let was_refused = self.overlaps(record, |it| matches!(it, RefuseGets(_)));
         let (is_browser, is_shared) = (record.caller.protocol == Protocol::Browser, note.ends_with("-0"));
@@ -197,12 +206,16 @@ impl Checker<'_> {
             }
             // An ending that was overwritten while nothing could be read is lost to a direct connection too.
             Exit::OperationFailed(message) if message.starts_with("argotether:") => {
-                self.count(if all_succeeded { "successes reported as unknown" } else { "other syncs reported as unknown" });
-                self.require(!all_succeeded || was_blind, Rule::NoFalseFailure, told);
+                self.count(if all_succeeded {
+                    "successes reported as unknown"
+                } else {
+                    "other syncs reported as unknown"
+                });
+                self.require(!all_succeeded || was_blind || was_taken_over, Rule::NoFalseFailure, told);
             }
             Exit::OperationFailed(_) => {
                 self.count("syncs reported as failed");
-                self.require(!all_succeeded, Rule::NoFalseFailure, told);
+                self.require(!all_succeeded || stall > SUCCESS_KEPT, Rule::NoFalseFailure, told);
             }
             Exit::CallFailed(message) if message.contains("already in progress") => {
                 self.require(is_browser, Rule::NoFalseFailure, told);
@@ -212,9 +225,9 @@ impl Checker<'_> {
             }
             Exit::CallFailed(message) => {
                 self.count("syncs whose call failed");
-                // Argo CD's own refusal fails a direct caller too. An outage is shorter than calls are held.
+                // Argo CD's own refusal fails a direct caller too.
                 let is_excused = if message.contains("argotether:") {
-                    was_blind && message.contains("is unknown")
+                    was_blind && (message.contains("is unknown") || *record.time.end() >= *record.time.start() + HOLD)
                 } else {
                     was_refused || !has_run || is_shared
                 };

@@ -87,7 +87,8 @@ impl<S: Stage> Process<'_, S> {
         let mut client = self.connect().await;
         let (mut app, mut refreshes) = (self.get(&mut client, false).await?, false);
         while !is_done(&app) {
-            let query = Query { resource_version: Some(app.metadata.resource_version.clone()), ..Query::named(self.name) };
+            let query =
+                Query { resource_version: Some(app.metadata.resource_version.clone()), ..Query::named(self.name) };
             let (mut watcher, via) = (self.connect().await, self.stage.history().via_stream());
             let follow = async {
                 let mut events = watcher.watch(query).await?;
@@ -97,7 +98,11 @@ impl<S: Stage> Process<'_, S> {
                     refreshes |= app.operation.is_some();
                     if is_done(&app) {
                         // The watch stays open during this last read.
-                        return if refreshes { self.get(&mut self.connect().await, true).await.map(drop) } else { Ok(()) };
+                        return if refreshes {
+                            self.get(&mut self.connect().await, true).await.map(drop)
+                        } else {
+                            Ok(())
+                        };
                     }
                 }
                 Ok(())

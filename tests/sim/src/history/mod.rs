@@ -34,7 +34,11 @@ pub struct Caller {
 #[derive(Clone, Debug)]
 pub enum Command {
     /// `stall` pauses the caller just after its sync was accepted.
-    Sync { note: String, is_async: bool, stall: Duration },
+    Sync {
+        note: String,
+        is_async: bool,
+        stall: Duration,
+    },
     /// Sets `revisionHistoryLimit` to a number that no other command uses.
     SetLimit(i64),
     SetPath(&'static str),
@@ -49,7 +53,9 @@ pub enum Interference {
     /// A sync through the API that does not go through argotether.
     Outsider,
     /// `kubectl patch` of `operation`. A bare one leaves out all that it can, and so inherits it.
-    Patch { is_bare: bool },
+    Patch {
+        is_bare: bool,
+    },
     RemoveOperation,
     RefuseGets(Duration),
     Reload,
@@ -132,8 +138,8 @@ impl Interference {
             2..=4 => Self::Outsider,
             5..=8 => Self::Patch { is_bare: random.bool() },
             9 => Self::RemoveOperation,
-            10 => Self::RefuseGets(lasting * 2),
-            11 | 12 => Self::Reload,
+            10 if random.bool() => Self::RefuseGets(lasting * 2),
+            10..=12 => Self::Reload,
             13 => Self::LinkCut,
             14 => Self::LinkFreeze,
             _ => Self::LinkDown(lasting),
@@ -147,7 +153,8 @@ pub async fn play(stage: &impl Stage, seed: u64, size: Size) -> (Tally, Vec<Brea
     let pipelines: Vec<_> = (0..size.pipelines).map(|place| pipeline(stage, random.fork(), size, place)).collect();
     // Two at a time, so that an operation from outside can fall into an outage.
     let interferences = join_all([random.fork(), random.fork()].map(|random| interfere(stage, random, size.calm)));
-    let others = [Caller::random(&mut random, size.daemons), Caller { protocol: Protocol::Browser, token: 0, daemon: 0 }];
+    let others =
+        [Caller::random(&mut random, size.daemons), Caller { protocol: Protocol::Browser, token: 0, daemon: 0 }];
     let watchers = join_all(others.map(|caller| bystanders::watch(stage, caller)));
     let readers = join_all(others.map(|caller| bystanders::read(stage, caller, random.fork())));
     let played = async {

@@ -140,7 +140,8 @@ impl History {
     /// Everything in the order of time, for whoever has to understand a breach.
     pub fn transcript(&self) -> String {
         let records = self.records();
-        let mut lines: Vec<_> = records.truth.iter().map(|(at, app)| (*at, format!("STORED {}", summary(app)))).collect();
+        let mut lines: Vec<_> =
+            records.truth.iter().map(|(at, app)| (*at, format!("STORED {}", summary(app)))).collect();
         lines.extend(records.interferences.iter().map(|(time, what)| (*time.start(), format!("{what:?} {time:.3?}"))));
         for CommandRecord { caller, command, exit, time, .. } in &records.commands {
             lines.push((*time.start(), format!("{caller:?} begins {command:?}")));
@@ -160,7 +161,13 @@ pub(super) fn summary(app: &App) -> String {
     let who = |it: &crate::messages::Operation| format!("{}/{}", it.initiated_by.username, it.note().unwrap_or("-"));
     let second = |time: Option<crate::messages::Time>| time.map(|time| time.seconds % 1000);
     let record = app.status.operation_state.as_ref().map(|state| {
-        format!("{} {} {:?}..{:?}", who(&state.operation), state.phase, second(state.started_at), second(state.finished_at))
+        format!(
+            "{} {} {:?}..{:?}",
+            who(&state.operation),
+            state.phase,
+            second(state.started_at),
+            second(state.finished_at)
+        )
     });
     let (request, compared) = (app.operation.as_ref().map(who), second(app.status.reconciled_at));
     format!("v{} request {request:?}, record {record:?}, compared {compared:?}", app.version())
