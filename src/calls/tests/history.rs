@@ -89,7 +89,7 @@ fn play(seed: u64) -> (Tally, Vec<Breach>, Arc<History>) {
         for _ in 0..daemons {
             paths.push(rig.path(queue, Duration::from_millis(pick(&[2, 20, 150, 400])), None).await);
         }
-        let size = Size { daemons, pipelines: 3, commands: 3, calm: seconds(pick(&[6, 15, 60])) };
+        let size = Size { daemons, pipelines: 3, commands: 3, calm: seconds(pick(&[6, 15, 60])), refuses_gets: true };
         let (tally, breaches) =
             history::play(&MemoryStage { rig, paths, queue, history: history.clone() }, seed, size).await;
         (tally, breaches, history)

@@ -5,16 +5,18 @@ use futures_util::future::join_all;
 use crate::support::{Fault, Protocol, World};
 
 #[tokio::test]
-async fn parallel_syncs_in_every_protocol_all_succeed_also_across_a_fault() {
+async fn parallel_syncs_from_every_kind_of_script_all_succeed_also_across_a_fault() {
     let world = World::start().await;
     let name = format!("busy-{}", world.suffix);
     world.put_app(&name, "").await;
     let daemon = world.user.clone().with("ARGOTETHER_TIME_SCALE", "0.1").start(&[]).await;
-    let syncs = Protocol::ALL.into_iter().cycle().take(12).enumerate().map(async |(number, protocol)| {
-        let started = world.client(&daemon, protocol).await.sync(&name, &number.to_string()).await.unwrap();
-        let operation = started.operation.or(started.status.operation_state.map(|state| state.operation));
-        assert_eq!(operation.unwrap().info[0].value, number.to_string());
-    });
+    let syncs = [Protocol::Grpc, Protocol::GrpcWeb, Protocol::Rest].into_iter().cycle().take(12).enumerate().map(
+        async |(number, protocol)| {
+            let started = world.client(&daemon, protocol).await.sync(&name, &number.to_string()).await.unwrap();
+            let operation = started.operation.or(started.status.operation_state.map(|state| state.operation));
+            assert_eq!(operation.unwrap().info[0].value, number.to_string());
+        },
+    );
     let disturb = async {
         daemon.until("a queue has formed", |status| status["queues"][0]["waiting"].as_u64() > Some(1)).await;
         world.inflict(Fault::Rollout, &daemon).await;

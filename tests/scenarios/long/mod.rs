@@ -92,7 +92,13 @@ async fn terraform_ten_times_through_faults() {
 #[tokio::test]
 #[ignore = "starts two more labs"]
 async fn three_real_clusters() {
-    crate::real::deploy::three_real_clusters().await;
+    crate::real::deploy::three_real_clusters(false).await;
+}
+
+#[tokio::test]
+#[ignore = "starts two more labs, and needs the provider"]
+async fn terraform_on_three_real_clusters() {
+    crate::real::deploy::three_real_clusters(true).await;
 }
 
 #[tokio::test]
@@ -107,4 +113,10 @@ async fn doctor_cases() {
 #[ignore = "a measurement"]
 async fn doctor_on_a_thousand_applications() {
     doctor::a_thousand_applications().await;
+}
+
+#[tokio::test]
+#[ignore = "takes minutes"]
+async fn history() {
+    crate::real::history::check(setting("HISTORY_SEED", 2), setting("HISTORY_COMMANDS", 40).try_into().unwrap()).await;
 }

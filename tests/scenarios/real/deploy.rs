@@ -54,9 +54,7 @@ async fn each_role_is_enough_for_its_mode_and_the_manifests_are_valid() {
 #[tokio::test]
 #[ignore = "needs the lab"]
 async fn the_static_binary_serves_another_user_from_an_empty_read_only_root() {
-    let Ok(binary) = std::env::var("ARGOTETHER_STATIC") else {
-        return eprintln!("SKIPPED: set ARGOTETHER_STATIC to a static build, as .ci/run does");
-    };
+    let binary = std::env::var("ARGOTETHER_STATIC").expect("set ARGOTETHER_STATIC to a static build, as .ci/run does");
     let world = lab().await;
     pod_with(&world, &["port-forward", "lend"]).await;
     world
@@ -90,7 +88,7 @@ async fn the_static_binary_serves_another_user_from_an_empty_read_only_root() {
 }
 
 /// Two more labs, each reached over a pair of virtual interfaces. Both call their context and user `default`.
-pub async fn three_real_clusters() {
+pub async fn three_real_clusters(with_terraform: bool) {
     let world = lab().await;
     let name = |number: usize| format!("$LAB_NAME-{number}");
     let (mut kubeconfigs, mut links) = (vec![world.user.read(".kube/config")], Vec::new());
@@ -132,7 +130,8 @@ pub async fn three_real_clusters() {
             }
         }
         assert!(target(&world.user, "dev").await["outages"] == 0 && target(&world.user, "prod").await["outages"] == 0);
-        if let Some(user) = super::terraform::with_provider(&world) {
+        if with_terraform {
+            let user = super::terraform::with_provider(&world);
             let script = format!(
                 r#"cp {}/examples/three-clusters/main.tf .; "$ARGOTETHER" exec --all --config argotether.toml -- terraform apply -auto-approve -no-color"#,
                 env!("CARGO_MANIFEST_DIR")

@@ -12,7 +12,7 @@ use tokio_tungstenite::tungstenite::{Message, client::IntoClientRequest};
 use super::{lab, user_of};
 use crate::{
     both::streams::in_a_gap,
-    support::{Daemon, Fault, Protocol, Query, World, assert_mentions, eventually},
+    support::{Client, Daemon, Failure, Fault, Protocol, Query, World, assert_mentions, eventually},
 };
 
 /// An application with one pod that counts aloud.
@@ -93,9 +93,6 @@ async fn a_tree_that_changed_in_a_gap_is_delivered() {
 async fn an_application_set_watch_hears_what_happened_in_a_gap() {
     let world = lab().await;
     let daemon = world.user.start(&["--log-level", "debug"]).await;
-    if daemon.status().await["argocd_version"].as_str().unwrap().starts_with("v2.") {
-        return eprintln!("skipped: Argo CD 2 has no ApplicationSet watch");
-    }
     let put = async |name: &str, mark: &str| {
         let metadata = json!({ "name": name, "labels": { "test": "true", "mark": mark } });
         let spec = json!({ "generators": [], "template": { "metadata": {}, "spec": world.app("").spec } });
@@ -181,5 +178,52 @@ async fn the_web_terminal_runs_a_command_and_closes_with_the_reason() {
         if let Message::Close(close) = socket.next().await.unwrap().unwrap() {
             break assert_mentions(&close.unwrap().reason, &["the tunnel broke"]);
         }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn followed_logs_that_are_given_up_fail_the_cli_and_curl() {
+    let world = lab().await;
+    let daemon = world.user.start(&["--hold", "1s"]).await;
+    deploy_chatty(&world, &daemon).await;
+    let user = user_of(&world, &daemon);
+    let followers = [
+        "argocd app logs chatty -f --tail 1",
+        "argocd app logs chatty -f --tail 1 --grpc-web",
+        r#"curl -sSkN -H "Authorization: Bearer $ARGOCD_AUTH_TOKEN" "https://$ARGOCD_SERVER/api/v1/applications/chatty/logs?follow=true&tailLines=1""#,
+    ];
+    let follow = async |(number, command)| user.shell(&format!("timeout 60 {command} > lines-{number}")).await;
+    let cut = async {
+        eventually("all are following", async || {
+            (0..3).all(|number| !user.read(&format!("lines-{number}")).is_empty())
+        })
+        .await;
+        world.link.set(|link| link.refuses = true);
+        world.link.cut();
+    };
+    for finished in tokio::join!(join_all(followers.into_iter().enumerate().map(follow)), cut).0 {
+        assert_ne!(finished.code, Some(0), "{finished:?}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn a_token_that_expired_before_its_stream_resumed_is_reported_as_that() {
+    let world = lab().await;
+    let daemon = world.user.start(&[]).await;
+    let token = user_of(&world, &daemon).shell("argocd account generate-token --account ci --expires-in 4s").await.ok();
+    let connect = async |protocol| Client::connect(&daemon.address, protocol, true, token.trim()).await;
+    let mut streams =
+        join_all(Protocol::ALL.map(async |it| connect(it).await.watch(Query::named("quick")).await.unwrap())).await;
+    eventually("the token has expired", async || connect(Protocol::Grpc).await.list().await.is_err()).await;
+    world.link.cut();
+    for events in &mut streams {
+        let failure = loop {
+            if let Err(failure) = events.next().await.map(Option::unwrap) {
+                break failure;
+            }
+        };
+        assert!(failure.code == Failure::UNAUTHENTICATED && failure.message.contains("expired"), "{failure:?}");
     }
 }

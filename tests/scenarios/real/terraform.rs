@@ -1,6 +1,7 @@
 //! The real Terraform provider, with an empty `provider` block.
 //!
-//! These need `ARGOCD_PROVIDER_DIR`, a folder that holds `terraform-provider-argocd`.
+//! These need `ARGOCD_PROVIDER_DIR`, a folder that holds `terraform-provider-argocd`. Without it, `tests/lab/test`
+//! skips every test with `terraform` in its name, and says so.
 
 use std::sync::Arc;
 
@@ -13,20 +14,17 @@ const APPLY: &str = "terraform apply -auto-approve -no-color";
 const DESTROY: &str = "terraform destroy -auto-approve -no-color";
 
 /// A user whose Terraform finds the provider.
-pub fn with_provider(world: &World) -> Option<User> {
-    let Ok(provider) = std::env::var("ARGOCD_PROVIDER_DIR") else {
-        eprintln!("SKIPPED: set ARGOCD_PROVIDER_DIR to the folder that holds terraform-provider-argocd");
-        return None;
-    };
+pub fn with_provider(world: &World) -> User {
+    let provider = std::env::var("ARGOCD_PROVIDER_DIR").expect("set ARGOCD_PROVIDER_DIR to the provider's folder");
     let overrides =
         format!("provider_installation {{\n dev_overrides {{\n \"argoproj-labs/argocd\" = {provider:?}\n }}\n}}\n");
     world.user.write(".terraformrc", overrides);
-    Some(world.user.clone().with("CHECKPOINT_DISABLE", "1"))
+    world.user.clone().with("CHECKPOINT_DISABLE", "1")
 }
 
 /// A user in a copy of `examples/terraform`, set up for two repositories and 20 applications.
-async fn in_example_project(world: &World) -> Option<User> {
-    let user = with_provider(world)?;
+async fn in_example_project(world: &World) -> User {
+    let user = with_provider(world);
     let repository = |name| format!("file://{}", user.path(name).display());
     let settings = json!({ "team": format!("tf{}", world.suffix), "application_count": 20, "path": "quick", "repositories": { "one": repository("one"), "two": repository("two") } });
     user.write("terraform.tfvars.json", settings.to_string());
@@ -36,7 +34,7 @@ async fn in_example_project(world: &World) -> Option<User> {
     ))
     .await
     .ok();
-    Some(user)
+    user
 }
 
 async fn team_size(world: &World) -> usize {
@@ -45,7 +43,7 @@ async fn team_size(world: &World) -> usize {
 
 pub async fn applies_and_destroys_on_a_core_install(rounds: u64) {
     let world = core_install().await;
-    let Some(user) = in_example_project(&world).await else { return };
+    let user = in_example_project(&world).await;
     for round in 1..=rounds {
         assert_mentions(&user.shell(&format!(r#""$ARGOTETHER" exec --core -- {APPLY}"#)).await.ok(), &["24 added"]);
         assert_eq!(team_size(&world).await, 20);
@@ -72,7 +70,7 @@ async fn disturb(world: &Arc<World>, from: usize) {
 
 pub async fn applies_and_destroys_through_faults(rounds: u64) {
     let world = lab().await;
-    let Some(user) = in_example_project(&world).await else { return };
+    let user = in_example_project(&world).await;
     // Slow enough for both faults to fall in the middle of a run.
     world.link.set(|link| link.round_trip = std::time::Duration::from_millis(150));
     let run = async |command: &str| user.shell(&format!(r#""$ARGOTETHER" exec --initial-admin -- {command}"#)).await;

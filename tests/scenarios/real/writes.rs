@@ -1,7 +1,10 @@
 //! Lost replies to the real CLI, which repeats any call that it is told was unavailable.
 
 use super::{lab, user_of};
-use crate::{both::writes::losing_replies, support::assert_mentions};
+use crate::{
+    both::writes::losing_replies,
+    support::{assert_mentions, eventually},
+};
 
 #[tokio::test]
 #[ignore = "needs the lab"]
@@ -60,4 +63,38 @@ async fn a_lost_token_is_unknown_and_the_cli_does_not_make_a_second() {
     assert_ne!(finished.code, Some(0));
     assert_mentions(&finished.stderr, &["code = Unknown", "the outcome of ProjectService/CreateToken is unknown"]);
     assert_eq!(tokens().await, 1);
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn an_upsert_that_only_drops_a_finalizer_and_was_never_stored_is_not_called_done() {
+    let world = lab().await;
+    let daemon = world.user.start(&[]).await;
+    let (cli, name) = (user_of(&world, &daemon), format!("upsert-{}", world.suffix));
+    let mut manifest = serde_json::to_value(world.app(&name)).unwrap();
+    (manifest["apiVersion"], manifest["kind"]) = ("argoproj.io/v1alpha1".into(), "Application".into());
+    manifest.as_object_mut().unwrap().remove("status");
+    cli.write("plain.json", manifest.to_string());
+    manifest["metadata"]["finalizers"] = serde_json::json!(["resources-finalizer.argocd.argoproj.io"]);
+    cli.write("guarded.json", manifest.to_string());
+    cli.shell("argocd app create -f guarded.json").await.ok();
+
+    let creates = async || {
+        world.admin(r#"cat "$LAB_DIR"/log/argocd-server-*.log | grep -ac 'received unary call /application.ApplicationService/Create'"#).await
+    };
+    let before = creates().await;
+    // Validation waits for repo-server, so the upsert dies with argocd-server before it is stored.
+    world.admin("lab signal STOP argocd-repo-server").await;
+    let kill = async {
+        eventually("the upsert has arrived", async || creates().await != before).await;
+        world.admin("lab signal KILL argocd-server; lab signal CONT argocd-repo-server").await;
+    };
+    let finished = tokio::join!(cli.shell("argocd app create -f plain.json --upsert"), kill).0;
+    let finalizers =
+        world.admin(&format!("kubectl get application {name} -o 'jsonpath={{.metadata.finalizers}}'")).await;
+    world
+        .admin(&format!(r#"kubectl patch application {name} --type merge -p '{{"metadata": {{"finalizers": null}}}}'"#))
+        .await;
+    assert_mentions(&finalizers, &["resources-finalizer"]);
+    assert_mentions(&finished.stderr, &["the outcome of ApplicationService/Create is unknown"]);
 }

@@ -105,9 +105,13 @@ async fn a_reload_keeps_the_context_that_was_pinned() {
         .push(json!({ "name": "later", "context": { "cluster": "simulated", "user": "developer" } }));
     config["current-context"] = "later".into();
     world.user.write(".kube/config", config.to_string());
-    world.user.write("settings.toml", "listen = \"127.0.0.1:0\"\nhold = \"5s\"");
-    assert_mentions(&world.user.run(&["reload"]).await.ok(), &["1 started"]);
-    assert_mentions(&world.user.run(&["status", "--json"]).await.stdout, &[r#""context": "simulated""#]);
+    let reconnecting = "listen = \"127.0.0.1:0\"\ntransport = \"spdy\"";
+    for (settings, outcome) in [(reconnecting, "1 changed in place"), ("listen = \"localhost:0\"", "1 started")] {
+        world.user.write("settings.toml", settings);
+        assert_mentions(&world.user.run(&["reload"]).await.ok(), &[outcome]);
+        world.user.run(&["wait"]).await.ok();
+        assert_mentions(&world.user.run(&["status", "--json"]).await.stdout, &[r#""context": "simulated""#]);
+    }
 }
 
 #[tokio::test]

@@ -10,26 +10,25 @@ use tokio_tungstenite::tungstenite::Message;
 use super::world;
 use crate::support::{Client, Daemon, Protocol, Query, assert_mentions, eventually};
 
-#[tokio::test]
-async fn localhost_is_both_families_or_a_stop_that_names_the_taken_one() {
+async fn localhost_includes(ip: &str) {
     let world = world().await;
     let daemon = world.user.start(&["--listen", "localhost:0"]).await;
-    for ip in ["127.0.0.1", "[::1]"] {
-        let Ok(taken) = TcpListener::bind(format!("{ip}:0")).await else {
-            return eprintln!("skipped: this machine has no {ip}");
-        };
-        Client::connect(&daemon.address.replace("localhost", ip), Protocol::Grpc, true, TOKEN)
-            .await
-            .list()
-            .await
-            .unwrap();
-        let taken = taken.local_addr().unwrap();
-        world
-            .user
-            .run(&["run", "--listen", &format!("localhost:{}", taken.port())])
-            .await
-            .failed(2, &[&format!("{taken} is already in use")]);
-    }
+    Client::connect(&daemon.address.replace("localhost", ip), Protocol::Grpc, true, TOKEN).await.list().await.unwrap();
+    let taken = TcpListener::bind(format!("{ip}:0")).await.unwrap();
+    let taken = taken.local_addr().unwrap();
+    let refused = world.user.run(&["run", "--listen", &format!("localhost:{}", taken.port())]).await;
+    refused.failed(2, &[&format!("{taken} is already in use")]);
+}
+
+#[tokio::test]
+async fn localhost_includes_ipv4_or_stops_and_names_the_taken_address() {
+    localhost_includes("127.0.0.1").await;
+}
+
+#[tokio::test]
+#[ignore = "needs IPv6 on loopback"]
+async fn localhost_includes_ipv6_or_stops_and_names_the_taken_address() {
+    localhost_includes("[::1]").await;
 }
 
 #[tokio::test]
@@ -166,6 +165,41 @@ async fn logs_can_be_json_and_never_hold_a_token() {
         assert!(serde_json::from_str::<serde_json::Value>(line).unwrap()["message"].is_string());
         assert!(!line.contains(TOKEN) && !line.contains(argotether_sim::kubernetes::TOKEN));
     }
+}
+
+#[tokio::test]
+async fn no_log_line_holds_the_password_in_a_url() {
+    let world = world().await;
+    let daemon = world.user.start(&["--log-level", "trace"]).await;
+    let mut client = world.client(&daemon, Protocol::Rest).await;
+    let path = "/api/v1/applications/https%3A%2F%2Fme%3Ahunter2%40git.test%2Fa";
+    let request = Request::patch(path).body(argotether_sim::full("{}")).unwrap();
+    let has_arrived = async || !world.writes().await.is_empty();
+    crate::both::writes::losing_replies(&world, has_arrived, client.send(request)).await.unwrap();
+    eventually("the write is logged", async || daemon.log().contains("is unknown")).await;
+
+    let mut config = world.kubeconfig(&serde_json::json!({ "token": "wrong" }));
+    config["clusters"][0]["cluster"]["proxy-url"] = format!("ftp://me:hunter2@{}", world.link.address).into();
+    world.user.write(".kube/config", config.to_string());
+    let refused = world.user.run(&["exec", "--log-level", "trace", "--", "true"]).await;
+    assert_mentions(&refused.stderr, &["proxy"]);
+    assert!(!daemon.log().contains("hunter2") && !refused.stderr.contains("hunter2"), "{refused:?}");
+}
+
+#[tokio::test]
+async fn a_stderr_that_nobody_reads_stops_neither_calls_nor_the_exit() {
+    let world = world().await;
+    let (_unread, mut pipe) = std::os::unix::net::UnixStream::pair().unwrap();
+    pipe.set_nonblocking(true).unwrap();
+    while std::io::Write::write(&mut pipe, &[0; 1024]).is_ok() {}
+    pipe.set_nonblocking(false).unwrap();
+    let mut command = world.user.command(&["run", "--listen", "127.0.0.1:0", "--log-level", "debug"]);
+    let mut daemon = command.stderr(std::os::fd::OwnedFd::from(pipe)).spawn().unwrap();
+    eventually("it is ready", async || world.user.run(&["status"]).await.code == Some(0)).await;
+    world.link.cut();
+    world.user.run(&["wait"]).await.ok();
+    world.user.run(&["stop"]).await.ok();
+    assert_eq!(daemon.wait().await.unwrap().code(), Some(0));
 }
 
 #[tokio::test]

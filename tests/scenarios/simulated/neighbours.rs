@@ -90,7 +90,7 @@ async fn a_reply_cut_off_half_way_is_fetched_again() {
         world.link.cut();
     };
     assert!(is_whole_pattern(tokio::join!(download(&mut client, "/api/v1/large", 20), cut).0, 20).await);
-    assert_mentions(&daemon.log(), &["sending /api/v1/large again"]);
+    assert_mentions(&daemon.log(), &["sending GET /api/v1/large again"]);
 }
 
 #[tokio::test]

@@ -56,7 +56,7 @@ async fn neighbours_that_are_identical_share_and_one_that_left_never_runs() {
     }
     syncs.remove(4).abort();
     daemon.until("it has left", |status| status["queues"][0]["waiting"] == 5).await;
-    assert_mentions(&daemon.log(), &["a sync of argocd/quick waits for an operation started elsewhere", "in place 3"]);
+    assert_mentions(&daemon.log(), &["a sync of argocd/quick waits for an operation that ci started", "in place 3"]);
     assert_mentions(&world.user.run(&["status"]).await.ok(), &["argocd/quick has 5 waiting"]);
     resume(&world);
     for sync in syncs {
@@ -93,7 +93,7 @@ async fn the_wait_and_the_length_are_bounded_and_the_error_names_the_blocker() {
     assert_mentions(&turned_away.message, &["already waiting", "--queue-limit"]);
     assert_mentions(
         &waiting.await.unwrap().unwrap_err().message,
-        &["was not run", "an operation started elsewhere (since 20", "terminate-op"],
+        &["was not run", "an operation that ci started (since 20", "terminate-op"],
     );
     resume(&world);
     daemon.until("the queue is gone", |status| status["queues"][0].is_null()).await;
@@ -131,4 +131,26 @@ async fn a_caller_but_no_browser_reads_its_own_failure_though_an_outside_operati
         bystander.token = VIEWER_TOKEN.into();
         assert_eq!(phase(bystander.get("quick").await.unwrap()), "Succeeded");
     }
+}
+
+#[tokio::test]
+async fn a_reload_keeps_connections_and_places_or_is_refused_if_it_cannot() {
+    let world = world().await;
+    world.cluster().apps.is_paused.send_replace(true);
+    start_outside(&world, "outside");
+    let settings = "listen = \"127.0.0.1:0\"\n";
+    world.user.write("settings.toml", settings);
+    let daemon = world.user.start(&["--config", "settings.toml"]).await;
+    let mut events = world.client(&daemon, Protocol::Grpc).await.watch(Query::named("quick")).await.unwrap();
+    let waiting = enqueue(&world, &daemon, "a").await;
+
+    world.user.write("settings.toml", format!("{settings}namespace = \"other\""));
+    world.user.run(&["reload"]).await.failed(1, &["has a sync queued or running"]);
+    world.user.write("settings.toml", format!("{settings}hold = \"5s\"\ntransport = \"spdy\""));
+    assert_mentions(&world.user.run(&["reload"]).await.ok(), &["1 changed in place"]);
+    daemon.until("it has reconnected", |status| status["transport"] == "spdy").await;
+    resume(&world);
+    waiting.await.unwrap().unwrap();
+    while events.next().await.unwrap().unwrap().application.phase() != "Succeeded" {}
+    assert_eq!(operations(&world), ["outside", "a"]);
 }

@@ -110,15 +110,17 @@ pub struct Finished {
     pub stderr: String,
 }
 
+impl From<Output> for Finished {
+    fn from(Output { status, stdout, stderr }: Output) -> Self {
+        let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into();
+        Self { code: status.code(), stdout: text(stdout), stderr: text(stderr) }
+    }
+}
+
 impl Finished {
     pub async fn of(command: &mut Command) -> Self {
         let output = tokio::time::timeout(std::time::Duration::from_secs(900), command.output()).await;
-        let Output { status, stdout, stderr } = output.expect("the command did not end").unwrap();
-        Self {
-            code: status.code(),
-            stdout: String::from_utf8_lossy(&stdout).into(),
-            stderr: String::from_utf8_lossy(&stderr).into(),
-        }
+        output.expect("the command did not end").unwrap().into()
     }
 
     /// Its output, if it succeeded.

@@ -89,6 +89,8 @@ pub struct Size {
     pub commands: usize,
     /// The longest pause between two interferences.
     pub calm: Duration,
+    /// Whether [`Interference::RefuseGets`] is among them.
+    pub refuses_gets: bool,
 }
 
 pub fn revision_for(note: &str) -> &'static str {
@@ -131,14 +133,14 @@ impl Command {
 }
 
 impl Interference {
-    fn random(random: &mut Rng) -> Self {
+    fn random(random: &mut Rng, refuses_gets: bool) -> Self {
         let lasting = Duration::from_secs(pick(random, &[1, 4, 12, 20]));
         match random.u8(..16) {
             0 | 1 => Self::AutoSync,
             2..=4 => Self::Outsider,
             5..=8 => Self::Patch { is_bare: random.bool() },
             9 => Self::RemoveOperation,
-            10 if random.bool() => Self::RefuseGets(lasting * 2),
+            10 if random.bool() && refuses_gets => Self::RefuseGets(lasting * 2),
             10..=12 => Self::Reload,
             13 => Self::LinkCut,
             14 => Self::LinkFreeze,
@@ -152,7 +154,7 @@ pub async fn play(stage: &impl Stage, seed: u64, size: Size) -> (Tally, Vec<Brea
     let (mut random, history) = (Rng::with_seed(seed), stage.history());
     let pipelines: Vec<_> = (0..size.pipelines).map(|place| pipeline(stage, random.fork(), size, place)).collect();
     // Two at a time, so that an operation from outside can fall into an outage.
-    let interferences = join_all([random.fork(), random.fork()].map(|random| interfere(stage, random, size.calm)));
+    let interferences = join_all([random.fork(), random.fork()].map(|random| interfere(stage, random, size)));
     let others =
         [Caller::random(&mut random, size.daemons), Caller { protocol: Protocol::Browser, token: 0, daemon: 0 }];
     let watchers = join_all(others.map(|caller| bystanders::watch(stage, caller)));
@@ -191,7 +193,7 @@ async fn pipeline(stage: &impl Stage, mut random: Rng, size: Size, place: usize)
 }
 
 /// Never returns.
-async fn interfere(stage: &impl Stage, mut random: Rng, calm: Duration) {
+async fn interfere(stage: &impl Stage, mut random: Rng, Size { calm, refuses_gets, .. }: Size) {
     loop {
         // Most faults need an operation to end at just that moment, so some wait for one.
         if random.u8(..3) == 0 {
@@ -199,7 +201,7 @@ async fn interfere(stage: &impl Stage, mut random: Rng, calm: Duration) {
         } else {
             sleep(calm.mul_f64(random.f64())).await;
         }
-        let interference = Interference::random(&mut random);
+        let interference = Interference::random(&mut random, refuses_gets);
         stage.history().interference(interference, stage.interfere(interference)).await;
     }
 }
