@@ -36,7 +36,8 @@ struct LabStage {
 
 /// Feeds the history from a watch that goes straight to Kubernetes.
 fn follow_truth(history: Arc<History>) -> AbortOnDropHandle<()> {
-    let path = "/apis/argoproj.io/v1alpha1/namespaces/argocd/applications?watch=1&timeoutSeconds=7200";
+    let path =
+        "/apis/argoproj.io/v1alpha1/namespaces/argocd/applications?watch=1&resourceVersion=0&timeoutSeconds=7200";
     let mut kubectl = tokio::process::Command::new("kubectl");
     kubectl.args(["get", "--raw", &format!("{path}&fieldSelector=metadata.name={}", history.application)]);
     let mut kubectl = kubectl.stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
