@@ -22,7 +22,7 @@ pub struct CallOrigin {
 
 /// What has become of a call's connection since the call. It only ever moves down this list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Presence {
+pub enum CallerPresence {
     /// It is open, and has carried no later call.
     Idle,
     /// It has carried a later call.
@@ -55,11 +55,11 @@ impl Drop for OpenConnection {
 
 impl CallOrigin {
     /// Returns the presence, once it is no longer `known`. Cancel safe.
-    pub async fn changed_from(&self, known: Presence) -> Presence {
+    pub async fn changed_from(&self, known: CallerPresence) -> CallerPresence {
         let presence = |usage: &Usage| match usage {
-            Usage { is_closed: true, .. } => Presence::Closed,
-            Usage { calls, .. } if *calls > self.number => Presence::Reused,
-            _ => Presence::Idle,
+            Usage { is_closed: true, .. } => CallerPresence::Closed,
+            Usage { calls, .. } if *calls > self.number => CallerPresence::Reused,
+            _ => CallerPresence::Idle,
         };
         self.connection.0.wait_for(|usage| Some(presence(usage)).filter(|now| *now != known)).await
     }

@@ -12,7 +12,7 @@ Examples:
   argotether env --format fish | source
   argotether env --format powershell | Invoke-Expression
   argotether env --format github >> \"$GITHUB_ENV\"")]
-pub struct Arguments {
+pub struct EnvArguments {
     /// The syntax to print
     #[arg(long, visible_alias = "shell", value_name = "FORMAT", default_value = "sh", ignore_case = true)]
     format: ShellFormat,
@@ -32,7 +32,7 @@ enum ShellFormat {
     Github,
 }
 
-pub async fn main(Arguments { format, which }: Arguments) -> Result<u8, Failure> {
+pub async fn main(EnvArguments { format, which }: EnvArguments) -> Result<u8, Failure> {
     let handout = which.only_one().await?.handout().await?;
     let variables = variables::for_clients(&handout, &variables::lasting_scratch()?)?;
     let lines = variables.iter().map(|(name, value)| format.line(name, value.as_deref()));

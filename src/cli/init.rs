@@ -26,7 +26,7 @@ const HINTS: &str = r#"# namespace = "argocd"            # where Argo CD is, if 
 
 #[derive(Args)]
 #[command(after_help = "It reads only your kubeconfig, and contacts no cluster.")]
-pub struct Arguments {
+pub struct InitArguments {
     /// The kubeconfig to take the contexts from
     #[arg(long, env = "ARGOTETHER_KUBECONFIG", value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
@@ -38,7 +38,7 @@ pub struct Arguments {
     print: bool,
 }
 
-pub fn main(arguments: &Arguments) -> Result<u8, Failure> {
+pub fn main(arguments: &InitArguments) -> Result<u8, Failure> {
     let contexts = kubeconfig::contexts(arguments.kubeconfig.as_deref())?;
     if contexts.is_empty() {
         return Err(Fault::config("the kubeconfig has no contexts", "name another with --kubeconfig").into());

@@ -38,27 +38,27 @@ struct CommandLine {
 #[derive(Subcommand)]
 enum Command {
     /// Serve Argo CD on localhost until stopped
-    Run(run::Arguments),
+    Run(run::RunArguments),
     /// Run one command with a private tether to Argo CD
-    Exec(exec::Arguments),
+    Exec(exec::ExecArguments),
     /// Print the variables that send the CLI and Terraform to a running daemon
-    Env(env::Arguments),
+    Env(env::EnvArguments),
     /// Open Argo CD in a browser, signed in where the daemon lends its access
-    Open(open::Arguments),
+    Open(open::OpenArguments),
     /// Show what the running daemons are doing
-    Status(status::Arguments),
+    Status(status::StatusArguments),
     /// Wait until a running daemon is ready
-    Wait(wait::Arguments),
+    Wait(wait::WaitArguments),
     /// Drain and stop a running daemon
-    Stop(stop::Arguments),
+    Stop(stop::StopArguments),
     /// Have a running daemon read its config file again
-    Reload(reload::Arguments),
+    Reload(reload::ReloadArguments),
     /// Say why the connection or an application is broken, and how to mend it
-    Doctor(doctor::Arguments),
+    Doctor(doctor::DoctorArguments),
     /// Write a config file with a target for each of your contexts
-    Init(init::Arguments),
+    Init(init::InitArguments),
     /// Install or remove the background service
-    Service(service::Arguments),
+    Service(service::ServiceArguments),
     /// Print shell completions
     Completions(manual::Completions),
     /// Print the man page

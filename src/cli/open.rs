@@ -11,7 +11,7 @@ use crate::base::platform;
 #[command(
     after_help = "Where the daemon lends its access, the link signs the browser in. It works once, within two minutes."
 )]
-pub struct Arguments {
+pub struct OpenArguments {
     /// Only print the link
     #[arg(long)]
     print: bool,
@@ -19,7 +19,7 @@ pub struct Arguments {
     which: Which,
 }
 
-pub async fn main(Arguments { print, which }: Arguments) -> Result<u8, Failure> {
+pub async fn main(OpenArguments { print, which }: OpenArguments) -> Result<u8, Failure> {
     let daemon = which.only_one().await?;
     let (handout, path) = (daemon.handout().await?, daemon.invite().await?);
     let scheme = if handout.is_plaintext_only { "http" } else { "https" };

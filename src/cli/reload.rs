@@ -6,12 +6,12 @@ use super::{Failure, running::Which};
 
 #[derive(Args)]
 #[command(after_help = "Targets whose settings are unchanged keep their connections. SIGHUP does the same.")]
-pub struct Arguments {
+pub struct ReloadArguments {
     #[command(flatten)]
     which: Which,
 }
 
-pub async fn main(Arguments { which }: Arguments) -> Result<u8, Failure> {
+pub async fn main(ReloadArguments { which }: ReloadArguments) -> Result<u8, Failure> {
     let summary: String = which.one_process().await?.0.ask("POST /reload").await?;
     super::print(&format!("{summary}\n"));
     Ok(0)

@@ -28,7 +28,7 @@ Examples:
   argotether run                     in place of kubectl port-forward svc/argocd-server -n argocd 8080:443
   argotether run --context prod -n gitops --listen localhost:9090
   argotether run --detach --core     as a pipeline's first step")]
-pub struct Arguments {
+pub struct RunArguments {
     /// Serve probes, metrics and the status page on this address
     #[arg(long, env = "ARGOTETHER_ADMIN", value_name = "ADDRESS")]
     admin: Option<Address>,
@@ -48,7 +48,7 @@ pub struct Arguments {
     general: General,
 }
 
-impl Arguments {
+impl RunArguments {
     pub fn sources(&self) -> Sources {
         self.general.sources(Options {
             target: self.target.clone(),
@@ -58,7 +58,7 @@ impl Arguments {
     }
 }
 
-pub async fn main(arguments: Arguments) -> Result<u8, Failure> {
+pub async fn main(arguments: RunArguments) -> Result<u8, Failure> {
     arguments.general.start_logs(Prefix::Time);
     let sources = arguments.sources();
     let loaded = sources.load()?;

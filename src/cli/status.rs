@@ -16,7 +16,7 @@ const STATE_COLUMN: usize = 1;
 
 #[derive(Args)]
 #[command(after_help = "Exits with 0 when every target is ready, 1 when one is not, and 3 when no daemon is running.")]
-pub struct Arguments {
+pub struct StatusArguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -24,7 +24,7 @@ pub struct Arguments {
     which: Which,
 }
 
-pub async fn main(arguments: Arguments) -> Result<u8, Failure> {
+pub async fn main(arguments: StatusArguments) -> Result<u8, Failure> {
     let report = Report::new(arguments.which.all().await?.into_iter().map(|running| running.status).collect());
     if arguments.json {
         super::print(&format!("{}\n", serde_json::to_string_pretty(&report).unwrap_or_default()));

@@ -17,12 +17,12 @@ const DEADLINE: Duration = Duration::from_secs(600);
 #[command(
     after_help = "Calls in flight may finish first. With --target or --listen, the daemon's other targets go on."
 )]
-pub struct Arguments {
+pub struct StopArguments {
     #[command(flatten)]
     which: Which,
 }
 
-pub async fn main(Arguments { which }: Arguments) -> Result<u8, Failure> {
+pub async fn main(StopArguments { which }: StopArguments) -> Result<u8, Failure> {
     let (daemon, count) = which.one_process().await?;
     let only = if count == 1 && which.is_narrowed() { daemon.status.name.as_str() } else { "" };
     daemon.ask::<String>(&format!("POST /stop/{only}")).await?;

@@ -13,7 +13,7 @@ use crate::{
 
 #[derive(Args)]
 #[command(after_help = "Exits with 0 once every target, or the one named, is ready, and with 1 at the timeout.")]
-pub struct Arguments {
+pub struct WaitArguments {
     /// How long to wait
     #[arg(long, value_name = "DURATION", default_value = "2m")]
     timeout: Span,
@@ -21,7 +21,7 @@ pub struct Arguments {
     which: Which,
 }
 
-pub async fn main(Arguments { timeout: Span(limit), which }: Arguments) -> Result<u8, Failure> {
+pub async fn main(WaitArguments { timeout: Span(limit), which }: WaitArguments) -> Result<u8, Failure> {
     let mut said = String::new();
     let wait = async {
         loop {

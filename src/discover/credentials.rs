@@ -17,7 +17,7 @@ use super::{
     plugin::Plugin,
 };
 use crate::{
-    base::{Fault, Kind, fault::root_cause, files, tls},
+    base::{self, Fault, Kind, fault::root_cause, files, tls},
     telemetry::StatusStore,
 };
 
@@ -53,8 +53,12 @@ pub struct CredentialSource {
 
 impl CredentialSource {
     pub async fn obtain(&mut self, pinned: &Pinned, status_store: &StatusStore) -> Result<Credentials, Fault> {
-        let user = pinned.current_user();
-        let mut credentials = from_files(&user)?;
+        let copy = pinned.clone();
+        let read = move || {
+            let user = copy.current_user();
+            from_files(&user).map(|credentials| (user, credentials))
+        };
+        let (user, mut credentials) = base::blocking(read).await?;
         // As in kubectl, a static secret outranks a plugin.
         if credentials.headers.contains_key(AUTHORIZATION) {
             return Ok(credentials);

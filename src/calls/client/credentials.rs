@@ -31,18 +31,18 @@ pub struct CredentialSet {
 }
 
 #[derive(Clone)]
-pub struct Credentials<S> {
+pub struct Authorize<S> {
     inner: S,
     set: Arc<CredentialSet>,
 }
 
-impl<S> Credentials<S> {
+impl<S> Authorize<S> {
     pub fn new(inner: S, set: Arc<CredentialSet>) -> Self {
         Self { inner, set }
     }
 }
 
-impl<S> Service<Attempt> for Credentials<S>
+impl<S> Service<Attempt> for Authorize<S>
 where
     S: Service<Attempt, Response = Response<Body>, Error = Undelivered, Future: Send> + Clone + Send + 'static,
 {

@@ -1,10 +1,10 @@
 //! The one client through which every call reaches a [`Backend`], as a stack of tower layers.
 //!
 //! ```text
-//! Hold ─▶ WholeReply ─▶ Credentials ─▶ Connection::send
+//! Hold ─▶ WholeReply ─▶ Authorize ─▶ Connection::send
 //! ```
 //!
-//! A stream chooses its own connection and is never read whole, so it enters at `Credentials`.
+//! A stream chooses its own connection and is never read whole, so it enters at `Authorize`.
 
 mod credentials;
 mod hold;
@@ -17,12 +17,12 @@ use http::{Request, Response};
 use tokio::time::{Instant, sleep, timeout};
 use tower::{ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
 
+use self::{credentials::Authorize, hold::Hold, whole_reply::WholeReply};
 pub use self::{
     credentials::CredentialSet,
     hold::{HoldDeadline, HoldPolicy},
     stream::{ServerStream, StreamEnd, StreamEvent},
 };
-use self::{credentials::Credentials, hold::Hold, whole_reply::WholeReply};
 use super::{
     Call,
     read_request::ReadRequest,
@@ -33,6 +33,8 @@ use crate::{
     backend::{Backend, Connection, Payload, Undelivered},
     base::{Body, Fault},
 };
+
+const PROOF_EVERY: Duration = Duration::from_secs(1);
 
 /// One try of a call, on one connection.
 struct Attempt {
@@ -59,7 +61,7 @@ pub enum ReadError {
 
 impl ArgoClient {
     pub fn new(policy: Arc<HoldPolicy>, credentials: Arc<CredentialSet>) -> Self {
-        let streams = ServiceBuilder::new().layer_fn(|inner| Credentials::new(inner, credentials.clone())).service_fn(
+        let streams = ServiceBuilder::new().layer_fn(|inner| Authorize::new(inner, credentials.clone())).service_fn(
             |Attempt { connection, call, request }: Attempt| async move {
                 connection.send(call.protocol, request, call.rpc.is_safe_to_repeat()).await
             },
@@ -111,11 +113,13 @@ impl ArgoClient {
         ServerStream::open(self.streams.clone(), connection, call)
     }
 
-    /// Returns once one connection has worked for this long. Time in which no call could get through does not count.
-    pub async fn steady_for(&self, duration: Duration) {
+    /// Returns once calls could have got through for this long in all. Each step counts only when a real call has
+    /// followed it, so an outage does not count, also while it is still unnoticed.
+    pub async fn worked_for(&self, duration: Duration) {
+        let mut left = duration;
         loop {
-            let connection = self.backend().ready().await;
-            if timeout(duration, connection.lifecycle().retired()).await.is_ok() {
+            let (connection, step) = (self.backend().ready().await, left.min(PROOF_EVERY));
+            if timeout(step, connection.lifecycle().retired()).await.is_ok() {
                 continue;
             }
             let (asked, nothing) = (Instant::now(), Doc::empty(Encoding::Protobuf));
@@ -124,7 +128,10 @@ impl ArgoClient {
             // Whatever was held up along with the probe gets as long again to go on.
             sleep(asked.elapsed().saturating_sub(connection.round_trip() * 2).min(duration)).await;
             if has_answered && connection.lifecycle().is_ready() {
-                return;
+                left = left.saturating_sub(step + connection.round_trip());
+                if left.is_zero() {
+                    return;
+                }
             }
         }
     }

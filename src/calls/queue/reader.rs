@@ -54,6 +54,10 @@ impl Reader {
         }
     }
 
+    fn count_unserved_get(&self) {
+        self.turn.state.update(|state| state.attendance.unserved_gets += 1);
+    }
+
     /// Our ending, if it is known, is from before this state, and is still owed to somebody.
     fn ending_before(&self, application: &Doc) -> Option<Ending> {
         let ending = self.turn.state.read(|state| state.ending.clone());
@@ -84,7 +88,7 @@ impl Reader {
             // A dead token will not read anything later either.
             Err(status) if status.code == Code::Unauthenticated => return Ok(answer),
             Err(_) => {
-                self.turn.state.update(|state| state.attendance.failed_gets += 1);
+                self.count_unserved_get();
                 return Ok(answer);
             }
         };
@@ -94,7 +98,11 @@ impl Reader {
                 timeout_at(call.answer_by().map_or(held_until, |at| at.min(held_until)), self.decided()).await;
             decided.unwrap_or_else(|_| Err(undecided())).map_err(|fault| call.undelivered(&fault))?;
         }
-        let ours = self.ending_before(&application).and_then(|ending| ending.state.put_in(&application));
+        let ending = self.ending_before(&application);
+        if ending.as_ref().is_some_and(|ending| !operation::is_compared_since(&application, &ending.state)) {
+            self.count_unserved_get();
+        }
+        let ours = ending.and_then(|ending| ending.state.put_in(&application));
         Ok(ours.map_or(answer, |ours| Answer::success(call.protocol, &ours)))
     }
 

@@ -25,6 +25,7 @@ const REMOVAL_GRACE: Duration = Duration::from_secs(10);
 const EVENT_TRIES: u32 = 3;
 
 const REPLACED: &str = "another operation replaced this one before its result could be read";
+const DISPUTED: &str = "this operation cannot be told from another that had a different result";
 const REMOVED: &str = "the operation was removed from the application before it ended";
 const DELETED: &str = "the application was deleted before this operation ended";
 
@@ -38,8 +39,7 @@ pub struct Ending {
 }
 
 pub enum OperationProgress {
-    /// With when to ask again if nothing is seen first.
-    Pending(Option<Instant>),
+    Pending,
     /// There is an ending that may be ours. See [`Tracker::check_events`].
     NeedsEvents,
     Ended(Ending),
@@ -54,6 +54,8 @@ pub struct Tracker {
     unbroken_watch: Option<u32>,
     started_at: Option<i64>,
     newest_version: u64,
+    /// When that was last seen to be the newest. Time in which nothing could be seen decides nothing.
+    confirmed_at: Instant,
     reconciled_at: Option<i64>,
     /// An ending that may be ours, and whether that is certain.
     ending: Option<(Ending, bool)>,
@@ -74,6 +76,7 @@ impl Tracker {
             unbroken_watch: None,
             started_at: None,
             newest_version: 0,
+            confirmed_at: now,
             reconciled_at: None,
             ending: None,
             event_refusals: 0,
@@ -123,16 +126,20 @@ impl Tracker {
         };
         // The same version can be judged anew once the start time is known.
         if version >= self.newest_version.max(self.accepted_version) {
-            self.newest_version = version;
+            (self.newest_version, self.confirmed_at) = (version, now);
             let earlier = self.missing.map(|(_, until)| until);
             self.missing = missing.map(|(why, grace)| (why, earlier.unwrap_or(now + grace).min(now + grace)));
         }
     }
 
+    pub fn observe_no_change(&mut self, now: Instant) {
+        self.confirmed_at = now;
+    }
+
     pub fn observe_deletion(&mut self, application: &Doc, now: Instant) {
         self.observe(application, None, now);
         if keys::version(application) >= self.accepted_version {
-            self.missing = Some((DELETED, now));
+            self.missing = Some((DELETED, self.confirmed_at));
         }
     }
 
@@ -148,15 +155,15 @@ impl Tracker {
             events.map(operation::completions).unwrap_or_default().into_iter().any(|(version, is_success)| {
                 (self.first_version..ending.version).contains(&version) && is_success != ending.state.has_succeeded()
             });
-        self.ending = Some((if is_disputed { self.unknown(REPLACED) } else { ending }, true));
+        self.ending = Some((if is_disputed { self.unknown(DISPUTED) } else { ending }, true));
     }
 
-    pub fn progress(&self, now: Instant) -> OperationProgress {
+    pub fn progress(&self) -> OperationProgress {
         match (&self.ending, self.missing) {
             (Some((ending, true)), _) => OperationProgress::Ended(ending.clone()),
             (Some(_), _) => OperationProgress::NeedsEvents,
-            (None, Some((why, until))) if until <= now => OperationProgress::Ended(self.unknown(why)),
-            (None, missing) => OperationProgress::Pending(missing.map(|(_, until)| until)),
+            (None, Some((why, until))) if until <= self.confirmed_at => OperationProgress::Ended(self.unknown(why)),
+            (None, _) => OperationProgress::Pending,
         }
     }
 

@@ -17,7 +17,7 @@ use crate::{
     calls::{
         Call,
         client::ArgoClient,
-        client_connection::{CallOrigin, Presence},
+        client_connection::{CallOrigin, CallerPresence},
     },
 };
 
@@ -54,11 +54,12 @@ pub struct TurnState {
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Attendance {
     /// For each caller, whether it exits with its connection, and what has become of that.
-    callers: Vec<(bool, Presence)>,
+    callers: Vec<(bool, CallerPresence)>,
     /// Open watches that have not shown the ending in a form that the CLI takes.
     pub unserved_watches: usize,
-    /// Gets that Argo CD failed. Whoever sent one has read nothing and may try again, so these always prolong a turn.
-    pub failed_gets: usize,
+    /// Gets that failed, or showed no result that the CLI would take. Their senders may well ask again, so these
+    /// always prolong a turn.
+    pub unserved_gets: usize,
     pub activity: ReadActivity,
 }
 
@@ -89,8 +90,8 @@ impl Caller {
 }
 
 impl Attendance {
-    fn remaining(&self) -> impl Iterator<Item = &(bool, Presence)> {
-        self.callers.iter().filter(|caller| **caller != (true, Presence::Closed))
+    fn remaining(&self) -> impl Iterator<Item = &(bool, CallerPresence)> {
+        self.callers.iter().filter(|caller| **caller != (true, CallerPresence::Closed))
     }
 
     pub fn is_owed(&self) -> bool {
@@ -98,8 +99,8 @@ impl Attendance {
     }
 
     fn need(&self, has_succeeded: bool, is_overdue: bool) -> ReadingNeed {
-        let is_connected = |(exits_with_connection, presence): &(bool, Presence)| {
-            *presence == Presence::Idle && (!has_succeeded || (*exits_with_connection && !is_overdue))
+        let is_connected = |(exits_with_connection, presence): &(bool, CallerPresence)| {
+            *presence == CallerPresence::Idle && (!has_succeeded || (*exits_with_connection && !is_overdue))
         };
         let ReadActivity { open_gets, open_watches, finished_watches, .. } = self.activity;
         if !self.is_owed() {
@@ -116,7 +117,7 @@ impl Attendance {
 
 impl Turn {
     pub fn new(request: &SyncRequest, accepted_version: u64, callers: &[Caller]) -> Arc<Self> {
-        let callers = callers.iter().map(|caller| (caller.exits_with_connection, Presence::Idle)).collect();
+        let callers = callers.iter().map(|caller| (caller.exits_with_connection, CallerPresence::Idle)).collect();
         Arc::new(Self {
             protocol: request.call.protocol,
             credentials: request.credentials.clone(),
@@ -133,8 +134,8 @@ impl Turn {
     /// Keeps the attendance in step with the connections of the callers that it was made with.
     pub async fn watch_callers(self: Arc<Self>, callers: Vec<Caller>) {
         let watch = async |(place, caller): (usize, Caller)| {
-            let mut presence = Presence::Idle;
-            while presence != Presence::Closed {
+            let mut presence = CallerPresence::Idle;
+            while presence != CallerPresence::Closed {
                 presence = caller.origin.changed_from(presence).await;
                 self.state.update(|state| state.attendance.callers[place].1 = presence);
             }
@@ -176,7 +177,7 @@ impl Turn {
                 () = self.state.wait_until(|state| attendance(state) != known) => {}
                 () = sleep_until(overdue_at), if !is_overdue => {}
                 // A caller that is held up by an outage is not quiet.
-                () = client.steady_for(quiet.unwrap_or_default()), if quiet.is_some() => return,
+                () = client.worked_for(quiet.unwrap_or_default()), if quiet.is_some() => return,
             }
         }
     }

@@ -236,7 +236,7 @@ impl TurnWorker<'_> {
             });
             let (mut seen_at, mut may_ask) = (Instant::now(), true);
             loop {
-                let ask_at = match tracker.progress(Instant::now()) {
+                match tracker.progress() {
                     OperationProgress::Ended(ending) => break ending,
                     OperationProgress::NeedsEvents if std::mem::take(&mut may_ask) => {
                         match all.client.read(&self.request.call, &self.request.application.events()).await {
@@ -246,16 +246,15 @@ impl TurnWorker<'_> {
                         }
                         continue;
                     }
-                    OperationProgress::NeedsEvents => None,
-                    OperationProgress::Pending(ask_at) => ask_at,
-                };
+                    OperationProgress::NeedsEvents | OperationProgress::Pending => {}
+                }
                 tokio::select! {
                     biased;
                     sighting = follower.next() => {
                         match sighting {
                             Sighting::State { application, watch } => tracker.observe(&application, watch, Instant::now()),
                             Sighting::Deleted(application) => tracker.observe_deletion(&application, Instant::now()),
-                            Sighting::Unchanged => {}
+                            Sighting::Unchanged => tracker.observe_no_change(Instant::now()),
                             Sighting::Refused => continue,
                         }
                         if !is_observed {
@@ -263,7 +262,6 @@ impl TurnWorker<'_> {
                         }
                         (seen_at, may_ask) = (Instant::now(), true);
                     }
-                    () = clock::until(ask_at) => {}
                     () = &mut callers_done => return Some(TurnEvent::CallersDone),
                     () = clock::until(is_observed.then(|| seen_at + UNOBSERVED_AFTER)) => return Some(TurnEvent::LostSight),
                 }
@@ -277,16 +275,17 @@ impl TurnWorker<'_> {
         if ending.is_unknown {
             warn!("the outcome of a {} of {} is unknown", noun(self.request.call.rpc), self.queue.name);
         }
-        // The CLI takes the ending only after another comparison, for which nothing else would ask.
+        // The CLI takes the ending only after another comparison, for which nothing else would ask. The asking
+        // ends with the turn.
         if ending.is_unknown && accepted.turn.is_owed() {
             let (client, request, state) = (self.all.client.clone(), self.request.clone(), ending.state.clone());
             let refresh = async move {
-                for _ in 0..5 {
+                for failures in 5.. {
                     let refreshed = client.read(&request.call, &request.application.refresh()).await;
                     if refreshed.is_ok_and(|application| operation::is_compared_since(&application, &state)) {
                         break;
                     }
-                    sleep(Duration::from_secs(1)).await;
+                    sleep(clock::backoff(failures, Duration::from_secs(5))).await;
                 }
             };
             accepted.tasks.push(base::spawn(refresh.in_current_span()));

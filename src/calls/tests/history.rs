@@ -89,9 +89,13 @@ fn play(seed: u64) -> (Tally, Vec<Breach>, Arc<History>) {
         for _ in 0..daemons {
             paths.push(rig.path(queue, Duration::from_millis(pick(&[2, 20, 150, 400])), None).await);
         }
-        let size = Size { daemons, pipelines: 3, commands: 3, calm: seconds(pick(&[6, 15, 60])), refuses_gets: true };
+        let size = Size { daemons, pipelines: 3, commands: 3, calm: seconds(pick(&[6, 15, 60])) };
+        // With every kind in every history, one fault would nearly always excuse or undo what another does.
+        let mut kinds = Interference::kinds();
+        fastrand::shuffle(&mut kinds);
+        kinds.truncate(fastrand::usize(1..=kinds.len()));
         let (tally, breaches) =
-            history::play(&MemoryStage { rig, paths, queue, history: history.clone() }, seed, size).await;
+            history::play(&MemoryStage { rig, paths, queue, history: history.clone() }, seed, size, &kinds).await;
         (tally, breaches, history)
     })
 }

@@ -85,7 +85,7 @@ async fn a_turn_ends_when_its_operation_is_removed_or_its_application_deleted() 
             rig.store.edit(APP, |app| app.operation = None);
         }
         until("the turn has ended", || path.is_idle()).await;
-        assert!(began.elapsed() < seconds(11));
+        assert!(began.elapsed() < seconds(14));
     }
 }
 

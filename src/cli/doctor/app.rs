@@ -24,7 +24,7 @@ Exits with 0 when all is well, 1 on an error or a warning, and 2 when it found n
 Examples:
   argotether doctor app shop
   argotether doctor app --all --json --context prod --core")]
-pub struct Arguments {
+pub struct DoctorAppArguments {
     /// The application, as NAME or NAMESPACE/NAME
     #[arg(required_unless_present = "all", conflicts_with = "all")]
     name: Option<String>,
@@ -43,7 +43,7 @@ pub struct Arguments {
     general: General,
 }
 
-pub async fn main(mut arguments: Arguments) -> Result<u8, Failure> {
+pub async fn main(mut arguments: DoctorAppArguments) -> Result<u8, Failure> {
     super::start_logs(&mut arguments.general);
     let examined = async {
         let (argocd, status) = connect(&arguments).await?;
@@ -74,7 +74,9 @@ fn tell(progress: &str) {
     let _ = writeln!(std::io::stderr(), "argotether: {}", text::one_line(progress));
 }
 
-async fn connect(Arguments { listen, target, general, .. }: &Arguments) -> Result<(ArgoCd, Snapshot), Fault> {
+async fn connect(
+    DoctorAppArguments { listen, target, general, .. }: &DoctorAppArguments,
+) -> Result<(ArgoCd, Snapshot), Fault> {
     let which = Which { target: general.target_name.clone(), listen: listen.clone() };
     if !target.says_anything() && general.config.is_none() {
         match which.only_one().await {

@@ -25,7 +25,7 @@ Examples:
   argotether doctor --context prod
   argotether doctor app shop"
 )]
-pub struct Arguments {
+pub struct DoctorArguments {
     #[command(subcommand)]
     subject: Option<DoctorCommand>,
     /// Print JSON
@@ -44,10 +44,12 @@ pub struct Arguments {
 #[derive(Subcommand)]
 enum DoctorCommand {
     /// Say why an application, or one of its children, is broken or looping
-    App(Box<app::Arguments>),
+    App(Box<app::DoctorAppArguments>),
 }
 
-pub async fn main(Arguments { subject, json, target, listener, calls, mut general }: Arguments) -> Result<u8, Failure> {
+pub async fn main(
+    DoctorArguments { subject, json, target, listener, calls, mut general }: DoctorArguments,
+) -> Result<u8, Failure> {
     if let Some(DoctorCommand::App(arguments)) = subject {
         return app::main(*arguments).await;
     }

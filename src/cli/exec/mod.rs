@@ -40,7 +40,7 @@ Examples:
   argotether exec -- argocd app sync shop
   argotether exec --context prod --core -- terraform apply
   argotether exec --all -- terraform apply")]
-pub struct Arguments {
+pub struct ExecArguments {
     /// The command and its arguments
     #[arg(last = true, required = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -55,7 +55,7 @@ pub struct Arguments {
     general: General,
 }
 
-pub async fn main(Arguments { command, all, target, calls, general }: Arguments) -> Result<u8, Failure> {
+pub async fn main(ExecArguments { command, all, target, calls, general }: ExecArguments) -> Result<u8, Failure> {
     general.start_logs(Prefix::Name);
     let ours = |fault| Failure(fault, OUR_FAILURE);
     let mut signals = Signals::listen(&Signal::ALL).map_err(|error| ours(super::no_signals(&error)))?;

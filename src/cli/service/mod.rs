@@ -32,7 +32,7 @@ const KEPT_VARIABLES: [&str; 13] = [
 ];
 
 #[derive(Args)]
-pub struct Arguments {
+pub struct ServiceArguments {
     #[command(subcommand)]
     action: Action,
 }
@@ -77,10 +77,10 @@ enum Manager {
 #[command(name = "argotether service install", no_binary_name = true)]
 struct RunFlags {
     #[command(flatten)]
-    run: run::Arguments,
+    run: run::RunArguments,
 }
 
-pub fn main(Arguments { action }: Arguments) -> Result<u8, Failure> {
+pub fn main(ServiceArguments { action }: ServiceArguments) -> Result<u8, Failure> {
     let (Action::Install { manager, .. } | Action::Uninstall { manager }) = &action;
     let manager =
         manager.manager.unwrap_or(if cfg!(target_os = "macos") { Manager::Launchd } else { Manager::Systemd });

@@ -59,7 +59,7 @@ pub struct AppStatus {
     pub sync: SyncStatus,
     pub health: Health,
     pub history: Vec<Deployment>,
-    pub operation_state: Operation,
+    pub operation_state: LastOperation,
     pub reconciled_at: Option<Timestamp>,
 }
 
@@ -128,7 +128,7 @@ pub struct Deployment {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Operation {
+pub struct LastOperation {
     pub phase: String,
     #[serde(rename = "operation")]
     pub request: Value,

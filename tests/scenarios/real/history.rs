@@ -193,8 +193,10 @@ pub async fn check(seed: u64, commands: usize) {
 
     let tokens = [world.token.clone(), second.trim().into()];
     let stage = LabStage { world, release, daemon, tokens, history, outages: AtomicUsize::new(0) };
-    let size = Size { daemons: 1, pipelines: 4, commands, calm: Duration::from_secs(20), refuses_gets: false };
-    let (tally, breaches) = history::play(&stage, seed, size).await;
+    let size = Size { daemons: 1, pipelines: 4, commands, calm: Duration::from_secs(20) };
+    let mut kinds = Interference::kinds();
+    kinds.retain(|forms| !matches!(forms[0], Interference::RefuseGets(_)));
+    let (tally, breaches) = history::play(&stage, seed, size, &kinds).await;
     println!("seed {seed}: {tally:#?}");
     assert!(breaches.is_empty(), "{}{breaches:#?}", stage.history.transcript());
     assert!(tally.0.contains_key("syncs that exited 0") || tally.0.contains_key("syncs reported as failed"));

@@ -194,6 +194,8 @@ impl Checker<'_> {
         let (has_run, some_succeeded) = (!own.is_empty(), own.iter().any(|run| run.has_succeeded()));
         let all_succeeded = has_run && own.iter().all(|run| run.has_succeeded());
         let was_taken_over = own.iter().any(|run| run.is_amended || run.removed_for >= REMOVAL_GRACE);
+        let is_later = |next: &Run| own.iter().any(|run| next.first_version > run.first_version) && is_in_time(next);
+        let was_overwritten = self.runs.iter().any(is_later);
         let was_blind = self.overlaps(record, |it| matches!(it, LinkCut | LinkFreeze | LinkDown(_)));
         let was_refused = self.overlaps(record, |it| matches!(it, RefuseGets(_)));
         let (is_browser, is_shared) = (record.caller.protocol == Protocol::Browser, note.ends_with("-0"));
@@ -211,7 +213,11 @@ impl Checker<'_> {
                 } else {
                     "other syncs reported as unknown"
                 });
-                self.require(!all_succeeded || was_blind || was_taken_over, Rule::NoFalseFailure, told);
+                self.require(
+                    !all_succeeded || (was_blind && (was_overwritten || was_refused)) || was_taken_over,
+                    Rule::NoFalseFailure,
+                    told,
+                );
             }
             Exit::OperationFailed(_) => {
                 self.count("syncs reported as failed");

@@ -89,8 +89,6 @@ pub struct Size {
     pub commands: usize,
     /// The longest pause between two interferences.
     pub calm: Duration,
-    /// Whether [`Interference::RefuseGets`] is among them.
-    pub refuses_gets: bool,
 }
 
 pub fn revision_for(note: &str) -> &'static str {
@@ -133,28 +131,30 @@ impl Command {
 }
 
 impl Interference {
-    fn random(random: &mut Rng, refuses_gets: bool) -> Self {
-        let lasting = Duration::from_secs(pick(random, &[1, 4, 12, 20]));
-        match random.u8(..16) {
-            0 | 1 => Self::AutoSync,
-            2..=4 => Self::Outsider,
-            5..=8 => Self::Patch { is_bare: random.bool() },
-            9 => Self::RemoveOperation,
-            10 if random.bool() && refuses_gets => Self::RefuseGets(lasting * 2),
-            10..=12 => Self::Reload,
-            13 => Self::LinkCut,
-            14 => Self::LinkFreeze,
-            _ => Self::LinkDown(lasting),
-        }
+    /// Every kind, each as a list of its forms.
+    pub fn kinds() -> Vec<Vec<Self>> {
+        let lasting = [1, 4, 12, 20].map(Duration::from_secs);
+        vec![
+            vec![Self::AutoSync],
+            vec![Self::Outsider],
+            vec![Self::Patch { is_bare: true }],
+            vec![Self::Patch { is_bare: false }],
+            vec![Self::RemoveOperation],
+            lasting.map(|it| Self::RefuseGets(it * 2)).into(),
+            vec![Self::Reload],
+            vec![Self::LinkCut, Self::LinkFreeze],
+            lasting.map(Self::LinkDown).into(),
+        ]
     }
 }
 
 /// Plays the history that `seed` stands for, and checks it.
-pub async fn play(stage: &impl Stage, seed: u64, size: Size) -> (Tally, Vec<Breach>) {
+pub async fn play(stage: &impl Stage, seed: u64, size: Size, kinds: &[Vec<Interference>]) -> (Tally, Vec<Breach>) {
     let (mut random, history) = (Rng::with_seed(seed), stage.history());
     let pipelines: Vec<_> = (0..size.pipelines).map(|place| pipeline(stage, random.fork(), size, place)).collect();
     // Two at a time, so that an operation from outside can fall into an outage.
-    let interferences = join_all([random.fork(), random.fork()].map(|random| interfere(stage, random, size)));
+    let interferences =
+        join_all([random.fork(), random.fork()].map(|random| interfere(stage, random, size.calm, kinds)));
     let others =
         [Caller::random(&mut random, size.daemons), Caller { protocol: Protocol::Browser, token: 0, daemon: 0 }];
     let watchers = join_all(others.map(|caller| bystanders::watch(stage, caller)));
@@ -193,7 +193,7 @@ async fn pipeline(stage: &impl Stage, mut random: Rng, size: Size, place: usize)
 }
 
 /// Never returns.
-async fn interfere(stage: &impl Stage, mut random: Rng, Size { calm, refuses_gets, .. }: Size) {
+async fn interfere(stage: &impl Stage, mut random: Rng, calm: Duration, kinds: &[Vec<Interference>]) {
     loop {
         // Most faults need an operation to end at just that moment, so some wait for one.
         if random.u8(..3) == 0 {
@@ -201,7 +201,8 @@ async fn interfere(stage: &impl Stage, mut random: Rng, Size { calm, refuses_get
         } else {
             sleep(calm.mul_f64(random.f64())).await;
         }
-        let interference = Interference::random(&mut random, refuses_gets);
+        let forms = &kinds[random.usize(..kinds.len())];
+        let interference = pick(&mut random, forms);
         stage.history().interference(interference, stage.interfere(interference)).await;
     }
 }
