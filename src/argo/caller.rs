@@ -40,6 +40,12 @@ pub fn token(headers: &HeaderMap) -> Option<String> {
     sources.iter().find_map(|(name, prefix)| Some(headers.get(name)?.to_str().ok()?.strip_prefix(prefix)?.to_owned()))
 }
 
+/// Whether the call means to be somebody's. Other cookies than Argo CD's say nothing.
+pub fn has_token(headers: &HeaderMap) -> bool {
+    let is_ours = |cookie: &http::HeaderValue| cookie.to_str().is_ok_and(|text| text.contains("argocd.token"));
+    token(headers).is_some_and(|token| !token.is_empty()) || headers.get_all(header::COOKIE).iter().any(is_ours)
+}
+
 fn user_agent(headers: &HeaderMap) -> &str {
     headers.get(header::USER_AGENT).and_then(|name| name.to_str().ok()).unwrap_or_default()
 }

@@ -43,14 +43,18 @@ pub struct Call {
 
 impl Call {
     /// The path must be without any root path.
-    pub async fn receive(head: Parts, body: Body, origin: CallOrigin) -> Result<Self, BoxError> {
+    pub async fn receive(mut head: Parts, body: Body, origin: CallOrigin) -> Result<Self, BoxError> {
         let protocol = Protocol::of(head.version, &head.headers);
         let (rpc, name_in_path) = match protocol {
             Protocol::Rest => methods::of_rest(&head.method, head.uri.path()),
             _ => (methods::of_grpc(head.uri.path()), None),
         };
-        let deadline =
-            head.headers.get(GRPC_TIMEOUT).and_then(parse_timeout).and_then(|left| Instant::now().checked_add(left));
+        let deadline = head
+            .headers
+            .remove(GRPC_TIMEOUT)
+            .as_ref()
+            .and_then(parse_timeout)
+            .and_then(|left| Instant::now().checked_add(left));
         let upload = Upload::receive(body, !matches!(rpc, Rpc::OpenRead | Rpc::Unknown)).await?;
         Ok(Self {
             protocol,

@@ -27,6 +27,10 @@ impl ReadRequest {
         Self { grpc: "/project.ProjectService/Get", rest: "projects/{}", arguments: vec![(query::NAME, name.into())] }
     }
 
+    pub fn user_info() -> Self {
+        Self { grpc: "/session.SessionService/GetUserInfo", rest: "session/userinfo", arguments: Vec::new() }
+    }
+
     /// `subject` is the application's name in Argo CD's RBAC.
     pub fn can_sync(subject: String) -> Self {
         let arguments = vec![

@@ -99,18 +99,21 @@ impl Fleet {
         for member in self.members.iter().filter(|member| !targets.contains(&member.settings)) {
             let (name, is_ready) = (&member.settings.name, member.status_store.snapshot().ready);
             match (&member.tether, targets.iter().find(|new| new.name == *name)) {
-                (Some(tether), Some(new)) if tether.can_become(new) => {
-                    changes.push((new.clone(), Reconfiguration::check(new, !is_ready)?));
+                (Some(tether), Some(new)) if tether.can_become(&member.with_context(new)) => {
+                    changes.push((new.clone(), Reconfiguration::check(&member.with_context(new), !is_ready)?));
                     continue;
                 }
                 // Its callers would read their result from whatever has the address next.
                 (Some(tether), _) if tether.target.calls.has_sync_callers() => {
                     return Err(Fault::config(
-                        format!("the change would stop the target {name}, which has a sync queued or running"),
-                        "reload again when `argotether status` shows no queue",
+                        format!("the change would stop the target {name}, which has a sync queued or being waited for"),
+                        "reload again when those commands have ended",
                     ));
                 }
-                (_, Some(new)) if is_ready && !new.is_lazy => drop(Cluster::pin(&new.cluster, Arc::default())?),
+                (_, Some(new)) if is_ready && !new.is_lazy => {
+                    Cluster::pin(&new.cluster, Arc::default())?;
+                    Reconfiguration::check(new, false)?;
+                }
                 _ => {}
             }
             leaving.push(name.clone());
@@ -194,12 +197,19 @@ impl Member {
         Self { settings, status_store, span, context: None, tether: None, inherited: None }
     }
 
+    /// With the context that was pinned, as long as the choice of cluster is written the same.
+    fn with_context(&self, settings: &Settings) -> Settings {
+        let mut settings = settings.clone();
+        if settings.cluster == self.settings.cluster {
+            settings.cluster.context = settings.cluster.context.or(self.context.clone());
+        }
+        settings
+    }
+
     fn start(&mut self, hub: &Arc<Hub>, purpose: Purpose, is_patient: bool) -> Result<(), Fault> {
         let _entered = self.span.enter();
-        let mut settings = self.settings.clone();
-        settings.cluster.context = settings.cluster.context.or(self.context.clone());
         self.tether = Some(Tether::start(
-            &settings,
+            &self.with_context(&self.settings),
             self.inherited.take(),
             self.status_store.clone(),
             hub.clone(),

@@ -29,7 +29,7 @@ use super::{
     reply::{Answer, Reply},
 };
 use crate::{
-    argo::{Doc, Encoding, Status, unary},
+    argo::{Code, Doc, Encoding, Key, Status, caller, unary},
     backend::{Backend, Connection, Payload, Undelivered},
     base::{Body, Fault},
 };
@@ -106,6 +106,17 @@ impl ArgoClient {
         let call = Arc::new(caller.reading(request));
         let answer = self.fetch(call.clone()).await.map_err(|failure| ReadError::Undelivered(failure.fault))?;
         answer.message(call.protocol).map_err(ReadError::Refused)
+    }
+
+    /// With anonymous access on, a dead token is not refused: its Lists just lack what nobody may see (`Authenticate`
+    /// in server/server.go). So this has to pass before anything is taken to be gone.
+    pub async fn confirm_login(&self, call: &Call) -> Result<(), ReadError> {
+        if !caller::has_token(&call.headers)
+            || self.read(call, &ReadRequest::user_info()).await?.flag(Key(1, "loggedIn"))
+        {
+            return Ok(());
+        }
+        Err(ReadError::Refused(Status::ours(Code::Unauthenticated, "the token has expired or been revoked")))
     }
 
     /// One stream on one connection. Nothing is sent until it is first read.

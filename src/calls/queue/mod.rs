@@ -195,6 +195,10 @@ impl SyncQueue {
         let (seen, in_order) = match admitted.await.ok_or_else(|| refused_by_drain(call.rpc))?? {
             Admitted::Yes(seen, in_order) => (Some(seen), Some(in_order)),
             Admitted::Refused(answer) => return Ok(answer),
+            // Sent now, it would be shown the result of the turn, whose credentials have proved their permission.
+            Admitted::Unconfirmed if all.turn_of(&application).is_some_and(|turn| turn.has_credentials_of(&call)) => {
+                (None, None)
+            }
             // The server gives its own verdict at once. It says "busy" only to a caller who has the permission.
             Admitted::Unconfirmed => match all.writes.write(call.clone()).await? {
                 answer if is_busy(&answer, &call) => (None, None),
@@ -225,9 +229,8 @@ impl SyncQueue {
         if self.0.by_application.is_empty() || call.is_from_browser() || call.parameter("fields").is_some() {
             return None;
         }
-        let name = self.0.name_of(&AppRef::in_argument(call.rpc, &call.argument()?));
-        let queue = self.0.by_application.get(&name)?.clone();
-        let turn = lock(&queue.turn).clone().filter(|turn| turn.is_read_by(call))?;
+        let application = AppRef::in_argument(call.rpc, &call.argument()?);
+        let turn = self.0.turn_of(&application).filter(|turn| turn.is_read_by(call))?;
         Some(Reader::new(turn, call.rpc != Rpc::GetApplication))
     }
 
@@ -242,6 +245,10 @@ impl SyncQueue {
 impl AllQueues {
     fn name_of(&self, application: &AppRef) -> String {
         application.qualified(&self.client.home_namespace())
+    }
+
+    fn turn_of(&self, application: &AppRef) -> Option<Arc<Turn>> {
+        lock(&self.by_application.get(&self.name_of(application))?.turn).clone()
     }
 
     /// A drain gives the CLI the time to open its watch afterwards.

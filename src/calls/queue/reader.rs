@@ -10,7 +10,10 @@ use http_body::{Body as _, Frame};
 use http_body_util::BodyExt;
 use tokio::time::{Instant, timeout_at};
 
-use super::{tracker::Ending, turn::Turn};
+use super::{
+    tracker::{self, Ending},
+    turn::Turn,
+};
 use crate::{
     argo::{
         Code, Doc, Status, event,
@@ -27,6 +30,8 @@ pub struct Reader {
     is_watch: bool,
     /// A watch that has yet to show our ending.
     is_unserved: bool,
+    /// A Get whose first answer was premature.
+    has_asked_again: bool,
 }
 
 fn undecided() -> Fault {
@@ -41,7 +46,7 @@ impl Reader {
             let activity = &mut state.attendance.activity;
             *if is_watch { &mut activity.open_watches } else { &mut activity.open_gets } += 1;
         });
-        Self { turn, is_watch, is_unserved: is_watch }
+        Self { turn, is_watch, is_unserved: is_watch, has_asked_again: false }
     }
 
     pub fn awaited(&self) -> Awaited {
@@ -79,7 +84,14 @@ impl Reader {
         keys::version(application) >= self.turn.accepted_version && operation::looks_finished(application)
     }
 
-    pub async fn get(self, client: &ArgoClient, mut call: Call) -> Result<Answer, Status> {
+    /// The controller can still record an ending after the request and the record have both been removed. The state in
+    /// between looks like a result, and is none.
+    fn is_premature(&self, application: &Doc) -> bool {
+        let is_before = |ending: &Ending| keys::version(application) < ending.version;
+        self.is_conclusive(application) && self.turn.state.read(|state| state.ending.as_ref().is_some_and(is_before))
+    }
+
+    pub async fn get(mut self, client: &ArgoClient, mut call: Call) -> Result<Answer, Status> {
         call.headers.remove(ACCEPT_ENCODING);
         let call = Arc::new(call);
         let answer = client.fetch(call.clone()).await.map_err(|failure| call.undelivered(&failure.fault))?;
@@ -97,6 +109,9 @@ impl Reader {
             let decided =
                 timeout_at(call.answer_by().map_or(held_until, |at| at.min(held_until)), self.decided()).await;
             decided.unwrap_or_else(|_| Err(undecided())).map_err(|fault| call.undelivered(&fault))?;
+        }
+        if self.is_premature(&application) && !std::mem::replace(&mut self.has_asked_again, true) {
+            return Box::pin(self.get(client, Call::clone(&call))).await;
         }
         let ending = self.ending_before(&application);
         if ending.as_ref().is_some_and(|ending| !operation::is_compared_since(&application, &ending.state)) {
@@ -158,15 +173,16 @@ impl ReaderWatch {
             if let Some(piece) = self.splitter.next()? {
                 match piece.content {
                     Content::Message(event) if self.reader.is_unserved && !event::is_deletion(&event) => {
-                        if self.reader.is_conclusive(&event.at(&[event::APPLICATION])) && self.reader.turn.is_owed() {
+                        let application = event.at(&[event::APPLICATION]);
+                        if self.reader.is_conclusive(&application) && self.reader.turn.is_owed() {
                             self.reader.decided().await?;
                         }
-                        self.show(event, Some(piece.raw));
+                        // A stream's first event has to pass, since it is the one that says ADDED.
+                        if !self.reader.is_premature(&application) || event.text(event::TYPE) != event::MODIFIED {
+                            self.show(event, Some(piece.raw));
+                        }
                     }
-                    Content::Message(_) => {
-                        self.last = LastEvent::None;
-                        self.ready.push_back(piece.raw);
-                    }
+                    Content::Message(event) if self.reader.is_unserved => self.show_deletion(&event, piece.raw),
                     _ => self.ready.push_back(piece.raw),
                 }
                 continue;
@@ -183,6 +199,17 @@ impl ReaderWatch {
                 },
             }
         }
+    }
+
+    /// The CLI would go on waiting for an application that is gone, so the operation is shown as failed.
+    fn show_deletion(&mut self, event: &Doc, raw: Bytes) {
+        let (application, turn) = (event.at(&[event::APPLICATION]), &self.reader.turn);
+        let is_ours = turn.is_owed() && keys::version(&application) >= turn.accepted_version;
+        let failed =
+            tracker::ending_by_deletion(&application).filter(|_| is_ours).and_then(|it| it.put_in(&application));
+        self.ready.push_back(failed.map_or(raw, |it| self.framing.message(&event.with(event::APPLICATION, &it))));
+        self.last = LastEvent::None;
+        self.reader.mark_served();
     }
 
     fn show_again(&mut self) {

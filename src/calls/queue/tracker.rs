@@ -27,7 +27,7 @@ const EVENT_TRIES: u32 = 3;
 const REPLACED: &str = "another operation replaced this one before its result could be read";
 const DISPUTED: &str = "this operation cannot be told from another that had a different result";
 const REMOVED: &str = "the operation was removed from the application before it ended";
-const DELETED: &str = "the application was deleted before this operation ended";
+const DELETED: &str = "the application was deleted before this operation's result could be read";
 
 #[derive(Clone)]
 pub struct Ending {
@@ -62,6 +62,16 @@ pub struct Tracker {
     event_refusals: u32,
     /// Our operation seems to be gone: why, and when we stop hoping for its ending.
     missing: Option<(&'static str, Instant)>,
+}
+
+fn unknown_because(why: &str) -> String {
+    format!("argotether: {why}, so its outcome is unknown; see `argocd app history`")
+}
+
+/// For an application's last state. No comparison will follow, so it is dated at the last one.
+pub fn ending_by_deletion(application: &Doc) -> Option<OperationState> {
+    let at = operation::reconciled_at(application)?;
+    Some(OperationState::error(&Operation::latest_in(application), &unknown_because(DELETED), at, at))
 }
 
 impl Tracker {
@@ -172,8 +182,12 @@ impl Tracker {
     fn unknown(&self, why: &str) -> Ending {
         let finished_at =
             self.reconciled_at.map(|at| at + 1).max(self.started_at).unwrap_or_else(|| clock::now().as_second());
-        let message = format!("argotether: {why}, so its outcome is unknown; see `argocd app history`");
-        let state = OperationState::error(&self.ours, &message, self.started_at.unwrap_or(finished_at), finished_at);
+        let state = OperationState::error(
+            &self.ours,
+            &unknown_because(why),
+            self.started_at.unwrap_or(finished_at),
+            finished_at,
+        );
         Ending { state, version: self.accepted_version, is_unknown: true }
     }
 }

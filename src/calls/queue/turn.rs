@@ -28,6 +28,8 @@ pub const QUIET: Duration = Duration::from_secs(3);
 const SHORT_LIMIT: Duration = Duration::from_secs(30);
 /// The longest that a turn waits for its callers. A failure that is taken for a success is the worst that can happen.
 pub const READING_LIMIT: Duration = Duration::from_secs(600);
+/// grpc-go closes a connection after 30 min without a call (`idleTimeout` in its dialoptions.go), and the CLI goes on.
+const CLI_KEEPS_IDLE_CONNECTION: Duration = Duration::from_secs(29 * 60);
 
 pub struct Caller {
     origin: CallOrigin,
@@ -137,7 +139,8 @@ impl Turn {
             let mut presence = CallerPresence::Idle;
             while presence != CallerPresence::Closed {
                 presence = caller.origin.changed_from(presence).await;
-                self.state.update(|state| state.attendance.callers[place].1 = presence);
+                let shows_exit = caller.exits_with_connection && self.accepted_at.elapsed() < CLI_KEEPS_IDLE_CONNECTION;
+                self.state.update(|state| state.attendance.callers[place] = (shows_exit, presence));
             }
         };
         join_all(callers.into_iter().enumerate().map(watch)).await;
@@ -148,8 +151,12 @@ impl Turn {
         !self.closed.is_cancelled() && self.state.read(|state| state.attendance.is_owed())
     }
 
+    pub fn has_credentials_of(&self, call: &Call) -> bool {
+        caller::credentials(&call.headers) == self.credentials
+    }
+
     pub fn is_read_by(&self, call: &Call) -> bool {
-        call.protocol == self.protocol && caller::credentials(&call.headers) == self.credentials && self.is_owed()
+        call.protocol == self.protocol && self.has_credentials_of(call) && self.is_owed()
     }
 
     /// Returns when the callers are done with the result, or do not seem to want it.

@@ -2,10 +2,10 @@
 
 use argotether_sim::{
     argocd::VIEWER_TOKEN,
-    client::{Client, Protocol},
-    messages::{App, Operation, Query},
+    client::{Client, Protocol, Replies},
+    messages::{App, Event, Operation, Query},
 };
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::rig::{APP, CallPath, QUEUE, Rig, SCRIPTED, seconds, until};
 
@@ -17,6 +17,16 @@ async fn running(protocol: Protocol, note: &str) -> (Rig, CallPath, Client) {
     caller.sync(APP, note).await.unwrap();
     sleep(seconds(1)).await;
     (rig, path, caller)
+}
+
+/// The state from which the CLI would take its result.
+async fn taken_from(events: &mut Replies<Event>) -> App {
+    loop {
+        let app = events.next().await.unwrap().unwrap().application;
+        if app.is_at_rest() {
+            return app;
+        }
+    }
 }
 
 fn message(app: App) -> String {
@@ -88,11 +98,7 @@ async fn a_success_stays_one_though_the_request_was_overwritten_or_gets_were_ref
         }
         sleep(seconds(120)).await;
         rig.pause(false);
-        let mut app = App::default();
-        while app.phase().is_empty() || !app.is_at_rest() {
-            app = events.next().await.unwrap().unwrap().application;
-        }
-        assert_eq!(app.phase(), "Succeeded");
+        assert_eq!(taken_from(&mut events).await.phase(), "Succeeded");
     }
 }
 
@@ -117,13 +123,43 @@ async fn a_caller_whose_operation_was_removed_is_told_so_and_then_the_truth_retu
     let (rig, path, caller) = running(Protocol::Grpc, "pass").await;
     let mut events = path.cli().watch(Query::named(APP)).await.unwrap();
     rig.store.edit(APP, |app| app.operation = None);
-    let mut app = events.next().await.unwrap().unwrap().application;
-    while !app.is_at_rest() {
-        app = events.next().await.unwrap().unwrap().application;
-    }
-    assert!(message(app).contains("was removed"));
+    assert!(message(taken_from(&mut events).await).contains("was removed"));
     drop(caller);
     until("the turn has ended", || path.is_idle()).await;
     assert_eq!(events.next().await.unwrap().unwrap().application, rig.app());
     assert_eq!(path.cli().get(APP).await.unwrap(), rig.app());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cli_whose_idle_connection_closes_during_a_long_sync_still_reads_its_own_failure() {
+    let (rig, path, caller) = running(Protocol::Grpc, "fail").await;
+    let mut events = path.cli().watch(Query::named(APP)).await.unwrap();
+    timeout(seconds(30 * 60), taken_from(&mut events)).await.unwrap_err();
+    drop(caller);
+    let _next = path.enqueue("pass").await;
+    rig.pause(false);
+    sleep(seconds(20)).await;
+    assert_eq!(rig.operations(), ["fail"]);
+    assert_eq!(taken_from(&mut events).await.phase(), "Failed");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_caller_whose_application_is_deleted_gets_a_failure_and_holds_no_turn() {
+    let (rig, path, caller) = running(Protocol::GrpcWeb, "pass").await;
+    drop(caller);
+    let mut events = path.client(Protocol::GrpcWeb).watch(Query::named(APP)).await.unwrap();
+    rig.store.delete(APP).unwrap();
+    assert!(message(taken_from(&mut events).await).contains("was deleted"));
+    sleep(seconds(10)).await;
+    assert!(path.is_idle());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rollback_whose_admission_was_refused_does_not_slip_into_a_turn_with_its_token() {
+    let (rig, path, _caller) = running(Protocol::Grpc, "fail").await;
+    rig.pause(false);
+    rig.until_phase("Failed").await;
+    rig.store.set_refuses_gets(true);
+    timeout(seconds(20), path.cli().roll_back(APP, 0)).await.unwrap_err();
+    assert_eq!(rig.operations(), ["fail"]);
 }

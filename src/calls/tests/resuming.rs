@@ -87,3 +87,34 @@ async fn a_token_that_died_before_a_stream_resumed_is_reported_as_that() {
         assert_fails(events.next().await, Failure::UNAUTHENTICATED, "no session information");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn what_a_token_that_has_turned_anonymous_cannot_see_is_not_reported_as_deleted() {
+    for (protocol, query) in Protocol::ALL.into_iter().flat_map(|it| [(it, Query::named(APP)), (it, Query::default())])
+    {
+        let (rig, path) = Rig::with_path(QUEUE).await;
+        rig.store.accounts().allows_anonymous = true;
+        let mut events = path.client(protocol).watch(query).await.unwrap();
+        events.next().await.unwrap();
+        rig.store.accounts().revoked.insert(TOKEN.into());
+        path.link.cut();
+        assert_fails(events.next().await, Failure::UNAUTHENTICATED, "expired or been revoked");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_named_watch_hears_of_a_deletion_in_a_gap_only_if_a_get_confirms_it() {
+    for (protocol, is_confirmed) in Protocol::ALL.into_iter().flat_map(|it| [(it, true), (it, false)]) {
+        let (rig, path) = Rig::with_path(QUEUE).await;
+        let mut events = path.client(protocol).watch(Query::named(APP)).await.unwrap();
+        events.next().await.unwrap();
+        path.link.cut();
+        rig.store.delete(APP).unwrap();
+        rig.store.set_refuses_gets(!is_confirmed);
+        if is_confirmed {
+            assert_eq!(events.next().await.unwrap().unwrap().kind, "DELETED");
+        } else {
+            assert_fails(events.next().await, Failure::UNAVAILABLE, "permission denied");
+        }
+    }
+}

@@ -48,6 +48,11 @@ pub trait ResumeState: Send + Sync {
         None
     }
 
+    /// Whether that answer lacks something that the client knows, which it would then be told is deleted.
+    fn absence_in(&self, _answer: &Doc, _home_namespace: &str) -> Option<Absence> {
+        None
+    }
+
     /// The messages that its answer calls for.
     fn catch_up(&mut self, _answer: &Doc, _home_namespace: &str) -> Vec<Doc> {
         Vec::new()
@@ -62,6 +67,12 @@ pub trait ResumeState: Send + Sync {
     fn is_finished(&self) -> bool {
         false
     }
+}
+
+/// A List also lacks what the caller may no longer see.
+pub struct Absence {
+    /// A read that has to fail with `NotFound`, where there is one that can tell.
+    pub proof: Option<ReadRequest>,
 }
 
 /// `None` for a request that we cannot read, or a reply that will not be made of messages.

@@ -11,7 +11,7 @@ use tokio::{
 use tracing::debug;
 
 use super::{
-    Watches,
+    Absence, Watches,
     encoder::{Encoded, StreamEncoder},
     phase::{StreamInput, StreamMachine, StreamPhase},
     sink::Sink,
@@ -22,7 +22,7 @@ use crate::{
     base::{self, clock, lock},
     calls::{
         Call,
-        client::{HoldDeadline, ReadError, ServerStream, StreamEnd, StreamEvent},
+        client::{ArgoClient, HoldDeadline, ReadError, ServerStream, StreamEnd, StreamEvent},
         pacer,
     },
 };
@@ -157,10 +157,18 @@ impl StreamRelay {
         self.last_failure = cannot_catch_up(Code::Unavailable, "argocd-server's list stays behind");
         self.on(StreamInput::ReadDue { is_needed: request.is_some() });
         let request = request.filter(|_| matches!(self.machine.phase, StreamPhase::CatchingUp(_)))?;
-        let (watches, call) = (self.watches.clone(), self.call.clone());
+        let (Watches { client, pacer, .. }, call, encoder) =
+            (self.watches.clone(), self.call.clone(), self.encoder.clone());
         Some(Box::pin(async move {
-            let _permit = watches.pacer.catch_up().await;
-            watches.client.read(&call, &request).await
+            let _permit = pacer.catch_up().await;
+            let answer = client.read(&call, &request).await?;
+            let (copy, home) = (answer.clone(), client.home_namespace());
+            if let Some(absence) =
+                base::offload(copy.bytes.len(), move || lock(&encoder).state.absence_in(&copy, &home)).await
+            {
+                confirm(&client, &call, absence).await?;
+            }
+            Ok(answer)
         }))
     }
 
@@ -220,6 +228,17 @@ impl StreamRelay {
     }
 }
 
+async fn confirm(client: &ArgoClient, call: &Call, absence: Absence) -> Result<(), ReadError> {
+    client.confirm_login(call).await?;
+    let Some(proof) = absence.proof else { return Ok(()) };
+    match client.read(call, &proof).await {
+        Err(ReadError::Refused(status)) if status.code == Code::NotFound => Ok(()),
+        Err(error) => Err(error),
+        Ok(_) => Err(ReadError::Refused(Status::ours(Code::Unavailable, "the application exists, but is not listed"))),
+    }
+}
+
 fn cannot_catch_up(code: Code, cause: &str) -> Status {
+    let cause = cause.trim_start_matches("argotether: ");
     Status::ours(code, format!("cannot learn what this stream missed during a fault ({cause}); start it again"))
 }

@@ -19,7 +19,7 @@ use crate::{
     argo::{
         Code, Doc, Status,
         keys::query,
-        methods::Rpc,
+        methods::{Change, Rpc},
         operation::{self, Operation, OperationState},
     },
     base::{self, Fault, Kind, clock},
@@ -149,6 +149,9 @@ impl Writes {
             self.client.connect(&mut deadline).await.ok()?;
             let (Some(answer), evidence) = (self.look(call, &request).await, evidence.clone()) else { continue };
             if let Some(reply) = base::offload(size_of(&answer), move || evidence.proof(answer)).await {
+                if matches!(call.rpc, Rpc::Change(_, Change::Delete)) {
+                    timeout(LOOK_DEADLINE, self.client.confirm_login(call)).await.ok()?.ok()?;
+                }
                 return Some(reply);
             }
         }

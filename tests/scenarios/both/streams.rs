@@ -84,3 +84,17 @@ async fn a_named_watch_goes_on_at_the_replacement_pod() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_named_watch_hears_of_a_deletion_in_a_gap() {
+    let world = World::start().await;
+    let name = format!("doomed-{}", world.suffix);
+    world.put_app(&name, "before").await;
+    let daemon = world.user.start(&[]).await;
+    let watch = async |protocol| world.client(&daemon, protocol).await.watch(Query::named(&name)).await.unwrap();
+    let mut streams = join_all(Protocol::ALL.map(watch)).await;
+    in_a_gap(&world, &daemon, world.remove_app(&name)).await;
+    for events in &mut streams {
+        while events.next().await.unwrap().unwrap().kind != "DELETED" {}
+    }
+}

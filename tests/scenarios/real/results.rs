@@ -174,3 +174,15 @@ async fn a_caller_whose_sync_outlasts_the_drain_fails_and_does_not_hang() {
         release.pause(false).await;
     }
 }
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn a_caller_whose_application_is_deleted_fails_at_once() {
+    let pipeline @ Pipeline { world, release, daemon, .. } = &Pipeline::new("").await;
+    let caller = pipeline.running("main").await;
+    world.remove_app(&release.name).await;
+    let finished = finished(caller).await;
+    assert!(finished.code != Some(0) && !finished.stdout.contains("timed out"), "{finished:?}");
+    daemon.until("the turn has ended", |status| status["queues"][0].is_null()).await;
+    release.pause(false).await;
+}

@@ -104,6 +104,7 @@ async fn a_reload_touches_only_what_changed_and_a_bad_file_changes_nothing() {
     for (addition, mentions) in [
         ("namspace = \"a\"", ["line 11", "did you mean `namespace`"]),
         ("context = \"absent\"", ["absent", "the old settings stay"]),
+        ("token-file = \"absent\"", ["cannot read", "the old settings stay"]),
     ] {
         user.write("argotether.toml", format!("{good}{addition}"));
         user.run(&["reload"]).await.failed(1, &mentions);

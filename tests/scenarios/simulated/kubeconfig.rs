@@ -106,7 +106,11 @@ async fn a_reload_keeps_the_context_that_was_pinned() {
     config["current-context"] = "later".into();
     world.user.write(".kube/config", config.to_string());
     let reconnecting = "listen = \"127.0.0.1:0\"\ntransport = \"spdy\"";
-    for (settings, outcome) in [(reconnecting, "1 changed in place"), ("listen = \"localhost:0\"", "1 started")] {
+    let moved = "listen = \"localhost:0\"";
+    let held = format!("{moved}\nhold = \"5s\"");
+    for (settings, outcome) in
+        [(reconnecting, "1 changed in place"), (moved, "1 started"), (&held, "1 changed in place")]
+    {
         world.user.write("settings.toml", settings);
         assert_mentions(&world.user.run(&["reload"]).await.ok(), &[outcome]);
         world.user.run(&["wait"]).await.ok();

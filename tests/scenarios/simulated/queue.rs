@@ -145,7 +145,7 @@ async fn a_reload_keeps_connections_and_places_or_is_refused_if_it_cannot() {
     let waiting = enqueue(&world, &daemon, "a").await;
 
     world.user.write("settings.toml", format!("{settings}namespace = \"other\""));
-    world.user.run(&["reload"]).await.failed(1, &["has a sync queued or running"]);
+    world.user.run(&["reload"]).await.failed(1, &["has a sync queued"]);
     world.user.write("settings.toml", format!("{settings}hold = \"5s\"\ntransport = \"spdy\""));
     assert_mentions(&world.user.run(&["reload"]).await.ok(), &["1 changed in place"]);
     daemon.until("it has reconnected", |status| status["transport"] == "spdy").await;

@@ -11,15 +11,18 @@ use std::{
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
 };
 
-use super::ResumeState;
+use super::{Absence, ResumeState};
 use crate::{
     argo::{
         Doc, Key,
         event::{ADDED, APPLICATION, APPLICATION_SET, DELETED, MODIFIED, ObjectName, TYPE, name_of},
-        keys::{self, ITEMS, METADATA, meta, query},
+        keys::{self, ITEMS, METADATA, SPEC, app::PROJECT, meta, query},
     },
     base::push_within,
-    calls::{Call, read_request::ReadRequest},
+    calls::{
+        Call,
+        read_request::{AppRef, ReadRequest},
+    },
 };
 
 /// A replica that lags may still show what was deleted, so this many deletions are remembered.
@@ -33,6 +36,12 @@ struct Known {
     is_confirmed: bool,
     /// It was learned while a List was on its way, which may lack it and still claim a later version.
     is_newer_than_list: bool,
+}
+
+impl Known {
+    fn is_older_than_list(&self, list_version: u64) -> bool {
+        self.version <= list_version && !self.is_newer_than_list
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,7 +83,7 @@ pub struct Objects {
     floor: u64,
     known: HashMap<ObjectName, Known>,
     tombstones: VecDeque<String>,
-    /// For a named watch, so that a deletion that we report carries the whole object as the server's does.
+    /// For a named watch: a deletion is confirmed by its project, and carries the whole object as the server's does.
     last_object: Option<Doc>,
     leg: Leg,
     owed: Owed,
@@ -196,12 +205,19 @@ impl Objects {
             .is_none_or(|only| only.1 == *name && namespace == if only.0.is_empty() { home } else { &only.0 })
     }
 
+    fn is_one_application(&self) -> bool {
+        self.only.is_some() && self.object_key == APPLICATION
+    }
+
     fn seed(&mut self, items: &[(ObjectName, Doc)]) {
         for (name, object) in items {
             let uid = object.at(&[METADATA]).text(meta::UID);
             // What changed between the client's List and its Watch counts as not yet told.
             let version = keys::version(object).min(self.floor.wrapping_sub(1));
             if !self.tombstones.contains(&uid) {
+                if self.only.is_some() && self.last_object.is_none() {
+                    self.last_object = Some(object.detached());
+                }
                 self.known.entry(name.clone()).or_insert(Known {
                     uid,
                     version,
@@ -220,6 +236,7 @@ impl ResumeState for Objects {
         keys.iter()
             .map(|key| format!("result.{}.metadata.{}", self.object_key.1, key.1))
             .chain(["result.type".into()])
+            .chain(self.is_one_application().then(|| "result.application.spec.project".into()))
             .collect()
     }
 
@@ -270,6 +287,20 @@ impl ResumeState for Objects {
         (self.owed != Owed::Nothing).then(|| self.list.clone())
     }
 
+    fn absence_in(&self, list: &Doc, _: &str) -> Option<Absence> {
+        let Owed::Comparisons(_) = self.owed else { return None };
+        let listed: HashSet<_> = list.all(ITEMS).iter().map(|object| name_of(&object.at(&[METADATA]))).collect();
+        let version = keys::list_version(list);
+        let ((namespace, name), _) =
+            self.known.iter().find(|(name, known)| !listed.contains(name) && known.is_older_than_list(version))?;
+        // Only a Get that names the project tells absence from a refusal (`getAppEnforceRBAC` in
+        // server/application/application.go).
+        let project = self.last_object.as_ref().map(|last| last.at(&[SPEC]).text(PROJECT)).filter(|it| !it.is_empty());
+        let application =
+            AppRef { name: name.clone(), namespace: namespace.clone(), project: project.unwrap_or("default".into()) };
+        Some(Absence { proof: self.is_one_application().then(|| application.get()) })
+    }
+
     fn catch_up(&mut self, list: &Doc, home: &str) -> Vec<Doc> {
         let items = list.all(ITEMS).into_iter().map(|object| (name_of(&object.at(&[METADATA])), object));
         let items: Vec<_> = items.filter(|(name, _)| self.is_watched(name, home)).collect();
@@ -286,10 +317,8 @@ impl ResumeState for Objects {
         // An object is gone only if a List that has caught up with it lacks it. Otherwise the replica lags.
         let (listed, version): (HashSet<_>, _) =
             (items.iter().map(|(name, _)| name).collect(), keys::list_version(list));
-        let gone: Vec<_> = self
-            .known
-            .extract_if(|name, known| !listed.contains(name) && known.version <= version && !known.is_newer_than_list)
-            .collect();
+        let gone: Vec<_> =
+            self.known.extract_if(|name, known| !listed.contains(name) && known.is_older_than_list(version)).collect();
         events.extend(gone.iter().map(|(name, known)| self.deletion(name, known, list)));
         let lags = self.known.iter().any(|(name, known)| !listed.contains(name) && !known.is_confirmed);
         self.owed = if left > 1 || lags || self.leg == Leg::Heard { Owed::Comparisons(1) } else { Owed::Nothing };

@@ -129,7 +129,7 @@ async fn run(
         }
         (_, Err(failure)) => return Err(failure),
         ("CanI", role) => return text(if role == Ok(Role::Admin) { "yes" } else { "no" }),
-        ("List", Ok(Role::Nobody)) => return Ok(wire.reply(&AppList::default())),
+        ("List", Ok(Role::Nobody)) => return Ok(wire.reply(&AppList { items: Vec::new(), ..store.cached(None) })),
         ("Watch", Ok(Role::Nobody)) => std::future::pending().await,
         (_, Ok(Role::Admin)) | ("List" | "Get" | "Watch", Ok(Role::Viewer)) => {}
         _ => return Err(denied()),
