@@ -65,7 +65,7 @@ impl Calls {
         let (shutdown, pacer) = (Shutdown::default(), Arc::new(Pacer::new()));
         let policy = Arc::new(HoldPolicy::new(backend, status_store.clone(), hold, shutdown.stopped.clone()));
         let credentials = Arc::new(CredentialSet { lender, ..CredentialSet::default() });
-        let client = ArgoClient::new(policy.clone(), credentials.clone());
+        let client = ArgoClient::new(policy.clone(), &credentials);
         Arc::new(Self {
             writes: Writes::new(client.clone(), status_store.clone()),
             watches: Watches::new(client.clone(), pacer.clone(), status_store.clone(), shutdown.clone()),

@@ -74,7 +74,7 @@ enum ServerKind {
 impl Upstream {
     pub fn spawn(self) -> Task {
         base::spawn(
-            async move { supervise("connecting to Argo CD", &self.status_store, || self.run()).await }
+            async move { supervise("connecting to Argo CD", &self.status_store, || Box::pin(self.run())).await }
                 .in_current_span(),
         )
     }

@@ -165,7 +165,8 @@ impl Lender {
         let mut renewal = self.renewal.lock().await;
         let has_just_failed = renewal.failure.as_ref().is_some_and(|(at, _)| at.elapsed() < RETRY_AFTER) && !is_urgent;
         if !has_just_failed && lock(&self.held).as_ref().is_none_or(|held| clock::now() >= held.renew_at) {
-            let obtained = timeout(DEADLINE, connection.while_alive(self.obtain(&mut renewal, connection))).await;
+            let obtained =
+                timeout(DEADLINE, connection.while_alive(Box::pin(self.obtain(&mut renewal, connection)))).await;
             let failure = obtained.unwrap_or_else(|_| Err(unanswered("no answer within 20 s"))).err();
             let is_news = |fault: &Fault| renewal.failure.as_ref().is_none_or(|(_, before)| before != fault);
             if let Some(fault) = failure.as_ref().filter(|fault| fault.is_lasting() && is_news(fault)) {

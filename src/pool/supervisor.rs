@@ -118,7 +118,7 @@ impl Supervisor {
             (self.connector.clone(), self.reports.clone(), self.serial, pod.uid.clone());
         let task = async move {
             let report = |news| reports.send(DialResult { uid: pod.uid.clone(), serial, news });
-            let established = base::survive(connector.establish(&pod)).await;
+            let established = base::survive(Box::pin(connector.establish(&pod))).await;
             let fault = match established.unwrap_or_else(|| Err(Fault::task_died("dialling a pod"))).map(Arc::new) {
                 Ok(link) => {
                     let _ = report(Ok(link.clone())).await;

@@ -60,7 +60,7 @@ pub enum ReadError {
 }
 
 impl ArgoClient {
-    pub fn new(policy: Arc<HoldPolicy>, credentials: Arc<CredentialSet>) -> Self {
+    pub fn new(policy: Arc<HoldPolicy>, credentials: &Arc<CredentialSet>) -> Self {
         let streams = ServiceBuilder::new().layer_fn(|inner| Authorize::new(inner, credentials.clone())).service_fn(
             |Attempt { connection, call, request }: Attempt| async move {
                 connection.send(call.protocol, request, call.rpc.is_safe_to_repeat()).await

@@ -89,7 +89,9 @@ impl Leases {
             if claim.acquire().await.is_some() {
                 claim.keep(&swept).await;
             }
-            claim.give_back().await;
+            if claim.may_be_ours {
+                claim.give_back().await;
+            }
         };
         Lease { standing, wanted, task: tokio::spawn(run.in_current_span()) }
     }
@@ -216,7 +218,7 @@ impl Claim {
             Some(found) if holder_of(&found) == Some(&self.holder) => self.store.delete(&found).await,
             _ => Ok(true),
         };
-        while self.may_be_ours {
+        loop {
             match delete().await {
                 Ok(true) => return,
                 Err(fault) if fault.is_lasting() => return warn!("the lease {} is left to expire: {fault}", self.name),

@@ -43,7 +43,7 @@ fn tasks() -> usize {
 }
 
 /// Runs `call` again and again, and drops it one await later each time, and then every 5 ms later.
-fn at_every_await(is_lent: bool, call: impl AsyncFn(&Rig, &CallPath, &mut Client)) {
+fn at_every_await(is_lent: bool, call: &impl AsyncFn(&Rig, &CallPath, &mut Client)) {
     let mut password = tempfile::NamedTempFile::new().unwrap();
     password.write_all(b"password").unwrap();
     let lending = Lending::Password { user: "admin".into(), password: Origin::File(password.path().into()) };
@@ -71,14 +71,14 @@ fn at_every_await(is_lent: bool, call: impl AsyncFn(&Rig, &CallPath, &mut Client
     for departure in departures {
         let runtime =
             || tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-        let drops = (0..).take_while(|step| runtime().block_on(try_once(departure(*step)))).count();
-        assert!(drops > 1, "the call hardly waited");
+        let drops = (0..1000).take_while(|step| runtime().block_on(try_once(departure(*step)))).count();
+        assert!((2..1000).contains(&drops), "the call was dropped {drops} times");
     }
 }
 
 #[test]
 fn a_sync_behind_another_and_its_reading() {
-    at_every_await(false, async |_, path, client| {
+    at_every_await(false, &async |_, path, client| {
         let mut first = path.cli();
         let (first, second) =
             tokio::join!(biased; async move { first.sync(APP, "first").await }, client.sync(APP, "fail"));
@@ -91,7 +91,7 @@ fn a_sync_behind_another_and_its_reading() {
 
 #[test]
 fn a_sync_that_is_held_and_whose_reply_is_lost() {
-    at_every_await(false, async |_, path, client| {
+    at_every_await(false, &async |_, path, client| {
         path.link.cut();
         path.link.lose_reply("/Sync");
         client.sync(APP, "once").await.unwrap();
@@ -100,7 +100,7 @@ fn a_sync_that_is_held_and_whose_reply_is_lost() {
 
 #[test]
 fn a_write_that_is_held_and_read_back() {
-    at_every_await(false, async |_, path, client| {
+    at_every_await(false, &async |_, path, client| {
         path.link.cut();
         path.link.lose_reply("/Create");
         client.create(App::new("new", "file:///repo")).await.unwrap();
@@ -109,7 +109,7 @@ fn a_write_that_is_held_and_read_back() {
 
 #[test]
 fn a_watch_that_resumes_and_catches_up() {
-    at_every_await(false, async |rig, path, _| {
+    at_every_await(false, &async |rig, path, _| {
         rig.store.create(App::new("gone", "file:///repo"));
         let mut events = path.client(Protocol::Rest).watch(Query::default()).await.unwrap();
         path.link.cut();
@@ -120,7 +120,7 @@ fn a_watch_that_resumes_and_catches_up() {
 
 #[test]
 fn a_call_that_renews_the_lent_session() {
-    at_every_await(true, async |rig, _, client| {
+    at_every_await(true, &async |rig, _, client| {
         rig.store.accounts().end_sessions();
         client.get(APP).await.unwrap();
     });

@@ -101,7 +101,9 @@ impl LabStage {
             .find("{\n")
             .and_then(|at| serde_json::Deserializer::from_str(&stdout[at..]).into_iter::<App>().next());
         let printed = printed.transpose().unwrap();
-        printed.iter().for_each(|app| self.history.shown(caller, via, app));
+        if let Some(app) = &printed {
+            self.history.shown(caller, via, app);
+        }
         match printed.and_then(|app| app.status.operation_state) {
             _ if code == Some(0) => Exit::Success,
             Some(state) if stderr.contains("Operation has completed with phase") => {

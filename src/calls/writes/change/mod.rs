@@ -22,7 +22,7 @@ const REPOSITORY_USER: Key = Key(2, "username");
 const REPOSITORY_TYPE: Key = Key(11, "type");
 const REPOSITORY_NAME: Key = Key(12, "name");
 const REPOSITORY_PROJECT: Key = Key(20, "project");
-/// With the type and `insecure`, what a List shows (`Sanitized` in repository_types.go, beside that file).
+/// With the type and `insecure`, what a List shows (`Sanitized` in `repository_types.go`, beside that file).
 const REPOSITORY_TEXTS: [Key; 4] = [REPOSITORY_NAME, Key(19, "proxy"), REPOSITORY_PROJECT, Key(23, "noProxy")];
 const REPOSITORY_FLAGS: [Key; 3] = [Key(8, "enableLfs"), Key(14, "enableOCI"), Key(22, "forceHttpBasicAuth")];
 

@@ -1,6 +1,10 @@
 //! Holds what clients were told against what Kubernetes stored. `docs/guarantees.md` states the promises.
 
-use std::{collections::BTreeMap, ops::AddAssign, time::Duration};
+use std::{
+    collections::BTreeMap,
+    ops::{AddAssign, RangeInclusive},
+    time::Duration,
+};
 
 use super::{
     Caller, Command, Exit, History, Interference,
@@ -184,6 +188,16 @@ impl Checker<'_> {
         })
     }
 
+    /// A turn is not ended for being quiet while the link is down.
+    fn was_mostly_down(&self, record: &CommandRecord) -> bool {
+        let down_for = |(time, interference): &(RangeInclusive<Duration>, _)| match interference {
+            Interference::LinkDown(lasting) if record.time.contains(time.start()) => *lasting,
+            _ => Duration::ZERO,
+        };
+        *record.time.start() + self.records.interferences.iter().map(down_for).sum::<Duration>() * 2
+            > *record.time.end()
+    }
+
     fn check_sync(&mut self, record: &CommandRecord, note: &str, is_async: bool, stall: Duration) {
         use Interference::{LinkCut, LinkDown, LinkFreeze, RefuseGets};
         // A note can be shared, and the truth reaches us a moment after it is stored.
@@ -227,7 +241,7 @@ impl Checker<'_> {
                 self.require(is_browser, Rule::NoFalseFailure, told);
             }
             Exit::CallFailed(message) if message.contains("was not run: it waited") => {
-                self.require(false, Rule::TurnEnds, told);
+                self.require(self.was_mostly_down(record), Rule::TurnEnds, told);
             }
             Exit::CallFailed(message) => {
                 self.count("syncs whose call failed");

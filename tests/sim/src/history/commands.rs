@@ -65,7 +65,7 @@ impl<S: Stage> Process<'_, S> {
                     self.wait(App::is_at_rest).await?;
                 }
             }
-            Command::Terminate => drop(client.terminate(self.name).await?),
+            Command::Terminate => client.terminate(self.name).await.map(drop)?,
         }
         if matches!(command, Command::SetLimit(_) | Command::SetPath(_)) {
             client.update_spec(self.name, spec).await?;
