@@ -5,6 +5,7 @@ mod api_connections;
 mod connect;
 mod credentials;
 mod identity;
+mod kube_pod;
 pub mod kubeconfig;
 mod plugin;
 pub mod pods;

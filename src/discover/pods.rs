@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use futures_util::StreamExt;
-use k8s_openapi::{api::core::v1::Pod as KubePod, apimachinery::pkg::util::intstr::IntOrString};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::{
     Api, ResourceExt,
     api::{ListParams, WatchEvent, WatchParams},
@@ -16,6 +16,7 @@ use tracing::{debug, warn};
 
 use super::{
     Access, Cluster,
+    kube_pod::KubePod,
     resources::ContainerSettings,
     service::{self, Service},
 };
@@ -59,7 +60,7 @@ pub struct Found {
 
 impl Pod {
     fn of(pod: &KubePod, target_port: &IntOrString) -> Option<Self> {
-        let containers = &pod.spec.as_ref()?.containers;
+        let containers = pod.spec.as_ref()?.containers.as_ref()?;
         let declared = containers.iter().find_map(|container| {
             let port = container.ports.iter().flatten().find(|port| match target_port {
                 IntOrString::Int(number) => port.container_port == *number,

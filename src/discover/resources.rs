@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{ConfigMap, Container, EnvVar, Pod, Secret};
+use k8s_openapi::api::core::v1::{ConfigMap, EnvVar, Secret};
 use kube::{
     Api,
     api::{ApiResource, DynamicObject, GroupVersionKind, ListParams},
 };
 
-use super::{Access, Cluster};
+use super::{
+    Access, Cluster,
+    kube_pod::{Container, KubePod},
+};
 use crate::base::{Fault, text};
 
 /// How a container was started.
@@ -100,10 +103,13 @@ impl Cluster {
     /// Of every pod that is not on its way out.
     pub async fn containers(&self, namespace: &str) -> Result<Vec<ContainerSettings>, Fault> {
         let list = |client| async move {
-            Api::<Pod>::namespaced(client, namespace).list(&ListParams::default().limit(500)).await
+            Api::<KubePod>::namespaced(client, namespace).list(&ListParams::default().limit(500)).await
         };
         let pods = self.call(Access::to("list", "pods", namespace), list).await?.into_iter().flatten();
         let specs = pods.filter(|pod| pod.metadata.deletion_timestamp.is_none()).filter_map(|pod| pod.spec);
-        Ok(specs.flat_map(|spec| spec.containers).map(|container| ContainerSettings::of(&container)).collect())
+        Ok(specs
+            .flat_map(|spec| spec.containers.unwrap_or_default())
+            .map(|container| ContainerSettings::of(&container))
+            .collect())
     }
 }
