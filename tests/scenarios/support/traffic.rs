@@ -1,7 +1,7 @@
 //! Readers and watchers in every protocol, with applications changing behind their backs.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -66,16 +66,21 @@ impl Watcher {
 }
 
 async fn follow(mut events: Replies<Event>, view: &Mutex<View>, protocol: Protocol) {
+    let mut showed_health = HashMap::new();
     while let Some(Event { kind, application }) =
         events.next().await.unwrap_or_else(|failure| panic!("{protocol:?}: {failure:?}"))
     {
         let (name, now) = (&application.metadata.name, (application.metadata.uid.clone(), application.version()));
         let mut view = view.lock().unwrap();
         let before = if kind == "DELETED" { view.remove(name) } else { view.insert(name.clone(), now.clone()) };
+        // Argo CD 3 gives resources their health in a Watch only, so a version told from a List comes again with it.
+        let shows_health = application.status.resources.iter().any(|resource| resource.health.is_some());
+        let adds_health = showed_health.insert(name.clone(), shows_health) == Some(false) && shows_health;
+        let may_repeat = kind == "DELETED" || adds_health;
         let is_consistent = match &before {
             None => kind == "ADDED",
             Some(before) => {
-                kind != "ADDED" && before.0 == now.0 && (before.1 < now.1 || (kind == "DELETED" && before.1 == now.1))
+                kind != "ADDED" && before.0 == now.0 && (before.1 < now.1 || (may_repeat && before.1 == now.1))
             }
         };
         assert!(is_consistent, "{protocol:?}: {kind} {name} {now:?} after {before:?}");

@@ -76,6 +76,7 @@ messages! {
     Resource {
         #[prost(string, tag = "5")] name: String,
         #[prost(string, tag = "6")] status: String,
+        #[prost(message, optional, tag = "7")] #[serde(skip_serializing_if = "Option::is_none")] health: Option<Verdict>,
     }
     AppStatus {
         #[prost(message, repeated, tag = "1")] resources: Vec<Resource>,

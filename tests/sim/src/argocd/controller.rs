@@ -80,7 +80,7 @@ impl Store {
             let is_synced = app.status.operation_state.as_ref().is_some_and(OperationState::has_succeeded);
             let status = if is_synced { "Synced" } else { "OutOfSync" };
             (app.status.sync.status, app.status.health.status) = (status.into(), health.into());
-            app.status.resources = vec![Resource { name: name.into(), status: status.into() }];
+            app.status.resources = vec![Resource { name: name.into(), status: status.into(), health: None }];
             app.status.reconciled_at = Some(Time::now());
         });
     }
