@@ -25,6 +25,10 @@ pub mod app {
     pub const STATUS: Key = Key(3, "status");
     pub const PROJECT: Key = Key(3, "project");
     pub const OPERATION: Key = Key(4, "operation");
+    /// In the status.
+    pub const RESOURCES: Key = Key(1, "resources");
+    /// In each of those resources.
+    pub const HEALTH: Key = Key(7, "health");
 }
 
 /// `ApplicationQuery`, for Get, List and Watch. The name is field 1 of nearly every other request too.

@@ -6,17 +6,18 @@
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::{HashMap, HashSet, VecDeque},
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
-};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use super::{Absence, ResumeState};
 use crate::{
     argo::{
         Doc, Key,
         event::{ADDED, APPLICATION, APPLICATION_SET, DELETED, MODIFIED, ObjectName, TYPE, name_of},
-        keys::{self, ITEMS, METADATA, SPEC, app::PROJECT, meta, query},
+        keys::{
+            self, ITEMS, METADATA, SPEC,
+            app::{HEALTH, PROJECT, RESOURCES, STATUS},
+            meta, query,
+        },
     },
     base::push_within,
     calls::{
@@ -46,10 +47,11 @@ impl Known {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum KnownFrom {
+    /// A stream, or a List that showed as much as a stream would.
     Stream,
-    /// With a digest of the object. Argo CD 3 adds each resource's health in a Watch, but not in a List
-    /// (`inferResourcesStatusHealth` in server/application/application.go), so one version can come in two forms.
-    List(u64),
+    /// Argo CD 3 adds each resource's health in a Watch, but not in a List (`inferResourcesStatusHealth` in
+    /// server/application/application.go), so the same version may still come in a fuller form.
+    ListWithoutHealth,
     /// The client has it from a List of its own, not from us.
     Baseline,
 }
@@ -161,15 +163,15 @@ impl Objects {
         if self.tombstones.contains(&uid) {
             return (None, None);
         }
-        let digest = || KnownFrom::List(BuildHasherDefault::<DefaultHasher>::default().hash_one(object));
-        let is_fuller =
-            |known: &Known| is_from_stream && matches!(known.source, KnownFrom::List(_)) && known.source != digest();
+        let is_application = self.object_key == APPLICATION;
+        let has_health = || is_application && object.at(&[STATUS]).all(RESOURCES).iter().any(|it| it.has(HEALTH));
+        let is_fuller = |known: &Known| is_from_stream && known.source == KnownFrom::ListWithoutHealth && has_health();
         let is_stale = |known: &Known| known.version > version || (known.version == version && !is_fuller(known));
         if let Some(known) = self.known.get_mut(&name).filter(|known| is_stale(known)) {
             known.is_confirmed |= is_from_stream && known.uid == uid;
             return (None, None);
         }
-        let source = if is_from_stream { KnownFrom::Stream } else { digest() };
+        let source = if is_from_stream || has_health() { KnownFrom::Stream } else { KnownFrom::ListWithoutHealth };
         let before = self.known.insert(
             name.clone(),
             Known { uid: uid.clone(), version, source, is_confirmed: is_from_stream, is_newer_than_list: true },

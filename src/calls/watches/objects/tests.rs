@@ -138,10 +138,15 @@ fn no_stream_goes_back_in_version_or_below_what_its_client_had() {
 fn a_version_from_a_list_is_told_again_only_if_the_watch_has_more_of_it() {
     let (plain, mut fuller) = (object("shop", "shop", 5), object("shop", "shop", 5));
     fuller["status"] = json!({ "resources": [{ "health": { "status": "Healthy" } }] });
-    for (watched, told) in [(&plain, 0), (&fuller, 1)] {
+    // Whether an object names its kind depends on how that replica's cache came by it.
+    let mut with_kind = plain.clone();
+    with_kind["kind"] = json!("Application");
+    for (listed, watched, told) in
+        [(&plain, &plain, 0), (&plain, &with_kind, 0), (&plain, &fuller, 1), (&fuller, &fuller, 0)]
+    {
         let mut watch = Objects::applications(&doc(&json!({})));
         watch.breaks();
-        assert_eq!(watch.lists(5, std::slice::from_ref(&plain)), ["ADDED shop"]);
+        assert_eq!(watch.lists(5, std::slice::from_ref(listed)), ["ADDED shop"]);
         assert_eq!(watch.hears(ADDED, watched).len(), told);
         assert!(watch.hears(MODIFIED, watched).is_empty());
     }
