@@ -60,10 +60,10 @@ impl CoreServer {
             tempfile::Builder::new().prefix("core-").tempdir_in(files::runtime_folder()?).map_err(local_fault)?;
         let version_check =
             base::spawn(child::compare_versions(program.clone(), install.version.clone()).map(drop).in_current_span());
-        let mut tasks = Vec::new();
+        let (mut tasks, any_tunnel_failed) = (Vec::new(), Arc::default());
         let mut relay = |service: &crate::discover::service::Service, socket: &str| {
             let listener = LocalListener::bind(&folder.path().join(socket)).map_err(local_fault)?;
-            let relay = Relay::new(dialer.clone(), settings.hold);
+            let relay = Relay::new(dialer.clone(), settings.hold, Arc::clone(&any_tunnel_failed));
             tasks.push(base::spawn(relay.clone().run(service.clone(), listener).in_current_span()));
             Ok::<_, Fault>(relay)
         };

@@ -23,18 +23,26 @@ pub struct Relay {
     dialer: Arc<Dialer>,
     hold: Duration,
     open: watch::Sender<Option<Arc<Open>>>,
+    /// Shared by the relays, whose tunnels cross the same network.
+    any_tunnel_failed: Arc<Notify>,
     /// Set while there is no path.
     pub fault: watch::Sender<Option<Fault>>,
 }
 
 impl Relay {
-    pub fn new(dialer: Arc<Dialer>, hold: Duration) -> Arc<Self> {
+    pub fn new(dialer: Arc<Dialer>, hold: Duration, any_tunnel_failed: Arc<Notify>) -> Arc<Self> {
         let starting = Fault::new(
             Kind::NoPod,
             "the tunnels to Redis and repo-server are still being opened",
             "try again in a moment",
         );
-        Arc::new(Self { dialer, hold, open: watch::Sender::new(None), fault: watch::Sender::new(Some(starting)) })
+        Arc::new(Self {
+            dialer,
+            hold,
+            open: watch::Sender::new(None),
+            any_tunnel_failed,
+            fault: watch::Sender::new(Some(starting)),
+        })
     }
 
     /// Has the tunnel pinged, since something is taking long.
@@ -81,11 +89,14 @@ impl Relay {
                     let failure = tokio::select! {
                         fault = tunnel_health.failed() => Some(fault),
                         _ = found.wait_for(has_left) => None,
+                        // This one may be dead too and not yet judged so. Its connections go on, but it gets no more.
+                        () = self.any_tunnel_failed.notified() => None,
                     };
                     self.open.send_replace(None);
                     since = Instant::now();
                     let Some(fault) = failure else { continue };
                     self.dialer.cluster().distrust_session();
+                    self.any_tunnel_failed.notify_waiters();
                     failures %= 2;
                     fault
                 }
