@@ -5,7 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use tokio::time::{sleep, timeout};
 
-use super::{Caller, Rule, Stage, record::Via};
+use super::{Caller, Rule, Stage, check::without_added_health, record::Via};
 use crate::messages::Query;
 
 /// Keeps a watch open, a new one every 40 s, since only one that opens during a turn is taken for a caller's.
@@ -45,7 +45,8 @@ pub async fn confirm_rest(stage: &impl Stage, callers: [Caller; 2]) {
             let got = stage.connect(caller).await.get(&history.application).await;
             let (latest, records) = (history.latest(), history.records());
             let watched = records.shown.iter().rfind(|it| it.caller == caller && matches!(it.via, Via::Stream(_)));
-            got.is_ok_and(|app| app == latest) && watched.is_some_and(|shown| shown.app == latest)
+            let is_stored = |app| without_added_health(app, &latest) == latest;
+            got.as_ref().is_ok_and(is_stored) && watched.is_some_and(|shown| is_stored(&shown.app))
         };
         let agreed = async {
             while !agrees().await {

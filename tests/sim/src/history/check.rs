@@ -93,6 +93,15 @@ fn without_operation(app: &App) -> App {
     app
 }
 
+/// Argo CD 3 keeps the health of resources out of Kubernetes, and argocd-server adds it from its cache.
+pub(super) fn without_added_health(app: &App, stored: &App) -> App {
+    let mut app = app.clone();
+    if stored.status.resources.iter().all(|resource| resource.health.is_none()) {
+        app.status.resources.iter_mut().for_each(|resource| resource.health = None);
+    }
+    app
+}
+
 fn is_made_up(state: &OperationState) -> bool {
     state.phase == "Error" && state.message.starts_with("argotether:")
 }
@@ -126,10 +135,11 @@ impl Checker<'_> {
                 self.require(false, Rule::CurrentState, || told("there is no such version"));
                 continue;
             };
-            self.require(without_operation(app) == without_operation(stored), Rule::CurrentState, || {
+            let comparable = without_added_health(app, stored);
+            self.require(without_operation(&comparable) == without_operation(stored), Rule::CurrentState, || {
                 told(&format!("{app:?} is not {stored:?}"))
             });
-            let (state, is_replaced) = (app.status.operation_state.as_ref(), app != stored);
+            let (state, is_replaced) = (app.status.operation_state.as_ref(), comparable != *stored);
             match *via {
                 Via::Get(floor) => {
                     self.require(app.version() >= floor, Rule::CurrentState, || told("it is out of date"))
