@@ -186,3 +186,22 @@ async fn a_caller_whose_application_is_deleted_fails_at_once() {
     daemon.until("the turn has ended", |status| status["queues"][0].is_null()).await;
     release.pause(false).await;
 }
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn a_browsers_sync_gets_argo_cds_own_refusal_and_never_runs_later() {
+    let pipeline @ Pipeline { world, release, daemon, .. } = &Pipeline::new("").await;
+    let caller = pipeline.running("main").await;
+    let through = world.client(daemon, Protocol::Browser).await.sync(&release.name, "browser").await.unwrap_err();
+    let direct = world.direct_client(Protocol::Rest).await.sync(&release.name, "browser").await.unwrap_err();
+    assert_mentions(&direct.message, &["another operation is already in progress"]);
+    assert_eq!((through.code, through.message), (direct.code, direct.message));
+    release.pause(false).await;
+    finished(caller).await.ok();
+    daemon.until("the turn has ended", |status| status["queues"][0].is_null()).await;
+    // The server has had the CLI's call and the two that it refused, and its last operation is still the CLI's.
+    assert_eq!(world.executions(&format!("Sync {}", release.name)).await, 3);
+    let stored = release.stored().await;
+    assert!(stored.operation.is_none());
+    assert_eq!(stored.status.operation_state.unwrap().operation.note(), None);
+}
