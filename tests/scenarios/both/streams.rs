@@ -55,7 +55,7 @@ async fn a_watch_that_began_from_a_list_hears_of_a_deletion_in_a_gap() {
             }
         }
     });
-    crate::support::eventually("it knows what the client listed", async || daemon.log().contains("caught up")).await;
+    daemon.until_logged(&["caught up"]).await;
     in_a_gap(&world, &daemon, world.remove_app(&doomed)).await;
     assert_eq!(events.await.unwrap(), doomed);
 }

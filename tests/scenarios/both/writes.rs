@@ -52,7 +52,7 @@ async fn a_lost_reply_is_read_back_and_nothing_is_sent_twice() {
             assert_eq!(world.executions(&format!("{method} {name}")).await, 1, "{method} over {protocol:?}");
         }
     }
-    assert_eq!(daemon.log().matches("reading back shows that it succeeded").count(), 9);
+    assert_eq!(daemon.until_logged_times("reading back shows that it succeeded", 9).await, 9);
 }
 
 #[tokio::test]

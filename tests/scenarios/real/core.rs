@@ -172,7 +172,7 @@ async fn the_installs_settings_are_mirrored_and_a_distant_version_is_pointed_out
     let daemon = world.user.start(&["--core"]).await;
     patch(&world, "argocd-cmd-params-cm", r#""application.namespaces":null"#).await;
     world.admin(&image("argocd")).await;
-    eventually("it warns", async || daemon.log().contains("but the cluster runs 9.0")).await;
+    daemon.until_logged(&["but the cluster runs 9.0"]).await;
     let settings = borrower(&world, &daemon, Protocol::Rest).await.fetch(Request::get("/api/v1/settings")).await;
     assert_mentions(&String::from_utf8_lossy(settings.body()), &[r#""appsInAnyNamespaceEnabled":true"#]);
 }

@@ -55,7 +55,7 @@ pub async fn fifty_syncs(distinct: usize) {
         printed = syncs => printed.iter().for_each(|printed| assert_mentions(printed, &["Succeeded"])),
         () = interfere => panic!("the syncs never finished"),
     }
-    assert_mentions(&daemon.log(), &["is terminating", "waits for an"]);
+    daemon.until_logged(&["is terminating", "waits for an"]).await;
     println!("50 syncs, {distinct} of them distinct, exited 0 in {} s", began.elapsed().as_secs());
 }
 
@@ -120,7 +120,7 @@ async fn a_rollback_waits_its_turn_and_terminate_does_not() {
         argocd app sync slow --async; argocd app rollback slow "$(argocd app history slow -o id | tail -1)"
         argocd app sync slow --async; argocd app sync slow --dry-run & argocd app terminate-op slow; wait $!"#;
     assert_mentions(&cli.shell(script).await.ok(), &["operation terminating"]);
-    assert_mentions(&daemon.log(), &["a rollback of argocd/slow waits for"]);
+    daemon.until_logged(&["a rollback of argocd/slow waits for"]).await;
     cli.shell("argocd app sync quick --revision absent").await.failed(20, &["FailedPrecondition", "absent"]);
 }
 

@@ -36,7 +36,7 @@ async fn each_kind_of_change_is_read_back_for_the_cli() {
     for (done, (command, check)) in steps.iter().enumerate() {
         let has_arrived = async || world.try_admin(&check.replace("NAME", &name)).await.code == Some(0);
         losing_replies(&world, has_arrived, cli.shell(&command.replace("NAME", &name))).await.ok();
-        assert_eq!(daemon.log().matches("reading back shows").count(), done + 1, "{command}");
+        assert_eq!(daemon.until_logged_times("reading back shows", done + 1).await, done + 1, "{command}");
     }
 }
 

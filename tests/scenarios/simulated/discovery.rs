@@ -95,7 +95,7 @@ async fn a_role_written_for_kubectl_is_enough() {
     let mut client = world.client(&daemon, Protocol::Grpc).await;
     world.cluster().roll_out().await;
     client.list().await.unwrap();
-    assert_mentions(&daemon.log(), &["may not watch pods", "polled"]);
+    daemon.until_logged(&["may not watch pods", "polled"]).await;
 }
 
 #[tokio::test]

@@ -75,7 +75,7 @@ async fn each_call_reaches_its_own_cluster_and_one_going_away_affects_no_other()
     user.run(&["wait"]).await.ok();
     clients[1].get("staging").await.unwrap();
     assert_eq!(target(&user, "dev").await["outages"], 0);
-    assert_mentions(&daemon.log(), &["[staging] holding calls"]);
+    daemon.until_logged(&["[staging] holding calls"]).await;
 }
 
 #[tokio::test]

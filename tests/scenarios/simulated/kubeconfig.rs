@@ -77,10 +77,14 @@ async fn files_merge_as_in_kubectl_however_they_were_saved() {
         .start(&[])
         .await;
     let server = format!("server https://{}", world.link.address);
-    assert_mentions(
-        &daemon.log(),
-        &["context simulated", &server, "user developer, identity developer", "absent, named by KUBECONFIG"],
-    );
+    daemon
+        .until_logged(&[
+            "context simulated",
+            &server,
+            "user developer, identity developer",
+            "absent, named by KUBECONFIG",
+        ])
+        .await;
 }
 
 #[tokio::test]

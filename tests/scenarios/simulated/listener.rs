@@ -161,6 +161,7 @@ async fn logs_can_be_json_and_never_hold_a_token() {
     let daemon = world.user.start(&["--log-format", "json", "--log-level", "trace"]).await;
     world.link.cut();
     world.client(&daemon, Protocol::Rest).await.list().await.unwrap();
+    daemon.until_logged(&["serving again"]).await;
     for line in daemon.log().lines() {
         assert!(serde_json::from_str::<serde_json::Value>(line).unwrap()["message"].is_string());
         assert!(!line.contains(TOKEN) && !line.contains(argotether_sim::kubernetes::TOKEN));
@@ -176,7 +177,7 @@ async fn no_log_line_holds_the_password_in_a_url() {
     let request = Request::patch(path).body(argotether_sim::full("{}")).unwrap();
     let has_arrived = async || !world.writes().await.is_empty();
     crate::both::writes::losing_replies(&world, has_arrived, client.send(request)).await.unwrap();
-    eventually("the write is logged", async || daemon.log().contains("is unknown")).await;
+    daemon.until_logged(&["is unknown"]).await;
 
     let mut config = world.kubeconfig(&serde_json::json!({ "token": "wrong" }));
     config["clusters"][0]["cluster"]["proxy-url"] = format!("ftp://me:hunter2@{}", world.link.address).into();

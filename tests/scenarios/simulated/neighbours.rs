@@ -47,7 +47,7 @@ async fn only_a_reader_that_makes_no_progress_is_cut_off() {
     let daemon = world.user.clone().with("ARGOTETHER_TIME_SCALE", "0.005").start(&[]).await;
     let mut stalled = world.client(&daemon, Protocol::Rest).await;
     let unread = download(&mut stalled, "/download", 40).await;
-    eventually("it gives up on the reader", async || daemon.log().contains("stopped reading")).await;
+    daemon.until_logged(&["stopped reading"]).await;
     assert!(!is_whole_pattern(unread, 40).await);
     assert!(
         is_whole_pattern(download(&mut world.client(&daemon, Protocol::Rest).await, "/download", 2).await, 2).await
@@ -74,7 +74,7 @@ async fn a_download_that_fills_a_slow_link_kills_no_tunnel() {
         (world.client(&daemon, Protocol::Rest).await, world.client(&daemon, Protocol::Grpc).await);
     let body = download(&mut downloader, "/download", 3).await;
     let (is_whole, listed) = tokio::join!(is_whole_pattern(body, 3), caller.list());
-    assert!(is_whole && listed.is_ok() && !daemon.log().contains("holding calls"));
+    assert!(is_whole && listed.is_ok() && daemon.status().await["outages"] == 0);
 }
 
 #[tokio::test]
@@ -90,7 +90,7 @@ async fn a_reply_cut_off_half_way_is_fetched_again() {
         world.link.cut();
     };
     assert!(is_whole_pattern(tokio::join!(download(&mut client, "/api/v1/large", 20), cut).0, 20).await);
-    assert_mentions(&daemon.log(), &["sending GET /api/v1/large again"]);
+    daemon.until_logged(&["sending GET /api/v1/large again"]).await;
 }
 
 #[tokio::test]

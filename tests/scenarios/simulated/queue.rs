@@ -56,7 +56,7 @@ async fn neighbours_that_are_identical_share_and_one_that_left_never_runs() {
     }
     syncs.remove(4).abort();
     daemon.until("it has left", |status| status["queues"][0]["waiting"] == 5).await;
-    assert_mentions(&daemon.log(), &["a sync of argocd/quick waits for an operation that ci started", "in place 3"]);
+    daemon.until_logged(&["a sync of argocd/quick waits for an operation that ci started", "in place 3"]).await;
     assert_mentions(&world.user.run(&["status"]).await.ok(), &["argocd/quick has 5 waiting"]);
     resume(&world);
     for sync in syncs {

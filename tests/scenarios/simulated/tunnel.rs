@@ -49,7 +49,7 @@ pub async fn stays_up_while_idle(world: &World, idle_limit: Duration, idle: Dura
         world.put_app(&name, "after").await;
         while events.next().await.unwrap().unwrap().application.metadata.labels["mark"] != "after" {}
         world.client(&daemon, Protocol::Rest).await.list().await.unwrap();
-        assert!(!daemon.log().contains("holding calls"));
+        assert!(daemon.status().await["outages"] == 0);
     });
     join_all(each_form).await;
 }

@@ -147,8 +147,22 @@ pub struct Daemon {
 }
 
 impl Daemon {
+    /// The log so far. A line can come later than the reply that it is about, so wait for it with `until_logged`.
     pub fn log(&self) -> String {
         self.log.lock().unwrap().clone()
+    }
+
+    pub async fn until_logged(&self, parts: &[&str]) {
+        for part in parts {
+            self.until_logged_times(part, 1).await;
+        }
+    }
+
+    /// Returns how often it has been logged, which is at least `times`.
+    pub async fn until_logged_times(&self, part: &str, times: usize) -> usize {
+        let count = || self.log().matches(part).count();
+        eventually(&format!("{part:?} is logged {times} times"), async || count() >= times).await;
+        count()
     }
 
     /// The first target of `status --json`.
