@@ -16,10 +16,10 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::time::timeout;
 
-use super::{AdminCommand, Report, Target};
+use super::{AdminCommand, Hub, Report, Target};
 use crate::{
     base::{
-        Body, BoxError, Fault, accepted, body, files,
+        self, Body, BoxError, Fault, Task, accepted, body, files,
         platform::{self, LocalListener},
         text,
     },
@@ -47,12 +47,18 @@ pub fn all_paths() -> Result<Vec<PathBuf>, Fault> {
     Ok(entries.map(|entry| entry.path()).filter(|path| path.extension().is_some_and(|end| end == EXTENSION)).collect())
 }
 
-pub async fn serve(listener: LocalListener, target: Arc<Target>) {
+/// Serves under a name of the process's own, since the address's name may belong to whoever has taken the port.
+pub fn serve_standby(hub: Arc<Hub>) -> Option<Task> {
+    let path = files::runtime_folder().ok()?.join(format!("standby-{}.{EXTENSION}", std::process::id()));
+    Some(base::spawn(serve(LocalListener::bind(&path).ok()?, hub, None)))
+}
+
+pub async fn serve(listener: LocalListener, hub: Arc<Hub>, target: Option<Arc<Target>>) {
     loop {
         let io = accepted(|| listener.accept()).await;
-        let target = target.clone();
+        let (hub, target) = (hub.clone(), target.clone());
         let service = service_fn(move |request: Request<_>| {
-            answer(target.clone(), format!("{} {}", request.method(), request.uri().path()))
+            answer(hub.clone(), target.clone(), format!("{} {}", request.method(), request.uri().path()))
                 .map(Ok::<_, Infallible>)
                 .boxed()
         });
@@ -63,20 +69,25 @@ pub async fn serve(listener: LocalListener, target: Arc<Target>) {
     }
 }
 
-async fn answer(target: Arc<Target>, request: String) -> Response<Body> {
+async fn answer(hub: Arc<Hub>, target: Option<Arc<Target>>, request: String) -> Response<Body> {
+    let started = target.as_ref().ok_or_else(|| Fault::config("the target has not started", "see `argotether status`"));
     let outcome = match request.as_str() {
         "GET /status" => {
             // A target that could not start has no socket of its own, so its siblings speak for it.
-            let status_stores = std::iter::once(target.status_store.clone()).chain(target.hub.unstarted());
+            let status_stores = target.iter().map(|target| target.status_store.clone()).chain(hub.unstarted());
             Ok(json!(Report::new(status_stores.map(|status_store| status_store.snapshot()).collect())))
         }
-        "POST /reload" => target.hub.order(AdminCommand::Reload).await.map(|summary| json!(summary)),
+        "POST /reload" => hub.order(AdminCommand::Reload).await.map(|summary| json!(summary)),
         stop if stop.starts_with("POST /stop/") => {
             let only = stop.rsplit('/').next().filter(|name| !name.is_empty());
-            target.hub.order(AdminCommand::Stop(only.map(str::to_owned))).await.map(|summary| json!(summary))
+            hub.order(AdminCommand::Stop(only.map(str::to_owned))).await.map(|summary| json!(summary))
         }
-        "GET /handout" => Ok(json!(target.handout())),
-        "POST /invite" => target.invite().map(|path| json!(path)),
+        "GET /handout" => started.map(|target| json!(target.handout())),
+        "POST /retry" => started.map(|target| {
+            target.pool.request_retry();
+            json!("retrying")
+        }),
+        "POST /invite" => started.and_then(|target| target.invite()).map(|path| json!(path)),
         _ => Err(Fault::config(
             "the running daemon does not know that command",
             "restart it, so that it is of this version",

@@ -5,16 +5,20 @@ mod hub;
 mod metrics;
 pub mod port;
 
-use std::{path::PathBuf, sync::Arc};
+use std::{
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
 
 use serde::{Deserialize, Serialize};
 
 pub use self::hub::{AdminCommand, AdminRequest, Hub};
 use crate::{
-    base::Fault,
+    base::{Fault, lock},
     calls::Calls,
     config::Address,
     login::LocalAccess,
+    pool::Pool,
     route::borrowers::INVITATION_PATH,
     telemetry::{Snapshot, StatusStore},
 };
@@ -25,7 +29,9 @@ pub struct Target {
     pub address: Address,
     pub status_store: Arc<StatusStore>,
     pub calls: Arc<Calls>,
-    pub hub: Arc<Hub>,
+    pub pool: Arc<Pool>,
+    /// The listener's certificate as PEM, where it is our own.
+    pub certificate: Mutex<Option<String>>,
     pub local: Option<Arc<LocalAccess>>,
 }
 
@@ -37,6 +43,7 @@ pub struct Handout {
     pub local_token: Option<String>,
     /// The CLI's config folder for this target.
     pub logins: Option<PathBuf>,
+    pub certificate: Option<String>,
 }
 
 impl Target {
@@ -46,6 +53,7 @@ impl Target {
             is_plaintext_only: self.status_store.read(|status| status.plaintext_only),
             local_token: self.local.as_ref().map(|access| access.token.clone()),
             logins: self.calls.credentials.logins.get().map(|logins| logins.folder.clone()),
+            certificate: lock(&self.certificate).clone(),
         }
     }
 

@@ -2,14 +2,12 @@
 
 use bytes::{BufMut, Bytes};
 use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
-use percent_encoding::{AsciiSet, CONTROLS, percent_decode, utf8_percent_encode};
+use percent_encoding::percent_decode;
 use serde_json::json;
 pub use tonic::Code;
 
 use super::{Doc, Encoding, Key, Protocol};
 use crate::base::{Body, Fault, body, text};
-
-const GRPC_ESCAPES: &AsciiSet = &CONTROLS.add(b'%');
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Status {
@@ -40,6 +38,7 @@ impl Status {
     }
 
     pub fn from_headers(headers: &HeaderMap) -> Option<Self> {
+        // tonic's decoder panics on malformed details, and drops the code if the message is not UTF-8.
         let code = Code::from_bytes(headers.get("grpc-status")?.as_bytes());
         let message = headers.get("grpc-message").map(|text| percent_decode(text.as_bytes()).decode_utf8_lossy());
         Some(Self { code, message: message.unwrap_or_default().into_owned() })
@@ -97,11 +96,8 @@ impl Status {
 
     pub fn to_headers(&self) -> HeaderMap {
         let mut headers = HeaderMap::new();
-        headers.insert("grpc-status", HeaderValue::from(self.code as i32));
-        let escaped = utf8_percent_encode(&self.message, GRPC_ESCAPES).to_string();
-        if let Some(message) = HeaderValue::from_str(&escaped).ok().filter(|message| !message.is_empty()) {
-            headers.insert("grpc-message", message);
-        }
+        // Only details and metadata can fail to encode, and this status has neither.
+        let _ = tonic::Status::new(self.code, &self.message).add_header(&mut headers);
         headers
     }
 

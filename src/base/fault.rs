@@ -25,7 +25,9 @@ pub enum Kind {
     Rejected,
     /// The address now leads to another cluster, or the credentials to another user.
     WrongCluster,
-    /// RBAC lacks a verb.
+    /// TLS cannot be agreed on, or a certificate is unfit.
+    Tls,
+    /// RBAC, a policy, a proxy or a gateway refuses the request.
     Denied,
     /// No Service, or several.
     NoService,

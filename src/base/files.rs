@@ -14,21 +14,26 @@ const SIZE_LIMIT: u64 = 16 << 20;
 
 /// Reads UTF-8 or UTF-16 text of up to 16 MiB, without its byte-order mark and with Unix line ends.
 pub fn read_text(path: &Path) -> io::Result<String> {
+    match decode(path)? {
+        (text, false) if !text.contains('\0') => Ok(text),
+        _ => Err(io::Error::other("it is not UTF-8 text")),
+    }
+}
+
+/// Like [`read_text`], but what stands between the PEM blocks may be in any encoding.
+pub fn read_pem(path: &Path) -> io::Result<Vec<u8>> {
+    Ok(decode(path)?.0.into_bytes())
+}
+
+/// Also says whether any bytes were malformed.
+fn decode(path: &Path) -> io::Result<(String, bool)> {
     let mut bytes = Vec::new();
     File::open(path)?.take(SIZE_LIMIT + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > SIZE_LIMIT {
         return Err(io::Error::other("it is larger than 16 MiB"));
     }
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    let text = text.filter(|text| !text.contains('\0')).ok_or_else(|| io::Error::other("it is not UTF-8 text"))?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    Ok((text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"), is_malformed))
 }
 
 /// Reads a file that holds one token.

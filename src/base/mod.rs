@@ -4,11 +4,13 @@ pub mod body;
 pub mod clock;
 pub mod fault;
 pub mod files;
+pub mod http2;
 mod observable;
 pub mod platform;
 pub mod stderr;
 pub mod text;
 pub mod tls;
+pub mod yaml;
 
 use std::{
     collections::VecDeque,

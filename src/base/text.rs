@@ -2,6 +2,8 @@
 
 use std::{fmt::Write, time::Duration};
 
+use aws_lc_rs::{digest, rand};
+
 const LINE_LIMIT: usize = 2000;
 
 /// One line of at most 2,000 characters, with nothing that a terminal would obey.
@@ -71,7 +73,7 @@ pub fn hex(bytes: &[u8]) -> String {
 
 /// 192 random bits.
 pub fn secret() -> Result<String, super::Fault> {
-    let random = ring::rand::generate::<[u8; 24]>(&ring::rand::SystemRandom::new());
+    let random = rand::generate::<[u8; 24]>(&rand::SystemRandom::new());
     random
         .map(|bytes| hex(&bytes.expose()))
         .map_err(|_| super::Fault::config("the system gives no random numbers", "check its sandbox"))
@@ -84,7 +86,7 @@ pub fn is_same_secret(a: impl AsRef<[u8]>, b: impl AsRef<[u8]>) -> bool {
 
 /// A short, stable name for anything, fit for a file name.
 pub fn digest(text: &str) -> String {
-    hex(&ring::digest::digest(&ring::digest::SHA256, text.as_bytes()).as_ref()[..8])
+    hex(&digest::digest(&digest::SHA256, text.as_bytes()).as_ref()[..8])
 }
 
 #[cfg(test)]

@@ -8,6 +8,10 @@ use http_body_util::BodyExt;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio_tungstenite::tungstenite::protocol::frame::{
+    CloseFrame, Frame, FrameHeader,
+    coding::{CloseCode, Control, OpCode},
+};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -16,8 +20,6 @@ use super::{
 };
 use crate::base::{Body, body};
 
-/// WebSocket's "going away".
-const GOING_AWAY: u16 = 1001;
 const CLOSE_REASON_LIMIT: usize = 123;
 
 pub fn join(client: OnUpgrade, mut reply: Reply, draining: CancellationToken) -> Response<Body> {
@@ -78,37 +80,34 @@ impl Frames {
             if server.read_buf(&mut buffer).await? == 0 {
                 return Ok(());
             }
-            let length = if self.is_websocket { self.passable(&buffer) } else { buffer.len() };
+            let length = if self.is_websocket { self.passable(&buffer)? } else { buffer.len() };
             sender.send(buffer.split_to(length).freeze()).await?;
         }
     }
 
     /// How many bytes can be passed on: all but a frame's header that is not complete yet.
-    fn passable(&mut self, all: &[u8]) -> usize {
+    fn passable(&mut self, all: &[u8]) -> io::Result<usize> {
         let mut rest = all;
         loop {
             let payload = usize::try_from(self.payload_left).unwrap_or(usize::MAX).min(rest.len());
             self.payload_left -= payload as u64;
             rest.advance(payload);
-            let [kind, short, after @ ..] = rest else { break };
-            let extra = match short & 0x7f {
-                126 => 2,
-                127 => 8,
-                _ => 0,
-            };
-            let Some((mut long, after)) = after.split_at_checked(extra) else { break };
-            self.payload_left = if extra == 0 { u64::from(short & 0x7f) } else { long.get_uint(extra) };
-            self.has_closed |= kind & 0x0f == 8;
-            rest = after;
+            let mut cursor = io::Cursor::new(rest);
+            let Some((header, length)) = FrameHeader::parse(&mut cursor).map_err(io::Error::other)? else { break };
+            self.payload_left = length;
+            self.has_closed |= header.opcode == OpCode::Control(Control::Close);
+            rest.advance(rest.len() - cursor.remaining());
         }
-        all.len() - rest.len()
+        Ok(all.len() - rest.len())
     }
 }
 
 fn close_frame(reason: &str) -> Vec<u8> {
     let reason = &reason[..reason.floor_char_boundary(CLOSE_REASON_LIMIT)];
-    let length = u8::try_from(2 + reason.len()).unwrap_or(2);
-    [&[0x88, length], &GOING_AWAY.to_be_bytes(), reason.as_bytes()].concat()
+    let mut bytes = Vec::new();
+    // Writing to memory cannot fail.
+    let _ = Frame::close(Some(CloseFrame { code: CloseCode::Away, reason: reason.into() })).format(&mut bytes);
+    bytes
 }
 
 #[cfg(test)]
@@ -118,10 +117,10 @@ mod tests {
     #[test]
     fn half_a_header_is_held_back_and_a_close_is_noticed() {
         let mut frames = Frames::default();
-        assert_eq!(frames.passable(&[0x81, 2, b'h', b'i', 0x82, 126, 0]), 4);
-        assert_eq!(frames.passable(&[0x82, 126, 0, 3, 1]), 5);
+        assert_eq!(frames.passable(&[0x81, 2, b'h', b'i', 0x82, 126, 0]).unwrap(), 4);
+        assert_eq!(frames.passable(&[0x82, 126, 0, 3, 1]).unwrap(), 5);
         assert_eq!((frames.payload_left, frames.has_closed), (2, false));
-        assert_eq!(frames.passable(&[2, 3, 0x88, 0]), 4);
+        assert_eq!(frames.passable(&[2, 3, 0x88, 0]).unwrap(), 4);
         assert_eq!((frames.payload_left, frames.has_closed), (0, true));
     }
 }

@@ -1,6 +1,6 @@
 //! `run --detach`: starts this command again in the background, and waits until it is ready.
 
-use std::{process::Stdio, time::Duration};
+use std::{collections::HashMap, process::Stdio, time::Duration};
 
 use tokio::{process::Command, time::Instant};
 
@@ -43,14 +43,24 @@ pub async fn start(targets: &[Settings]) -> Result<u8, Failure> {
         .stdout(Stdio::null())
         .stderr(log.as_file().try_clone().map_err(cannot)?);
     let mut daemon = command.spawn().map_err(cannot)?;
-    let (id, deadline) = (
-        daemon.id().unwrap_or_default(),
-        Instant::now() + START_ALLOWANCE + targets.iter().map(|target| target.hold).max().unwrap_or_default(),
-    );
+    let id = daemon.id().unwrap_or_default();
+    let allowance = START_ALLOWANCE + targets.iter().map(|target| target.hold).max().unwrap_or_default();
     let ready = async {
+        let (mut deadline, mut shown) = (Instant::now() + allowance, HashMap::new());
         loop {
             let mut found = running::at(control::all_paths()?).await.0;
             found.retain(|running| running.status.pid == id);
+            for (name, hint) in found.iter().filter_map(|it| Some((&it.status.name, it.status.hint.as_ref()?))) {
+                // The plugin has a deadline of its own, and until then a person may be logging in.
+                deadline = Instant::now() + allowance;
+                let before = shown.insert(name.clone(), hint.clone()).unwrap_or_default();
+                if before != *hint {
+                    eprintln!(
+                        "argotether: the credential plugin says: {}",
+                        hint.strip_prefix(&before).unwrap_or(hint).trim()
+                    );
+                }
+            }
             let is_lazy = |name: &str| targets.iter().any(|target| target.name == name && target.is_lazy);
             let unready =
                 found.iter().map(|running| &running.status).find(|status| !status.ready && !is_lazy(&status.name));

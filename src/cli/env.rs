@@ -2,8 +2,8 @@
 
 use clap::{Args, ValueEnum};
 
-use super::{Failure, running::Which, variables};
-use crate::base::Fault;
+use super::{Failure, other_context, running::Which, variables};
+use crate::base::{Fault, text};
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -33,7 +33,11 @@ enum ShellFormat {
 }
 
 pub async fn main(EnvArguments { format, which }: EnvArguments) -> Result<u8, Failure> {
-    let handout = which.only_one().await?.handout().await?;
+    let daemon = which.only_one().await?;
+    let handout = daemon.handout().await?;
+    if let Some(warning) = other_context::warning(&daemon.status) {
+        eprintln!("argotether: warning: {}", text::one_line(&warning));
+    }
     let variables = variables::for_clients(&handout, &variables::lasting_scratch()?)?;
     let lines = variables.iter().map(|(name, value)| format.line(name, value.as_deref()));
     let text = lines.collect::<Result<String, _>>()?;

@@ -7,6 +7,7 @@ mod exec;
 mod init;
 mod manual;
 mod open;
+mod other_context;
 mod reload;
 mod run;
 mod running;
@@ -113,6 +114,9 @@ impl From<Fault> for Failure {
 }
 
 pub fn main() -> ExitCode {
+    if let Some(code) = crate::core_server::k8s_auth::run_if_called() {
+        return code;
+    }
     let command = CommandLine::parse().command;
     tls::install_provider();
     platform::raise_descriptor_limit();

@@ -21,6 +21,8 @@ use crate::{
 
 /// How often a target that could not start, say for a taken port, is tried again.
 const RETRY_EVERY: Duration = Duration::from_secs(5);
+/// A shell that exits signals its jobs a moment before they lose the terminal.
+const HANGUP_LAG: Duration = Duration::from_millis(300);
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -35,7 +37,7 @@ pub struct RunArguments {
     /// Go into the background, and return once every target is ready
     #[arg(long)]
     detach: bool,
-    /// Do not stop when the kubeconfig or the cluster's first answer is wrong; report it in status
+    /// Do not stop when the port is taken, or the kubeconfig or the cluster's first answer is wrong; report it in status
     #[arg(long, env = "ARGOTETHER_KEEP_TRYING")]
     keep_trying: bool,
     #[command(flatten)]
@@ -65,6 +67,7 @@ pub async fn main(arguments: RunArguments) -> Result<u8, Failure> {
     if arguments.detach && !detach::is_in_background() {
         return detach::start(&loaded.targets).await;
     }
+    let is_in_terminal = platform::is_attached_to_terminal();
     let mut signals = Signals::listen(&[Signal::Interrupt, Signal::Terminate, Signal::Hangup])
         .map_err(|error| super::no_signals(&error))?;
     let admin =
@@ -84,7 +87,7 @@ pub async fn main(arguments: RunArguments) -> Result<u8, Failure> {
     let reload = Reload { sources, admin: loaded.admin };
     tokio::select! {
         Some(fault) = refusal_at_start(first_answer) => return Err(fault.into()),
-        () = serve(&mut fleet, &reload, &mut signals, &mut orders) => {}
+        () = serve(&mut fleet, &reload, &mut signals, &mut orders, is_in_terminal) => {}
     }
     drop(orders);
     platform::tell_service_manager(false);
@@ -97,10 +100,16 @@ pub async fn main(arguments: RunArguments) -> Result<u8, Failure> {
 }
 
 /// Returns when it is time to stop.
-async fn serve(fleet: &mut Fleet, reload: &Reload, signals: &mut Signals, orders: &mut mpsc::Receiver<AdminRequest>) {
+async fn serve(
+    fleet: &mut Fleet,
+    reload: &Reload,
+    signals: &mut Signals,
+    orders: &mut mpsc::Receiver<AdminRequest>,
+    is_in_terminal: bool,
+) {
     loop {
         let (order, answer) = tokio::select! {
-            signal = signals.next() => (if signal == Signal::Hangup { AdminCommand::Reload } else { AdminCommand::Stop(None) }, None),
+            signal = signals.next() => (order_for(signal, is_in_terminal).await, None),
             Some((order, answer)) = orders.recv() => (order, Some(answer)),
             () = tokio::time::sleep(base::clock::scaled(RETRY_EVERY)) => {
                 fleet.retry_broken();
@@ -120,6 +129,15 @@ async fn serve(fleet: &mut Fleet, reload: &Reload, signals: &mut Signals, orders
             return;
         }
     }
+}
+
+/// SIGHUP means both "reload" and "your terminal has gone", so the terminal itself is asked.
+async fn order_for(signal: Signal, is_in_terminal: bool) -> AdminCommand {
+    if signal == Signal::Hangup && is_in_terminal {
+        tokio::time::sleep(HANGUP_LAG).await;
+    }
+    let is_reload = signal == Signal::Hangup && (!is_in_terminal || platform::has_terminal());
+    if is_reload { AdminCommand::Reload } else { AdminCommand::Stop(None) }
 }
 
 struct Reload {

@@ -99,7 +99,7 @@ impl ApiProxy {
                 let (child, cluster) = tokio::try_join!(child_side, cluster_side).ok()?;
                 tokio::io::copy_bidirectional(&mut TokioIo::new(child), &mut TokioIo::new(cluster)).await.ok()
             });
-            return Ok(response.map(body::boxed));
+            return Ok(response);
         }
         let content =
             body::read(body::boxed(content), REQUEST_LIMIT).await.map_err(|error| Fault::config(error, "send less"))?;
@@ -109,10 +109,10 @@ impl ApiProxy {
             // A session that cannot be made has sent nothing, so even a write may wait for one.
             let fault = match self.cluster.session_end().await {
                 Err(fault) => fault,
-                Ok(_) => match self.cluster.pass(request.clone()).await {
+                Ok(_) => match self.cluster.pass(&request).await {
                     // A watch over a dead connection would otherwise stay open and silent.
                     Ok((response, ended)) if is_watch => return Ok(response.map(|content| until(ended, content))),
-                    Ok((response, _)) => return Ok(response.map(body::boxed)),
+                    Ok((response, _)) => return Ok(response),
                     Err(fault) if request.method() == Method::GET => fault,
                     Err(fault) => {
                         return Err(Fault::new(fault.kind, format!("{REPLY_LOST}: {}", fault.cause), fault.remedy));
@@ -128,8 +128,8 @@ impl ApiProxy {
     }
 }
 
-fn until(ended: tokio_util::sync::CancellationToken, content: Incoming) -> Body {
-    let frames = BodyStream::new(body::boxed(content)).take_until(ended.cancelled_owned());
+fn until(ended: tokio_util::sync::CancellationToken, content: Body) -> Body {
+    let frames = BodyStream::new(content).take_until(ended.cancelled_owned());
     body::from_frames(frames)
 }
 

@@ -103,7 +103,7 @@ impl Child {
                 .env("ARGOCD_BINARY_NAME", "argocd-server")
                 .env("ARGOCD_FAKE_IN_CLUSTER", "true")
                 .env("KUBECONFIG", folder.join(KUBECONFIG));
-            command.env("TMPDIR", folder);
+            command.env("TMPDIR", folder).envs(super::k8s_auth::provide(folder, program)?);
             if let Some((certificate, key)) = &install.client_certificate {
                 for (variable, name, content) in [("CERT", "client.crt", certificate), ("CERT_KEY", "client.key", key)]
                 {

@@ -2,24 +2,25 @@
 
 use std::collections::BTreeMap;
 
-use kube::ResourceExt;
 use tracing::warn;
 
+use super::redis::{self, RedisSettings};
 use crate::{
     base::{Fault, Kind},
     config::CoreSettings,
     discover::{
-        Cluster,
+        Access, Cluster,
         resources::{ContainerSettings, Variable},
         service::{self, Service, Wanted},
     },
     login::mint,
 };
 
+const ANY_NAMESPACE: &str = "ARGOCD_APPLICATION_NAMESPACES";
 /// The child's variable, the flag that a pod may have in its place, and the key in `argocd-cmd-params-cm`. They are
 /// passed as variables, which a binary too old to know them ignores.
 const MIRRORED: [(&str, &str, &str); 8] = [
-    ("ARGOCD_APPLICATION_NAMESPACES", "--application-namespaces", "application.namespaces"),
+    (ANY_NAMESPACE, "--application-namespaces", "application.namespaces"),
     ("REDIS_COMPRESSION", "--redis-compress", "redis.compression"),
     ("REDISDB", "--redisdb", "redis.db"),
     ("REDIS_USERNAME", "", ""),
@@ -65,11 +66,14 @@ impl Install {
         for (variable, flag, key) in MIRRORED {
             variables.extend(mirror.setting(flag, variable, key).await?.map(|value| (variable, value)));
         }
-        let redis = find_redis(
-            &services,
-            mirror.setting("--redis", "REDIS_SERVER", "redis.server").await?.as_deref(),
-            namespace,
-        )?;
+        if variables.contains_key(ANY_NAMESPACE) {
+            check_cluster_wide_access(cluster).await?;
+        }
+        let settings = RedisSettings {
+            address: mirror.setting("--redis", "REDIS_SERVER", "redis.server").await?,
+            sentinel: models.iter().find_map(|model| model.argument("--sentinel")).map(str::to_owned),
+        };
+        let redis = redis::find(cluster, &services, &settings, namespace).await?;
         variables.extend(mirror.redis_password(&redis.name).await?.map(|password| ("REDIS_PASSWORD", password)));
         let mut mutual_tls = cluster.secret(namespace, "argocd-repo-server-mtls").await.unwrap_or_default();
         Ok(Self {
@@ -107,6 +111,33 @@ async fn check_first_start(cluster: &Cluster, namespace: &str, core: &CoreSettin
         return Err(Fault::config(cause, remedy));
     }
     warn!("{cause}");
+    Ok(())
+}
+
+/// With `application.namespaces`, argocd-server watches the whole cluster (`NewServer` in `server/server.go`). If it
+/// may not, it waits for its applications for ever, and shows an empty list of sets.
+async fn check_cluster_wide_access(cluster: &Cluster) -> Result<(), Fault> {
+    for resource in ["applications.argoproj.io", "applicationsets.argoproj.io"] {
+        let access = |verb| Access { verb, resource, namespace: None };
+        match tokio::try_join!(cluster.allows(access("list")), cluster.allows(access("watch"))) {
+            Ok((true, true)) => {}
+            // A gateway that does not let us ask may still let argocd-server watch.
+            Err(fault) if fault.kind == Kind::Denied => {}
+            Err(fault) => return Err(fault),
+            Ok((may_list, _)) => {
+                let denial = cluster.denied(access(if may_list { "watch" } else { "list and watch" }));
+                let fault = Fault::new(
+                    Kind::Denied,
+                    format!("Argo CD has `application.namespaces`, and {}", denial.cause),
+                    "bind the ClusterRole in deploy/roles/core-any-namespace.yaml with a ClusterRoleBinding",
+                );
+                if resource.starts_with("applications.") {
+                    return Err(fault);
+                }
+                warn!("no ApplicationSet will be listed: {fault}");
+            }
+        }
+    }
     Ok(())
 }
 
@@ -167,68 +198,5 @@ impl Mirror<'_> {
             }
         }
         Ok(None)
-    }
-}
-
-/// The Service that the install itself names, or else HA's proxy, or else the plain one.
-fn find_redis(
-    services: &[k8s_openapi::api::core::v1::Service],
-    configured: Option<&str>,
-    namespace: &str,
-) -> Result<Service, Fault> {
-    let named = configured.and_then(|address| address.split([':', '.']).next());
-    let rank = |service: &k8s_openapi::api::core::v1::Service| {
-        let (name, component) = (service.name_any(), service.labels().get("app.kubernetes.io/component"));
-        let is_plain =
-            component.is_some_and(|it| it == "redis") && !name.contains("-redis-ha") && !name.ends_with("-metrics");
-        [Some(name.as_str()) == named, name.ends_with("-redis-ha-haproxy"), is_plain, name.ends_with("-redis")]
-            .iter()
-            .position(|fits| *fits)
-    };
-    let best = services.iter().filter_map(|service| Some((rank(service)?, service))).min_by_key(|(rank, _)| *rank);
-    let absent = || {
-        let elsewhere = configured.map(|address| format!(" (the install uses {address})")).unwrap_or_default();
-        Fault::new(
-            Kind::NoService,
-            format!("namespace {namespace} has no Service for Redis{elsewhere}"),
-            "--core can only reach a Redis that runs beside Argo CD",
-        )
-    };
-    service::describe(best.ok_or_else(absent)?.1)
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    #[test]
-    fn redis_is_found_under_every_installs_names() {
-        let service = |name: &&str| {
-            let metadata =
-                json!({ "name": name, "namespace": "argocd", "labels": { "app.kubernetes.io/component": "redis" } });
-            serde_json::from_value(
-                json!({ "metadata": metadata, "spec": { "selector": { "a": "b" }, "ports": [{ "port": 6379 }] } }),
-            )
-            .unwrap()
-        };
-        for (names, configured, expected) in [
-            (&["cd-argocd-redis-metrics", "cd-argocd-redis"][..], None, "cd-argocd-redis"),
-            (
-                &["argocd-redis-ha", "argocd-redis-ha-announce-0", "argocd-redis-ha-haproxy"],
-                None,
-                "argocd-redis-ha-haproxy",
-            ),
-            (&["argocd-redis", "cache"], Some("cache.argocd.svc:6379"), "cache"),
-        ] {
-            assert_eq!(
-                find_redis(&names.iter().map(service).collect::<Vec<_>>(), configured, "argocd").unwrap().name,
-                expected
-            );
-        }
-        assert!(
-            find_redis(&[], Some("redis.example.com:6379"), "argocd").unwrap_err().cause.contains("redis.example.com")
-        );
     }
 }

@@ -6,6 +6,8 @@
 mod api_proxy;
 pub mod child;
 mod install;
+pub mod k8s_auth;
+mod redis;
 mod relay;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};

@@ -79,7 +79,7 @@ impl Relay {
                 let _ = found.changed().await;
                 continue;
             };
-            let tunnel_health = Arc::new(TunnelHealth::default());
+            let tunnel_health = self.dialer.new_tunnel_health();
             let fault = match self.dialer.open(pod, &tunnel_health).await {
                 Ok(path) => {
                     self.open.send_replace(Some(Arc::new((path, tunnel_health.clone()))));

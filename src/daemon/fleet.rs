@@ -11,10 +11,11 @@ use super::{
     tether::{Reconfiguration, Socket},
 };
 use crate::{
-    admin::Hub,
-    base::Fault,
+    admin::{Hub, control},
+    base::{Fault, Task},
     config::{DEFAULT_TARGET, Settings},
     discover::Cluster,
+    listen::Listener,
     telemetry::StatusStore,
 };
 
@@ -33,6 +34,8 @@ pub struct Fleet {
     purpose: Purpose,
     /// Targets that were removed or replaced, finishing their calls.
     leaving: JoinSet<()>,
+    /// A control socket for the time in which no target has started, and so none has one.
+    standby: Option<Task>,
 }
 
 struct Member {
@@ -49,21 +52,23 @@ struct Member {
 
 impl Fleet {
     /// Fails only if no target at all can start. With `is_patient`, one whose kubeconfig is broken starts all the
-    /// same, and reports that until it is mended.
+    /// same, and reports that until it is mended; and a port that is taken is waited for.
     pub fn start(targets: Vec<Settings>, hub: Arc<Hub>, purpose: Purpose, is_patient: bool) -> Result<Self, Fault> {
-        let mut fleet = Self { members: Vec::new(), hub, purpose, leaving: JoinSet::new() };
+        let mut fleet = Self { members: Vec::new(), hub, purpose, leaving: JoinSet::new(), standby: None };
         let is_alone = targets.len() == 1;
-        let mut last_fault = None;
+        let (mut last_fault, mut may_start_later) = (None, false);
         for settings in targets {
             let mut member = Member::new(settings, !is_alone);
             last_fault = member.start(&fleet.hub, purpose, is_patient || !is_alone).err();
-            if !is_alone {
+            let waits_for_port = is_patient && last_fault.is_some() && Listener::is_taken(&member.settings.listen);
+            if !is_alone || waits_for_port {
                 member.report(last_fault.as_ref());
             }
+            may_start_later |= waits_for_port;
             fleet.members.push(member);
         }
         fleet.publish();
-        last_fault.filter(|_| fleet.tethers().next().is_none()).map_or(Ok(fleet), Err)
+        last_fault.filter(|_| fleet.tethers().next().is_none() && !may_start_later).map_or(Ok(fleet), Err)
     }
 
     pub fn tethers(&self) -> impl Iterator<Item = &Tether> {
@@ -181,7 +186,12 @@ impl Fleet {
         tokio::join!(join_all(members), std::mem::take(&mut self.leaving).join_all());
     }
 
-    fn publish(&self) {
+    fn publish(&mut self) {
+        if self.tethers().next().is_some() || self.purpose == Purpose::Private {
+            self.standby = None;
+        } else if self.standby.is_none() {
+            self.standby = control::serve_standby(self.hub.clone());
+        }
         self.hub.set_status_stores(
             self.members.iter().map(|member| (member.status_store.clone(), member.tether.is_some())).collect(),
         );

@@ -56,6 +56,7 @@ pub struct Tether {
 pub struct Reconfiguration {
     settings: Settings,
     tls: Option<TlsAcceptor>,
+    certificate: Option<String>,
 }
 
 impl Reconfiguration {
@@ -68,10 +69,11 @@ impl Reconfiguration {
             .filter(|_| !may_come_later && !settings.is_lazy)
             .map(login::check_files)
             .transpose()?;
-        let tls = (!settings.is_plaintext_only)
+        let (tls, certificate) = (!settings.is_plaintext_only)
             .then(|| certificate::acceptor(settings.certificate.as_ref(), &settings.allowed_hosts))
-            .transpose()?;
-        Ok(Self { settings: settings.clone(), tls })
+            .transpose()?
+            .unzip();
+        Ok(Self { settings: settings.clone(), tls, certificate: certificate.flatten() })
     }
 }
 
@@ -87,7 +89,7 @@ impl Tether {
     ) -> Result<Self, Fault> {
         let pinned = (!settings.is_lazy).then(|| Cluster::pin(&settings.cluster, status_store.clone())).transpose();
         let cluster = pinned.or_else(|fault| if is_patient { Ok(None) } else { Err(fault) })?;
-        let Reconfiguration { tls, .. } = Reconfiguration::check(settings, is_patient)?;
+        let Reconfiguration { tls, certificate, .. } = Reconfiguration::check(settings, is_patient)?;
         let bind =
             || Listener::bind(&settings.listen, settings.allow_remote).map(|(it, address)| (Arc::new(it), address));
         let (listener, address) = inherited.map_or_else(bind, Ok)?;
@@ -116,14 +118,15 @@ impl Tether {
         let upstream = Upstream {
             settings: settings.clone(),
             findings: Arc::new(Findings::new(cluster)),
-            pool,
+            pool: pool.clone(),
             status_store: status_store.clone(),
             calls: calls.clone(),
             progress: report,
         };
-        let target = Arc::new(Target { address, status_store, calls, hub, local });
+        let target =
+            Arc::new(Target { address, status_store, calls, pool, certificate: Mutex::new(certificate), local });
         let (control_socket, controlling) = open_control_socket(&target.address, purpose == Purpose::Private)
-            .map(|(path, listener)| (path, base::spawn(control::serve(listener, target.clone()))))
+            .map(|(path, listener)| (path, base::spawn(control::serve(listener, hub, Some(target.clone())))))
             .unzip();
         let accepting = Some((listener.clone(), accept_clients(server.clone(), listener)));
         info!("listening on {}", target.address);
@@ -142,10 +145,10 @@ impl Tether {
     }
 
     /// For settings that it [can become](Self::can_become). Clients, calls, queues and turns go on.
-    pub async fn reconfigure(&mut self, Reconfiguration { settings, tls }: Reconfiguration) {
+    pub async fn reconfigure(&mut self, Reconfiguration { settings, tls, certificate }: Reconfiguration) {
         let Router { guard, calls, status_store, .. } = &self.server.router;
         *lock(guard) = Guard::new(settings.allowed_hosts.clone());
-        *lock(&self.server.tls) = tls;
+        (*lock(&self.server.tls), *lock(&self.target.certificate)) = (tls, certificate);
         status_store.update(|status| status.plaintext_only = settings.is_plaintext_only);
         calls.reconfigure(settings.hold, settings.queue);
         if let Some((lender, source)) = calls.credentials.lender.as_ref().zip(settings.lending.as_ref()) {

@@ -129,11 +129,10 @@ impl Upstream {
             if self.settings.is_lazy && self.findings.cluster.get().is_none() {
                 control.retry_requested().await;
             } else {
-                let _ = timeout(
-                    clock::backoff(failures + 2, clock::retry_cap(control.outage())),
-                    control.retry_requested(),
-                )
-                .await;
+                let pause = clock::backoff(failures + 2, clock::retry_cap(control.outage()));
+                if timeout(pause, control.retry_requested()).await.is_ok() {
+                    self.findings.cluster.get().inspect(|cluster| cluster.request_renewal());
+                }
             }
         };
         if failures > 0 {

@@ -25,14 +25,17 @@ pub fn open(carrier: Carrier, tunnel_health: Arc<TunnelHealth>) -> BoxIo {
     Box::new(theirs)
 }
 
-async fn relay(Carrier { mut incoming, mut outgoing }: Carrier, pipe: DuplexStream, tunnel_health: Arc<TunnelHealth>) {
+async fn relay(
+    Carrier { mut incoming, mut outgoing, meter }: Carrier,
+    pipe: DuplexStream,
+    tunnel_health: Arc<TunnelHealth>,
+) {
     let (mut from_caller, mut to_caller) = tokio::io::split(pipe);
-    let (heartbeat, ping_due) = (Mutex::new(Heartbeat::new(tunnel_health.clone())), Notify::new());
+    let (heartbeat, ping_due) = (Mutex::new(Heartbeat::new(tunnel_health.clone(), meter)), Notify::new());
     let receive = async {
         // Each channel begins with the port's number.
         let mut preamble = [2_usize; 2];
         while let Some(Ok(message)) = incoming.next().await {
-            lock(&heartbeat).heard(message.len());
             match message {
                 Message::Binary(bytes) => {
                     let Some((&channel @ (DATA | ERRORS), payload)) = bytes.split_first() else { continue };

@@ -15,11 +15,11 @@ use tokio::{net::TcpStream, time::timeout};
 use tracing::debug;
 
 pub use self::heartbeat::TunnelHealth;
-use self::upgrade::{Carrier, Refusal};
+use self::upgrade::{Carrier, RESOURCE};
 use crate::{
     base::{BoxIo, Fault, Kind, lock},
     config::Transport,
-    discover::{Access, Cluster, Pod},
+    discover::{Access, Cluster, Pod, refusal::Refusal},
     telemetry::StatusStore,
 };
 
@@ -59,6 +59,10 @@ impl Dialer {
 
     pub fn cluster(&self) -> &Arc<Cluster> {
         &self.cluster
+    }
+
+    pub fn new_tunnel_health(&self) -> Arc<TunnelHealth> {
+        Arc::new(TunnelHealth::new(self.cluster.network().clone()))
     }
 
     /// Opens a path whose tunnels report their health to `tunnel_health`.
@@ -116,11 +120,13 @@ impl Dialer {
     }
 
     fn all_refused(&self, pod: &Pod, refusals: &[(Transport, Refusal)]) -> Fault {
-        let denied = |form| refusals.iter().any(|(tried, refusal)| *tried == form && refusal.is_denial());
-        if FORMS.into_iter().any(denied) {
-            // WebSocket forms need `get` as well, but `create` alone is enough where raw SPDY gets through.
-            let verb = if denied(Transport::Spdy) { "create" } else { "get and create" };
-            return self.cluster.denied(Access::to(verb, "pods/portforward", &pod.namespace));
+        let denial = |form| refusals.iter().find(|(tried, it)| *tried == form && it.denial_of(RESOURCE).is_some());
+        // WebSocket forms need `get` as well, but `create` alone is enough where raw SPDY gets through.
+        let verb = if denial(Transport::Spdy).is_some() { "create" } else { "get and create" };
+        let access = Access::to(verb, RESOURCE, &pod.namespace);
+        let is_forbidden = refusals.iter().all(|(_, refusal)| refusal.status == http::StatusCode::FORBIDDEN);
+        if let Some((_, refusal)) = FORMS.into_iter().find_map(denial).or(refusals.first().filter(|_| is_forbidden)) {
+            return self.cluster.refused(access, refusal);
         }
         let reasons: Vec<_> = refusals.iter().map(|(form, refusal)| format!("{form}: {refusal}")).collect();
         Fault::new(

@@ -1,11 +1,10 @@
 //! The three ways to ask the API server for a port-forward.
 
-use std::{io, pin::Pin, time::Duration};
+use std::{io, pin::Pin};
 
 use bytes::Bytes;
 use futures_util::{Sink, SinkExt, Stream, StreamExt, TryStreamExt};
 use http::{Request, Response, StatusCode, header};
-use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use tokio_tungstenite::{
     WebSocketStream,
@@ -18,9 +17,13 @@ use tokio_tungstenite::{
 use tokio_util::codec::{BytesCodec, FramedRead, FramedWrite};
 
 use crate::{
-    base::{Fault, Kind, body},
+    base::{Body, Fault, Kind},
     config::Transport,
-    discover::{Cluster, Pod},
+    discover::{
+        Access, Cluster, Pod,
+        network::Meter,
+        refusal::{self, Refusal},
+    },
 };
 
 const READ_BUFFER: usize = 32 << 10;
@@ -31,23 +34,12 @@ const MESSAGE_LIMIT: usize = 4 << 20;
 pub struct Carrier {
     pub incoming: Pin<Box<dyn Stream<Item = io::Result<Message>> + Send>>,
     pub outgoing: Pin<Box<dyn Sink<Message, Error = io::Error> + Send>>,
+    pub meter: Meter,
 }
 
-/// The form was not accepted; another may be.
-#[derive(Debug, thiserror::Error)]
-#[error("{status} {message}")]
-pub struct Refusal {
-    status: StatusCode,
-    message: String,
-}
+pub const RESOURCE: &str = "pods/portforward";
 
-impl Refusal {
-    /// A 403 from RBAC, unlike one from a gateway or a failed handshake, names the resource.
-    pub fn is_denial(&self) -> bool {
-        self.status == StatusCode::FORBIDDEN && self.message.contains("pods/portforward")
-    }
-}
-
+/// The inner error means that the form was not accepted; another may be.
 pub async fn request(cluster: &Cluster, pod: &Pod, form: Transport) -> Result<Result<Carrier, Refusal>, Fault> {
     let path = format!("/api/v1/namespaces/{}/pods/{}/portforward", pod.namespace, pod.name);
     let key = generate_key();
@@ -79,10 +71,11 @@ pub async fn request(cluster: &Cluster, pod: &Pod, form: Transport) -> Result<Re
         },
     };
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-        return refusal(response, pod).await.map(Err);
+        return read_refusal(response, cluster, pod).await.map(Err);
     }
+    let headers = response.headers();
     let says = |name, wanted: &str| {
-        response.headers().get(name).is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(wanted.as_bytes()))
+        headers.get(name).is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(wanted.as_bytes()))
     };
     let is_intact = match protocol {
         Some(protocol) => {
@@ -92,30 +85,33 @@ pub async fn request(cluster: &Cluster, pod: &Pod, form: Transport) -> Result<Re
         None => says(header::UPGRADE, "SPDY/3.1"),
     };
     if !is_intact {
-        return Ok(Err(Refusal { status: response.status(), message: "to a protocol that we did not ask for".into() }));
+        return Ok(Err(Refusal::new(response.status(), "to a protocol that we did not ask for")));
     }
+    let meter = response.extensions().get::<Meter>().cloned().ok_or_else(|| super::broken("it has no connection"))?;
     let io = TokioIo::new(hyper::upgrade::on(response).await.map_err(super::broken)?);
-    Ok(Ok(if protocol.is_some() { Carrier::websocket(io).await } else { Carrier::raw(io) }))
+    Ok(Ok(if protocol.is_some() { Carrier::websocket(io, meter).await } else { Carrier::raw(io, meter) }))
 }
 
 const TUNNELLED: &str = "SPDY/3.1+portforward.k8s.io";
 const LEGACY: &str = "v4.channel.k8s.io";
 
 /// Fails where no other form could do better.
-async fn refusal(response: Response<Incoming>, pod: &Pod) -> Result<Refusal, Fault> {
-    let status = response.status();
-    let read = tokio::time::timeout(Duration::from_secs(2), body::read(body::boxed(response.into_body()), 64 << 10));
-    let text = read.await.ok().and_then(Result::ok).unwrap_or_default();
-    let json: serde_json::Value = serde_json::from_slice(&text).unwrap_or_default();
-    let message = json["message"].as_str().map_or_else(|| String::from_utf8_lossy(&text), Into::into);
-    if status == StatusCode::NOT_FOUND && (json["kind"] == "Status" || message.contains("pod")) {
+async fn read_refusal(response: Response<Body>, cluster: &Cluster, pod: &Pod) -> Result<Refusal, Fault> {
+    let refusal = refusal::read(response).await;
+    // The second is the kubelet's plain text, from `getPortForward` in `pkg/kubelet/server/server.go`.
+    if refusal.is_missing("pods")
+        || (refusal.status == StatusCode::NOT_FOUND && refusal.message.contains("pod does not exist"))
+    {
         return Err(Fault::new(Kind::NoPod, format!("pod {} is gone", pod.name), "wait for its replacement"));
     }
-    Ok(Refusal { status, message: message.trim().chars().take(300).collect() })
+    if refusal.is_admission_denial() {
+        return Err(cluster.refused(Access::to("create", RESOURCE, &pod.namespace), &refusal));
+    }
+    Ok(refusal)
 }
 
 impl Carrier {
-    pub fn raw(io: impl crate::base::Io + 'static) -> Self {
+    fn raw(io: impl crate::base::Io + 'static, meter: Meter) -> Self {
         let (reader, writer) = tokio::io::split(io);
         let incoming = FramedRead::with_capacity(reader, BytesCodec::new(), READ_BUFFER);
         let outgoing = SinkExt::<Bytes>::with(FramedWrite::new(writer, BytesCodec::new()), |message: Message| {
@@ -124,10 +120,11 @@ impl Carrier {
         Self {
             incoming: Box::pin(incoming.map_ok(|bytes| Message::Binary(bytes.freeze()))),
             outgoing: Box::pin(outgoing),
+            meter,
         }
     }
 
-    async fn websocket(io: impl crate::base::Io + 'static) -> Self {
+    async fn websocket(io: impl crate::base::Io + 'static, meter: Meter) -> Self {
         let config = WebSocketConfig::default()
             .read_buffer_size(READ_BUFFER)
             .max_message_size(Some(MESSAGE_LIMIT))
@@ -136,6 +133,7 @@ impl Carrier {
         Self {
             incoming: Box::pin(incoming.map_err(io::Error::other)),
             outgoing: Box::pin(outgoing.sink_map_err(io::Error::other)),
+            meter,
         }
     }
 }

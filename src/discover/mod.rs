@@ -7,10 +7,13 @@ mod credentials;
 mod identity;
 mod kube_pod;
 pub mod kubeconfig;
-mod plugin;
+pub mod network;
 pub mod pods;
+pub mod refusal;
 pub mod resources;
+mod retry_after;
 pub mod service;
+mod session;
 
 pub use api::{Access, Cluster};
 pub use pods::{Found, Pod};

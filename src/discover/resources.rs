@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{ConfigMap, EnvVar, Secret};
+use k8s_openapi::api::{
+    authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec},
+    core::v1::{ConfigMap, EnvVar, Secret},
+};
 use kube::{
     Api,
-    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams},
+    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, PostParams},
 };
 
 use super::{
@@ -98,6 +101,29 @@ impl Cluster {
         let get =
             |client| async move { Api::<DynamicObject>::namespaced_with(client, namespace, kind).get(name).await };
         Ok(self.call(Access::to("get", "appprojects.argoproj.io", namespace), get).await?.is_some())
+    }
+
+    /// For a resource written as `PLURAL.GROUP`.
+    pub async fn allows(&self, Access { verb, resource, namespace }: Access<'_>) -> Result<bool, Fault> {
+        let (resource, group) = resource.split_once('.').unwrap_or((resource, ""));
+        self.review(ResourceAttributes {
+            namespace: namespace.map(Into::into),
+            verb: Some(verb.into()),
+            group: Some(group.into()),
+            resource: Some(resource.into()),
+            ..ResourceAttributes::default()
+        })
+        .await
+    }
+
+    /// Asks the API server whether we may do this.
+    pub async fn review(&self, action: ResourceAttributes) -> Result<bool, Fault> {
+        let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(action), non_resource_attributes: None };
+        let question = &SelfSubjectAccessReview { spec, ..SelfSubjectAccessReview::default() };
+        let access = Access { verb: "create", resource: "selfsubjectaccessreviews", namespace: None };
+        let ask = |client| async move { Api::all(client).create(&PostParams::default(), question).await };
+        let answer = self.call(access, ask).await?.and_then(|review| review.status);
+        Ok(answer.ok_or_else(|| self.denied(access))?.allowed)
     }
 
     /// Of every pod that is not on its way out.

@@ -6,7 +6,7 @@ use k8s_openapi::{
 };
 use kube::{Api, ResourceExt, api::ListParams};
 
-use super::{Access, Cluster};
+use super::{Access, Cluster, identity::KnownService};
 use crate::base::{Fault, Kind, text};
 
 pub const USUAL_NAMESPACE: &str = "argocd";
@@ -53,20 +53,18 @@ pub async fn find(cluster: &Cluster, wanted: &Wanted, component: &Component) -> 
     for &place in &places {
         match candidates(cluster, place, wanted.service.as_deref(), component).await {
             Ok(found) if found.is_empty() => {}
-            Ok(found) => return only_one(&found),
+            Ok(found) => return only_one(&found).inspect(|_| note(cluster, found.first())),
             Err(fault) if fault.kind == Kind::Denied => denials.push(fault),
             Err(fault) => return Err(fault),
         }
     }
-    if let [first, ..] = denials.as_slice()
+    // The usual namespace is the one worth naming, and it comes just before the search everywhere.
+    if let [.., first, _] | [first] = denials.as_slice()
         && denials.len() == places.len()
     {
-        let causes: Vec<_> = denials.iter().map(|fault| fault.cause.as_str()).collect();
-        return Err(Fault::new(
-            Kind::Denied,
-            causes.join(", and "),
-            format!("{}, and name its namespace with -n", first.remedy),
-        ));
+        let others = if places.len() > 1 { ", and the other namespaces were refused too" } else { "" };
+        let hint = if wanted.namespace.is_none() { "; -n names Argo CD's namespace" } else { "" };
+        return Err(Fault::new(Kind::Denied, format!("{}{others}", first.cause), format!("{}{hint}", first.remedy)));
     }
     let searched: Vec<_> =
         places.iter().map(|place| place.map_or("any other".into(), |name| format!("namespace {name}"))).collect();
@@ -143,7 +141,7 @@ pub async fn all_in(cluster: &Cluster, namespace: &str) -> Result<Vec<KubeServic
     list(cluster, Some(namespace), &ListParams::default()).await
 }
 
-async fn get(cluster: &Cluster, namespace: &str, name: &str) -> Result<Option<KubeService>, Fault> {
+pub async fn get(cluster: &Cluster, namespace: &str, name: &str) -> Result<Option<KubeService>, Fault> {
     let access = Access::to("get", "services", namespace);
     cluster.call(access, |client| async move { Api::namespaced(client, namespace).get(name).await }).await
 }
@@ -155,7 +153,14 @@ pub async fn refresh(cluster: &Cluster, service: &Service) -> Result<Option<Serv
         Err(fault) if fault.kind == Kind::Denied => list(cluster, Some(&service.namespace), &by_name).await?.pop(),
         other => other?,
     };
+    note(cluster, found.as_ref());
     found.as_ref().map(describe).transpose()
+}
+
+fn note(cluster: &Cluster, service: Option<&KubeService>) {
+    if let Some((service, (namespace, uid))) = service.and_then(|it| Some((it, it.namespace().zip(it.uid())?))) {
+        cluster.note_service(KnownService { namespace, name: service.name_any(), uid });
+    }
 }
 
 /// The first port that is not for metrics, preferring the usual names.

@@ -42,6 +42,18 @@ impl Listener {
         }
     }
 
+    /// Whether another program listens there.
+    pub fn is_taken(address: &Address) -> bool {
+        let is_in_use = |address| tcp(address).is_err_and(|error| error.kind() == ErrorKind::AddrInUse);
+        match address {
+            Address::Unix(path) => LocalListener::bind(path).is_err_and(|error| error.kind() == ErrorKind::AddrInUse),
+            Address::Ip(address) => is_in_use(*address),
+            Address::Localhost(port) => {
+                is_in_use((Ipv4Addr::LOCALHOST, *port).into()) || is_in_use((Ipv6Addr::LOCALHOST, *port).into())
+            }
+        }
+    }
+
     /// Cancel safe.
     pub async fn accept(&self) -> io::Result<(BoxIo, Arrival)> {
         let listeners = match self {

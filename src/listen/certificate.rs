@@ -14,21 +14,26 @@ use crate::base::{Fault, files, text, tls};
 /// Three months before it expires.
 const RENEW_AFTER: Duration = Duration::from_secs(730 * 24 * 3600);
 
-pub fn acceptor(own: Option<&(PathBuf, PathBuf)>, allowed_hosts: &[String]) -> Result<TlsAcceptor, Fault> {
+/// Also returns the certificate as PEM, if it is the self-signed one.
+pub fn acceptor(
+    own: Option<&(PathBuf, PathBuf)>,
+    allowed_hosts: &[String],
+) -> Result<(TlsAcceptor, Option<String>), Fault> {
     let pair = match own {
         Some((certificate, key)) => users_own(certificate, key)?,
         None => self_signed(allowed_hosts)?,
     };
-    tls::acceptor(pair).map_err(|error| Fault::config(error, "give another certificate with --tls-cert"))
+    let pem =
+        pair.cert.first().filter(|_| own.is_none()).map(|der| pem::encode(&pem::Pem::new("CERTIFICATE", der.to_vec())));
+    Ok((tls::acceptor(pair).map_err(|error| Fault::config(error, "give another certificate with --tls-cert"))?, pem))
 }
 
 fn users_own(certificate: &Path, key: &Path) -> Result<CertifiedKey, Fault> {
     let remedy = "give --tls-cert a PEM certificate and --tls-key its unencrypted PEM key";
     let read = |path: &Path| {
-        files::read_text(path)
-            .map_err(|error| Fault::config(format!("cannot read {}: {error}", path.display()), remedy))
+        files::read_pem(path).map_err(|error| Fault::config(format!("cannot read {}: {error}", path.display()), remedy))
     };
-    tls::certified_key(read(certificate)?.as_bytes(), read(key)?.as_bytes()).map_err(|problem| {
+    tls::certified_key(&read(certificate)?, &read(key)?).map_err(|problem| {
         Fault::config(format!("cannot use {} with {}: {problem}", certificate.display(), key.display()), remedy)
     })
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::base::files;
+use crate::base::{files, text, yaml};
 
 pub struct Login {
     pub context: String,
@@ -19,19 +19,46 @@ impl Login {
     }
 }
 
-/// Where the CLI keeps its config when left to itself.
-pub fn users_config() -> Option<PathBuf> {
-    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+fn variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+fn default_config() -> Option<PathBuf> {
     let home = std::env::home_dir()?;
     let legacy = Some(home.join(".argocd")).filter(|folder| folder.exists());
-    let usual = || variable("XDG_CONFIG_HOME").unwrap_or(home.join(".config")).join("argocd");
-    Some(variable("ARGOCD_CONFIG_DIR").or(legacy).unwrap_or_else(usual).join("config"))
+    Some(
+        legacy
+            .unwrap_or_else(|| variable("XDG_CONFIG_HOME").unwrap_or(home.join(".config")).join("argocd"))
+            .join("config"),
+    )
+}
+
+/// Where the CLI keeps its config when left to itself.
+pub fn users_config() -> Option<PathBuf> {
+    variable("ARGOCD_CONFIG_DIR").map(|folder| folder.join("config")).or_else(default_config)
+}
+
+/// Whether that is a folder which an earlier `env` has named.
+pub fn is_config_ours() -> bool {
+    let ours = [files::state_folder().ok(), files::runtime_folder().ok()];
+    variable("ARGOCD_CONFIG_DIR").is_some_and(|folder| ours.iter().flatten().any(|root| folder.starts_with(root)))
+}
+
+fn read(config: &Path) -> Value {
+    files::read_text(config).ok().and_then(|text| yaml::first_document(&text).ok()).unwrap_or_default()
+}
+
+/// Whether the user has the CLI ask before it deletes (`GetPromptsEnabled` in `util/localconfig/localconfig.go`).
+pub fn wants_prompts() -> bool {
+    let options = std::env::var("ARGOCD_OPTS").ok().and_then(|options| shlex::split(&options)).unwrap_or_default();
+    let named = text::option_value(&options, "--config").map(PathBuf::from).or_else(users_config);
+    let configs = [named, default_config().filter(|_| is_config_ours())];
+    configs.iter().flatten().any(|config| read(config)["prompts-enabled"] == true)
 }
 
 /// The saved contexts that have a token.
 pub fn logins_in(config: &Path) -> Vec<Login> {
-    let config: Value =
-        files::read_text(config).ok().and_then(|text| serde_saphyr::from_str(&text).ok()).unwrap_or_default();
+    let config = read(config);
     let list = |name: &str| config[name].as_array().cloned().unwrap_or_default();
     let login = |context: Value| {
         let user =

@@ -3,9 +3,9 @@
 
 use std::collections::BTreeMap;
 
+use aws_lc_rs::hmac;
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use jiff::Timestamp;
-use ring::hmac;
 use serde_json::json;
 
 use crate::{

@@ -9,6 +9,7 @@ pub mod saved;
 mod source;
 
 pub use self::{
+    cli_config::is_config_ours,
     cli_token::{CliToken, cli_token},
     lender::{Lender, authorize, conceal},
     local::{LOCAL_TOKEN_PREFIX, LocalAccess},

@@ -9,15 +9,17 @@ use std::{
     sync::Mutex,
 };
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::cli_config::{Login, logins_in, users_config};
+use super::cli_config::{Login, logins_in, users_config, wants_prompts};
 use crate::base::{self, files, lock, platform, text};
 
 /// Digests of tokens and addresses that were this target's, oldest first.
 const RECORD: &str = "known";
 const RECORD_LIMIT: usize = 256;
-const CONTEXT: &str = "argotether";
+/// What the config calls the server. Given no name, the CLI takes `ARGOCD_SERVER` even for `relogin`, so commands on
+/// different ports can share one folder. Format version 1 wrote the second.
+const OUR_SERVER: [&str; 2] = ["", "argotether"];
 
 /// A record is read and written back whole, so two threads must not do that at once.
 static RECORDING: Mutex<()> = Mutex::new(());
@@ -69,9 +71,14 @@ fn record(folder: &Path, fact: &str) -> io::Result<()> {
     files::write_private(&folder.join(RECORD), known[known.len().saturating_sub(RECORD_LIMIT)..].join("\n").as_bytes())
 }
 
-/// The token in a folder that has been prepared.
+/// The token of the target with this folder.
 pub fn token_in(folder: &Path) -> Option<String> {
-    Some(logins_in(&folder.join("config")).pop()?.token().to_owned())
+    Some(known_login(folder)?.token().to_owned())
+}
+
+/// Whether the CLI would renew that login at an identity provider.
+pub fn is_renewable(folder: &Path) -> bool {
+    known_login(folder).is_some_and(|login| login.user["refresh-token"].as_str().is_some_and(|token| !token.is_empty()))
 }
 
 /// Whether a target other than the one with this folder has issued or accepted it.
@@ -88,7 +95,7 @@ pub(super) fn known_login(folder: &Path) -> Option<Login> {
     // An SSO login or refresh never passes through us; it is ours if it was made for an address that we handed out.
     let ours = logins_in(&folder.join("config")).into_iter().filter_map(|login| {
         let is_for_us = login.is_current
-            && (login.server == CONTEXT || rank(&login.server).is_some())
+            && (OUR_SERVER.contains(&login.server.as_str()) || rank(&login.server).is_some())
             && !is_another_targets(&login, folder);
         Some((rank(login.token()).or(is_for_us.then_some(usize::MAX))?, login))
     });
@@ -97,16 +104,36 @@ pub(super) fn known_login(folder: &Path) -> Option<Login> {
     theirs.chain(ours).max_by_key(|(rank, _)| *rank).map(|(_, login)| login)
 }
 
+/// How the CLI is to treat the listener.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Security {
+    Verified,
+    Insecure,
+    Plaintext,
+}
+
 /// Leaves the folder's config with this target's login, for a CLI sent to `address`.
-pub fn prepare(folder: &Path, address: &str) -> io::Result<()> {
-    let mut user = known_login(folder).map_or_else(|| json!({}), |login| login.user);
-    user["name"] = CONTEXT.into();
-    let config = json!({
-        "current-context": CONTEXT,
-        "contexts": [{ "name": CONTEXT, "server": CONTEXT, "user": CONTEXT }],
-        "servers": [{ "server": CONTEXT }],
-        "users": [user],
-    });
+pub fn prepare(folder: &Path, address: &str, security: Security) -> io::Result<()> {
+    let user = known_login(folder).map_or_else(|| json!({}), |login| login.user);
     record(folder, address)?;
+    write_config(folder, address, security, user)
+}
+
+pub fn prepare_without_login(folder: &Path, address: &str, security: Security) -> io::Result<()> {
+    write_config(folder, address, security, json!({}))
+}
+
+/// `argocd logout` dials the context's name (`cmd/argocd/commands/logout.go`), so that is the address.
+fn write_config(folder: &Path, address: &str, security: Security, mut user: Value) -> io::Result<()> {
+    user["name"] = address.into();
+    // `relogin` takes these two from here alone, and not from `ARGOCD_OPTS`.
+    let (insecure, plain_text) = (security == Security::Insecure, security == Security::Plaintext);
+    let config = json!({
+        "current-context": address,
+        "contexts": [{ "name": address, "server": OUR_SERVER[0], "user": address }],
+        "servers": [{ "server": OUR_SERVER[0], "insecure": insecure, "plain-text": plain_text }],
+        "users": [user],
+        "prompts-enabled": wants_prompts(),
+    });
     files::write_private(&folder.join("config"), format!("{config:#}\n").as_bytes())
 }

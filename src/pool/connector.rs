@@ -18,7 +18,7 @@ use crate::{
     backend::server_fault,
     base::{Fault, clock, lock},
     config::Transport,
-    dial::{Dialer, TunnelHealth},
+    dial::Dialer,
     discover::Pod,
 };
 
@@ -43,8 +43,12 @@ impl Connector {
         self.dialer.cluster().distrust_session();
     }
 
+    pub(super) fn request_renewal(&self) {
+        self.dialer.cluster().request_renewal();
+    }
+
     pub async fn establish(&self, pod: &Pod) -> Result<Link, Fault> {
-        let (tunnel_health, heard) = (Arc::new(TunnelHealth::default()), LastHeard::just_now());
+        let tunnel_health = self.dialer.new_tunnel_health();
         // gRPC has a tunnel of its own, so that a large download never delays it.
         let (first, second) =
             tokio::try_join!(self.dialer.open(pod, &tunnel_health), self.dialer.open(pod, &tunnel_health))?;
@@ -56,7 +60,7 @@ impl Connector {
                 path,
                 uses_tls,
                 tunnel_health: tunnel_health.clone(),
-                heard: heard.clone(),
+                heard: LastHeard::just_now(),
             });
             let cap = Duration::from_millis(if transport == Transport::Legacy { 800 } else { 300 });
             let mut failures = 1;
@@ -74,10 +78,10 @@ impl Connector {
             answered = keep_asking(true) => Ok(answered),
             answered = keep_asking(false) => Ok(answered),
             fault = tunnel_health.failed() => Err(fault),
-            () = sleep(ANSWER_DEADLINE) => Err(lock(&last_failure).clone()),
+            () = tunnel_health.network.deadline(ANSWER_DEADLINE) => Err(lock(&last_failure).clone()),
         };
         let (about, grpc, http) = answered.inspect_err(|fault| tunnel_health.fail(fault.clone()))?;
-        Ok(Link::new(self.dialer.cluster().clone(), pod.clone(), about, grpc, http, tunnel_health, heard))
+        Ok(Link::new(self.dialer.cluster().clone(), pod.clone(), about, grpc, http, tunnel_health))
     }
 
     async fn ask(

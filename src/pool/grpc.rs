@@ -1,26 +1,18 @@
 //! The one HTTP/2 connection that carries every gRPC call.
-//!
-//! It uses `h2` without hyper, which would hide both GOAWAY and the proof that a stream was never processed.
 
-use std::{
-    future::poll_fn,
-    pin::{Pin, pin},
-    sync::Arc,
-    task::{Context, Poll, Waker, ready},
-};
+use std::{future::poll_fn, pin::pin, sync::Arc};
 
 use bytes::Bytes;
-use h2::{Reason, RecvStream, SendStream, client::SendRequest};
+use h2::{Reason, SendStream, client::SendRequest};
 use http::{HeaderMap, Request, Response, Uri, Version, uri::Authority};
-use http_body::Frame;
 use http_body_util::BodyExt;
 use tokio_util::sync::CancellationToken;
 
-use super::pod_socket::{self, PodSocket};
+use super::pod_socket::{self, LastHeard, PodSocket};
 use crate::{
     argo::{Doc, Encoding, Key, Status, unary},
     backend::{Payload, Undelivered, own_reply, own_request, server_fault},
-    base::{self, Body, Fault, Task, body},
+    base::{self, Body, Fault, Task, body, http2},
 };
 
 /// Wide, so that a large reply crosses a long link at full speed. Replies are drained as they arrive, so neither
@@ -55,8 +47,7 @@ impl H2Connection {
             let mut connection = pin!(connection);
             let run = poll_fn(|cx| {
                 let progress = connection.as_mut().poll(cx);
-                // h2 has no event for GOAWAY; it only begins to refuse new streams.
-                if matches!(spare.poll_ready(&mut Context::from_waker(Waker::noop())), Poll::Ready(Err(_))) {
+                if http2::refusal(&mut spare).is_some() {
                     signal.cancel();
                 }
                 progress
@@ -68,6 +59,10 @@ impl H2Connection {
             }
         });
         Ok(Self { sender, socket, leaving, _driver: Arc::new(driver) })
+    }
+
+    pub fn heard(&self) -> &LastHeard {
+        &self.socket.heard
     }
 
     pub async fn version(&self) -> Result<String, Fault> {
@@ -106,13 +101,8 @@ impl H2Connection {
             Payload::Stream(body) => Some(base::spawn(upload(body, stream))),
         };
         match response.await {
-            Ok(response) => Ok(response.map(|stream| body::boxed(Download { stream, _uploading: uploading }))),
-            // h2 fails a stream with the GOAWAY itself only if its id is above the last one that was processed.
-            Err(error)
-                if error.is_remote() && (error.is_go_away() || error.reason() == Some(Reason::REFUSED_STREAM)) =>
-            {
-                Err(unsent(&error))
-            }
+            Ok(response) => Ok(response.map(|stream| body::boxed(http2::Download::new(stream, uploading)))),
+            Err(error) if http2::was_not_processed(&error) => Err(unsent(&error)),
             Err(error) => Err(Undelivered::lost(self.socket.fault(&error))),
         }
     }
@@ -135,26 +125,4 @@ async fn upload(mut body: Body, mut stream: SendStream<Bytes>) -> Result<(), h2:
         }
     }
     stream.send_data(Bytes::new(), true)
-}
-
-struct Download {
-    stream: RecvStream,
-    _uploading: Option<Task<Result<(), h2::Error>>>,
-}
-
-impl http_body::Body for Download {
-    type Data = Bytes;
-    type Error = h2::Error;
-
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, h2::Error>>> {
-        let Some(data) = ready!(self.stream.poll_data(cx)).transpose()? else {
-            return self.stream.poll_trailers(cx).map(|trailers| Some(trailers.transpose()?.map(Frame::trailers)));
-        };
-        let _ = self.stream.flow_control().release_capacity(data.len());
-        Poll::Ready(Some(Ok(Frame::data(data))))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.stream.is_end_stream()
-    }
 }

@@ -9,12 +9,9 @@ use std::{
 use http::{HeaderValue, Request, Response, StatusCode, Version, header};
 use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
-use tokio::{
-    sync::oneshot,
-    time::{Instant, timeout},
-};
+use tokio::{sync::oneshot, time::Instant};
 
-use super::pod_socket::{self, PodSocket};
+use super::pod_socket::{self, LastHeard, PodSocket};
 use crate::{
     backend::{Payload, Undelivered, server_fault},
     base::{Body, Fault, body, lock},
@@ -48,6 +45,10 @@ struct Http1State {
 impl Connections {
     pub fn new(socket: PodSocket) -> Self {
         Self(Arc::new(Http1Pool { socket, state: Mutex::default() }))
+    }
+
+    pub fn heard(&self) -> &LastHeard {
+        &self.0.socket.heard
     }
 
     /// With `confirm`, the connection has to answer a health check first. One that the pod has closed can look open
@@ -187,7 +188,10 @@ impl Http1Pool {
             Ok(sender)
         };
         tokio::select! {
-            opened = timeout(OPEN_DEADLINE, opened) => opened.unwrap_or_else(|elapsed| Err(self.socket.fault(&elapsed))),
+            opened = opened => opened,
+            () = self.socket.tunnel_health.network.deadline(OPEN_DEADLINE) => {
+                Err(server_fault("argocd-server does not accept a new connection"))
+            }
             fault = self.socket.tunnel_health.failed() => Err(fault),
         }
     }

@@ -16,7 +16,7 @@ use crate::{
     base::{self, Body, Fault, Task, clock},
     config::Transport,
     dial::TunnelHealth,
-    discover::{Cluster, Pod},
+    discover::{Cluster, Pod, network::LONGEST_QUEUE},
 };
 
 const PROBE_IDLE_EVERY: Duration = Duration::from_secs(15);
@@ -48,8 +48,8 @@ struct LinkMonitor {
     grpc: grpc::H2Connection,
     http: http1::Connections,
     tunnel_health: Arc<TunnelHealth>,
-    heard: LastHeard,
-    probe_requested: Notify,
+    /// For the gRPC tunnel, and for the HTTP/1.1 one.
+    probe_requested: [Notify; 2],
     /// How long the last Version call took.
     probe_time: std::sync::Mutex<Option<Duration>>,
     lifecycle: Lifecycle,
@@ -63,15 +63,13 @@ impl Link {
         grpc: grpc::H2Connection,
         http: http1::Connections,
         tunnel_health: Arc<TunnelHealth>,
-        heard: LastHeard,
     ) -> Self {
         let monitor = Arc::new(LinkMonitor {
             lifecycle: Lifecycle::new(grpc.leaving.clone()),
             grpc,
             http,
             tunnel_health,
-            heard,
-            probe_requested: Notify::new(),
+            probe_requested: Default::default(),
             probe_time: std::sync::Mutex::default(),
         });
         let site = Site { namespace: pod.namespace.as_str().into(), root_path: about.root_path.as_str().into() };
@@ -127,10 +125,10 @@ impl Connection for Link {
         })
     }
 
-    /// Has the tunnels pinged and the server asked for its version.
+    /// Has the tunnels pinged, and the server asked something through each.
     fn request_probe(&self) {
         self.monitor.tunnel_health.request_ping();
-        self.monitor.probe_requested.notify_one();
+        self.monitor.probe_requested.iter().for_each(Notify::notify_one);
     }
 
     fn lifecycle(&self) -> &Lifecycle {
@@ -195,28 +193,57 @@ impl LinkMonitor {
         }
     }
 
-    /// A busy server is slow to answer the probe, but sends something meanwhile. A hung one sends nothing at all, or
-    /// only feeds the streams that it already has.
+    /// Each tunnel is probed up to the server, since a gateway such as Teleport answers pings itself.
     async fn until_hung(&self) -> Fault {
+        let [for_grpc, for_http] = &self.probe_requested;
+        let version = || async {
+            let asked = Instant::now();
+            if self.grpc.version().await.is_ok() {
+                *base::lock(&self.probe_time) = Some(asked.elapsed());
+            }
+        };
+        let health = || async { drop(self.http.status_of("/healthz").await) };
+        tokio::select! {
+            () = self.until_unanswered(for_grpc, self.grpc.heard(), 1, version) => server_fault("argocd-server stopped answering"),
+            // This probe may have to open a connection first.
+            () = self.until_unanswered(for_http, self.http.heard(), 2, health) => {
+                server_fault("argocd-server stopped answering on the tunnel for REST")
+            }
+        }
+    }
+
+    /// A busy server is slow to answer the probe, but sends something meanwhile. A hung one sends nothing at all, or
+    /// only feeds the streams that it already has. Time in which the network is congested does not count.
+    async fn until_unanswered<F: Future>(
+        &self,
+        requested: &Notify,
+        heard: &LastHeard,
+        steps: u32,
+        probe: impl Fn() -> F,
+    ) {
         loop {
-            let _ = timeout(PROBE_IDLE_EVERY, self.probe_requested.notified()).await;
+            let _ = timeout(PROBE_IDLE_EVERY, requested.notified()).await;
             // The tunnel's own verdict comes first, as it is the more exact.
             self.tunnel_health.request_ping();
             let asked = Instant::now();
             let silence = async {
-                let answer_deadline = || self.tunnel_health.answer_deadline() + Duration::from_millis(800);
-                while asked.elapsed().min(self.heard.ago()) < answer_deadline()
-                    && asked.elapsed() < answer_deadline() * BUSY_FACTOR
-                {
+                loop {
+                    let deadline = (self.tunnel_health.answer_deadline() + Duration::from_millis(800)) * steps;
+                    let congested_at = self.tunnel_health.network.readings().congested_at;
+                    let waited = congested_at.map_or(asked, |at| at.max(asked)).elapsed();
+                    if waited.min(heard.ago()) >= deadline
+                        || waited >= deadline * BUSY_FACTOR
+                        || asked.elapsed() >= LONGEST_QUEUE
+                    {
+                        break;
+                    }
                     sleep(Duration::from_millis(200)).await;
                 }
             };
             tokio::select! {
                 biased;
-                answer = self.grpc.version() => if answer.is_ok() {
-                    *base::lock(&self.probe_time) = Some(asked.elapsed());
-                },
-                () = silence => return server_fault("argocd-server stopped answering"),
+                _ = probe() => {}
+                () = silence => return,
             }
             sleep_until(asked + PROBE_AFTER).await;
         }

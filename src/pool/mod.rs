@@ -108,6 +108,11 @@ impl Pool {
         Arc::new(Self { state, retry_now: Notify::new(), site: Mutex::default(), status_store })
     }
 
+    /// Has a fresh attempt made, as a waiting call would.
+    pub fn request_retry(&self) {
+        self.retry_now.notify_one();
+    }
+
     /// There must be only one at a time.
     pub fn control(self: &Arc<Self>) -> Control {
         Control { pool: self.clone(), has_served: self.site().is_some(), lasting_since: None }

@@ -28,7 +28,7 @@ use crate::{
 
 /// The certificate is self-signed, and the API server has already vouched for the pod at the end of the tunnel.
 fn connector(alpn: &str) -> TlsConnector {
-    tls::with_alpn(tls::client(Arc::new(Trust::Any)).with_no_client_auth(), &[alpn])
+    tls::connector(Arc::new(Trust::Any), None, &[alpn])
 }
 
 /// Offered both names, argocd-server picks HTTP/1.1, so each kind of connection offers only its own.
@@ -43,7 +43,7 @@ pub struct PodSocket {
     pub heard: LastHeard,
 }
 
-/// When the pod last sent anything, on any connection.
+/// When the pod last sent anything, on any connection of one tunnel.
 #[derive(Clone)]
 pub struct LastHeard(Arc<Mutex<Instant>>);
 

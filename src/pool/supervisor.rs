@@ -79,6 +79,7 @@ pub async fn supervise(
             }
             Some(report) = inbox.recv() => this.hear(report),
             () = this.control.retry_requested() => {
+                this.connector.request_renewal();
                 this.selector.retry_now(Instant::now(), LONGEST_PAUSE_FOR_A_CALL);
                 retry_discovery.notify_one();
                 // The watch is live, so there is nothing fresher to try: the answer stands.

@@ -1,5 +1,6 @@
 use std::{
-    fs, io,
+    fs,
+    io::{self, IsTerminal},
     os::unix::{
         fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt},
         process::ExitStatusExt,
@@ -98,8 +99,17 @@ pub struct Signals(Vec<(Signal, tokio::signal::unix::Signal)>);
 
 impl Signals {
     pub fn listen(wanted: &[Signal]) -> io::Result<Self> {
-        let listen = |&signal| Ok((signal, tokio::signal::unix::signal(SignalKind::from_raw(number(signal) as i32))?));
-        wanted.iter().map(listen).collect::<io::Result<_>>().map(Self)
+        let mut signals = Self(Vec::new());
+        signals.add(wanted).map(|()| signals)
+    }
+
+    pub fn add(&mut self, wanted: &[Signal]) -> io::Result<()> {
+        for &signal in wanted {
+            if !self.0.iter().any(|(known, _)| *known == signal) {
+                self.0.push((signal, tokio::signal::unix::signal(SignalKind::from_raw(number(signal) as i32))?));
+            }
+        }
+        Ok(())
     }
 
     /// Cancel safe.
@@ -142,6 +152,23 @@ pub fn exit_code_for(signal: Signal) -> u8 {
 pub fn own_program() -> io::Result<PathBuf> {
     let link = Path::new("/proc/self/exe");
     if link.exists() { Ok(link.to_owned()) } else { std::env::current_exe() }
+}
+
+/// On Linux the link works for as long as this process lives, even after an upgrade has removed the file.
+pub fn link_to_own_program(link: &Path) -> io::Result<()> {
+    let running = PathBuf::from(format!("/proc/{}/exe", std::process::id()));
+    std::os::unix::fs::symlink(if running.exists() { running } else { std::env::current_exe()? }, link)
+}
+
+/// Whether this process still has a controlling terminal.
+pub fn has_terminal() -> bool {
+    fs::File::open("/dev/tty").is_ok()
+}
+
+/// `nohup` takes every standard stream off the terminal, except that BSD's leaves the input.
+pub fn is_attached_to_terminal() -> bool {
+    let is_input_attached = cfg!(target_os = "linux") && io::stdin().is_terminal();
+    has_terminal() && (is_input_attached || io::stdout().is_terminal() || io::stderr().is_terminal())
 }
 
 /// Opens a link in the user's browser.

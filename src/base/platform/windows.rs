@@ -81,6 +81,11 @@ impl Signals {
         Ok(Self(ctrl_c()?, ctrl_break()?, ctrl_close()?))
     }
 
+    /// The console has only these three events, so this listens for all of them anew.
+    pub fn add(&mut self, wanted: &[Signal]) -> io::Result<()> {
+        Self::listen(wanted).map(|all| *self = all)
+    }
+
     pub async fn next(&mut self) -> Signal {
         tokio::select! {
             _ = self.0.recv() => Signal::Interrupt,
@@ -122,6 +127,19 @@ pub fn exit_code_for(_: Signal) -> u8 {
 
 pub fn own_program() -> io::Result<PathBuf> {
     std::env::current_exe()
+}
+
+pub fn link_to_own_program(link: &Path) -> io::Result<()> {
+    std::os::windows::fs::symlink_file(own_program()?, link)
+}
+
+/// A console that closes says so with a signal of its own, so nothing here watches it.
+pub fn has_terminal() -> bool {
+    false
+}
+
+pub fn is_attached_to_terminal() -> bool {
+    has_terminal()
 }
 
 /// Ownership is left to the folder's access list; the file only has to be there.

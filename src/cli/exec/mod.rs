@@ -13,7 +13,7 @@ use tokio::{
 
 use self::witness::Witness;
 use super::{
-    Failure, General,
+    Failure, General, other_context,
     variables::{self, Variables},
 };
 use crate::{
@@ -35,6 +35,7 @@ const NO_SUCH_COMMAND: u8 = 127;
 #[derive(Args)]
 #[command(after_help = "\
 Exits with the command's code, or with 125 if argotether itself fails.
+`argocd admin` does not use the tether: it follows the kubeconfig's current context.
 
 Examples:
   argotether exec -- argocd app sync shop
@@ -58,7 +59,9 @@ pub struct ExecArguments {
 pub async fn main(ExecArguments { command, all, target, calls, general }: ExecArguments) -> Result<u8, Failure> {
     general.start_logs(Prefix::Name);
     let ours = |fault| Failure(fault, OUR_FAILURE);
-    let mut signals = Signals::listen(&Signal::ALL).map_err(|error| ours(super::no_signals(&error)))?;
+    // A signal that we were started ignoring, as under `nohup`, stays ignored for the command only if we have no
+    // handler for it when the command starts.
+    let mut signals = Signals::listen(&[Signal::Terminate]).map_err(|error| ours(super::no_signals(&error)))?;
     let options = Options { target, calls, listener: ListenOptions::private() };
     let targets = general.sources(options).load().map_err(ours)?.targets;
     if targets.len() > 1 && !all {
@@ -81,7 +84,14 @@ pub async fn main(ExecArguments { command, all, target, calls, general }: ExecAr
         [(_, only)] if !all => variables::for_clients(only, scratch.path()),
         several => variables::for_terraform(several, scratch.path()),
     };
+    if let ([_], Some(tether)) = (handouts.as_slice(), fleet.tethers().next())
+        && other_context::may_follow_kubeconfig(&command)
+        && let Some(warning) = other_context::warning(&tether.target.status_store.snapshot())
+    {
+        tracing::warn!("{warning}");
+    }
     let mut child = start(&command, &fleet, variables.map_err(ours)?)?;
+    signals.add(&Signal::ALL).map_err(|error| ours(super::no_signals(&error)))?;
     witness.watch_over(child.id()).await;
     let status = loop {
         tokio::select! {

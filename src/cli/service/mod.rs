@@ -1,8 +1,12 @@
 //! `argotether service install | uninstall`
 
 mod definition;
+mod variables;
 
-use std::{path::PathBuf, process::Command};
+use std::{
+    path::PathBuf,
+    process::{Command, Output},
+};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use etcetera::BaseStrategy;
@@ -13,23 +17,6 @@ use crate::{
     base::{Fault, files},
     discover::kubeconfig::Pinned,
 };
-
-/// What credential plugins and proxies need besides `PATH`. Secrets, such as `AWS_SECRET_ACCESS_KEY`, stay out.
-const KEPT_VARIABLES: [&str; 13] = [
-    "PATH",
-    "KUBECONFIG",
-    "AWS_PROFILE",
-    "AWS_CONFIG_FILE",
-    "AWS_REGION",
-    "CLOUDSDK_CONFIG",
-    "AZURE_CONFIG_DIR",
-    "HTTPS_PROXY",
-    "NO_PROXY",
-    "SSL_CERT_FILE",
-    "XDG_CONFIG_HOME",
-    "XDG_STATE_HOME",
-    "XDG_RUNTIME_DIR",
-];
 
 #[derive(Args)]
 pub struct ServiceArguments {
@@ -138,21 +125,35 @@ fn define(mut flags: Vec<String>) -> Result<Definition, Fault> {
         }
     }
     let lost = |error| Fault::config(format!("cannot tell where this program is: {error}"), "run it by its full path");
-    let is_kept = |name: &str| {
-        KEPT_VARIABLES.contains(&name.to_uppercase().as_str())
-            || (name.starts_with("ARGOTETHER_") && name != crate::admin::control::VARIABLE)
-    };
-    let variables =
+    let all =
         std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
-    let program = std::env::current_exe().map_err(lost)?.display().to_string();
+    let (variables, secrets) = variables::select(all);
+    if !secrets.is_empty() {
+        eprintln!(
+            "argotether: warning: the service does not get the secrets in {}; a plugin that needs them must find them in its own files",
+            crate::base::text::one_line(&secrets.join(", "))
+        );
+    }
+    let program = lasting_path().map_err(lost)?.display().to_string();
     let definition = Definition {
         // A restart runs the credential plugin again, so the service reports a refusal and does not exit on it.
         command: [program, "run".into(), "--keep-trying".into()].into_iter().chain(flags).collect(),
-        variables: variables.filter(|(name, _)| is_kept(name)).collect(),
+        variables,
         folder: std::env::current_dir().map_err(lost)?.display().to_string(),
         log: files::absolute("~/Library/Logs/argotether.log".as_ref()).display().to_string(),
     };
     definition.check().map(|()| definition)
+}
+
+/// A package manager keeps the program in a folder for each version, behind a link that outlasts upgrades. So the
+/// path is that of a link to this program, where one is on PATH or it was started through one.
+fn lasting_path() -> std::io::Result<PathBuf> {
+    let own = std::env::current_exe()?.canonicalize()?;
+    let as_started = std::env::args_os().next().and_then(|name| std::path::absolute(which::which(name).ok()?).ok());
+    let mut candidates = as_started.into_iter().chain(which::which_all("argotether").into_iter().flatten());
+    let is_link_to_us =
+        |path: &PathBuf| path.is_absolute() && *path != own && path.canonicalize().is_ok_and(|real| real == own);
+    Ok(candidates.find(is_link_to_us).unwrap_or(own))
 }
 
 impl Manager {
@@ -181,7 +182,7 @@ impl Manager {
                 .try_for_each(|words| call("systemctl", &[&["--user"], *words].concat())),
             Self::Launchd => {
                 let _ = call("launchctl", &["unload", file]);
-                call("launchctl", &["load", "-w", file])
+                call("launchctl", &["load", "-w", file]).and_then(|()| call("launchctl", &["list", LAUNCHD_LABEL]))
             }
         }
     }
@@ -189,14 +190,17 @@ impl Manager {
     fn stop(self, file: &str) -> Result<(), Fault> {
         match self {
             Self::Systemd => call("systemctl", &["--user", "disable", "--now", SYSTEMD_UNIT]),
+            Self::Launchd if call("launchctl", &["list", LAUNCHD_LABEL]).is_err() => Ok(()),
             Self::Launchd => call("launchctl", &["unload", file]),
         }
     }
 }
 
 fn call(program: &str, words: &[&str]) -> Result<(), Fault> {
+    // launchctl's `load` and `unload` exit 0 when they fail, and say so only on stderr.
+    let has_complained = |output: &Output| program == "launchctl" && !output.stderr.trim_ascii().is_empty();
     let problem = match Command::new(program).args(words).output() {
-        Ok(output) if output.status.success() => return Ok(()),
+        Ok(output) if output.status.success() && !has_complained(&output) => return Ok(()),
         Ok(output) => String::from_utf8_lossy(&output.stderr).into_owned(),
         Err(error) => error.to_string(),
     };

@@ -77,7 +77,7 @@ impl Tunnel {
             next_id: 1,
             encoder: Encoder::default(),
             blocked_writers: Vec::new(),
-            heartbeat: Heartbeat::new(tunnel_health.clone()),
+            heartbeat: Heartbeat::new(tunnel_health.clone(), carrier.meter.clone()),
             closed: None,
         };
         let shared = Arc::new(Shared {
@@ -113,7 +113,7 @@ impl Tunnel {
 }
 
 impl Shared {
-    async fn drive(self: Arc<Self>, Carrier { mut incoming, mut outgoing }: Carrier) {
+    async fn drive(self: Arc<Self>, Carrier { mut incoming, mut outgoing, .. }: Carrier) {
         let receive = async {
             let mut decoder = Decoder::default();
             while let Some(message) = incoming.next().await {
@@ -175,7 +175,6 @@ impl Shared {
     /// Returns a pair whose inbox is over its limit, if there is one.
     fn deliver(&self, decoder: &mut Decoder, mut bytes: Bytes) -> Result<Option<u32>, String> {
         let mut state = lock(&self.state);
-        state.heartbeat.heard(bytes.len());
         let mut overfull = None;
         while let Some(frame) = decoder.next(&mut bytes).map_err(|error| error.to_string())? {
             match frame {

@@ -124,7 +124,7 @@ impl Walk<'_> {
         };
         reached("credentials", &[Kind::Config, Kind::Credentials])?;
         self.pass("credentials", format!("of user {}", cluster.pinned.user_name));
-        reached("API server", &[Kind::Unreachable, Kind::WrongCluster])?;
+        reached("API server", &[Kind::Unreachable, Kind::WrongCluster, Kind::Tls, Kind::Denied])?;
         self.pass("API server", cluster.pinned.server_text());
         fault.map_or(Ok(()), |fault| Err(("identity", fault)))?;
         self.pass("identity", self.status_store.snapshot().identity.unwrap_or("not reported by this cluster".into()));
@@ -180,7 +180,9 @@ impl Walk<'_> {
                 (None, dialer) => {
                     Connector::new(dialer, root_path.as_deref()).establish(pod).await.map(|_| "argocd-server answers")
                 }
-                (_, dialer) => dialer.open(pod, &Arc::default()).await?.connect().await.map(|_| "the tunnel opens"),
+                (_, dialer) => {
+                    dialer.open(pod, &dialer.new_tunnel_health()).await?.connect().await.map(|_| "the tunnel opens")
+                }
             }
         };
         let outcomes = join_all(forms.iter().map(attempt)).await;

@@ -1,14 +1,13 @@
 //! What RBAC has to allow for a target's settings, and the Role that grants what it does not.
 
 use futures_util::future::try_join_all;
-use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec};
-use kube::{Api, api::PostParams};
+use k8s_openapi::api::authorization::v1::ResourceAttributes;
 use serde_json::{Value, json};
 
 use crate::{
     base::Fault,
     config::{Lending, Origin, Settings, Transport},
-    discover::{Access, Cluster},
+    discover::Cluster,
 };
 
 const READ: &[&str] = &["get", "list", "watch"];
@@ -96,12 +95,7 @@ async fn is_allowed(cluster: &Cluster, namespace: &str, rule: &RbacRule, verb: &
         name: rule.name.clone(),
         ..ResourceAttributes::default()
     };
-    let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(attributes), non_resource_attributes: None };
-    let question = &SelfSubjectAccessReview { spec, ..SelfSubjectAccessReview::default() };
-    let access = Access { verb: "create", resource: "selfsubjectaccessreviews", namespace: None };
-    let ask = |client| async move { Api::all(client).create(&PostParams::default(), question).await };
-    let answer = cluster.call(access, ask).await?.and_then(|review| review.status);
-    Ok(answer.ok_or_else(|| cluster.denied(access))?.allowed)
+    cluster.review(attributes).await
 }
 
 impl Missing {

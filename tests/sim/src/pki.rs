@@ -1,5 +1,4 @@
 //! Certificates for the simulated servers, and a client side that accepts any.
-#![expect(deprecated, reason = "ring is the provider that argotether uses")]
 
 use std::sync::Arc;
 
@@ -85,6 +84,6 @@ impl ServerCertVerifier for Trusting {
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        rustls::crypto::ring::default_provider().signature_verification_algorithms.supported_schemes()
+        rustls::crypto::aws_lc_rs::default_provider().signature_verification_algorithms.supported_schemes()
     }
 }

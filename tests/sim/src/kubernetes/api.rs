@@ -36,7 +36,19 @@ pub fn handle(cluster: &Arc<Cluster>, certificate: Option<&str>, request: Reques
     state.requests.push(format!("{} {action}", user.as_deref().unwrap_or("nobody")));
     let Some(user) = user.filter(|user| user != "anonymous") else { return refusal(401, "Unauthorized") };
     if state.denied.contains(&action) {
-        return refusal(403, &format!("{user} cannot {action}"));
+        let words: Vec<_> = action.split(' ').collect();
+        let (verb, resource) = (words[0], words[1]);
+        return refusal(
+            403,
+            &format!(r#"forbidden: User "{user}" cannot {verb} resource "{resource}" in API group """#),
+        );
+    }
+    if let Some((_, canned)) = state.canned.iter().find(|(part, _)| action.contains(part)) {
+        let mut response = Response::builder().status(canned.status);
+        if let Some(seconds) = canned.retry_after {
+            response = response.header("retry-after", seconds);
+        }
+        return response.body(full(canned.body)).unwrap();
     }
 
     let namespace = segments.get(3).copied();
@@ -57,9 +69,9 @@ pub fn handle(cluster: &Arc<Cluster>, certificate: Option<&str>, request: Reques
         "create selfsubjectreviews" => ok(&json!({ "status": { "userInfo": { "username": user } } })),
         "get namespaces" => ok(&json!({ "metadata": { "uid": state.uid } })),
         "list services" | "list services everywhere" => list(services.cloned().collect()),
-        "get services" => services
-            .find(|service| service["metadata"]["name"] == segments[5])
-            .map_or_else(|| refusal(404, "NotFound"), ok),
+        "get services" => {
+            services.find(|service| service["metadata"]["name"] == segments[5]).map_or_else(|| missing("services"), ok)
+        }
         "list pods" => list(state.pods.iter().filter(|pod| is_selected(pod)).map(Pod::to_json).collect()),
         "watch pods" => {
             // The pods are sent again first, which covers whatever happened since the list.
@@ -79,7 +91,7 @@ pub fn handle(cluster: &Arc<Cluster>, certificate: Option<&str>, request: Reques
                 None => "spdy",
             };
             let Some(pod) = state.pods.iter().find(|pod| pod.name == segments[5]).cloned() else {
-                return refusal(404, "NotFound");
+                return missing("pods");
             };
             if state.blocked_forms.contains(&form) {
                 return refusal(400, "Upgrade request required");
@@ -87,7 +99,7 @@ pub fn handle(cluster: &Arc<Cluster>, certificate: Option<&str>, request: Reques
             state.tunnels += 1;
             forward::upgrade(request, form, forward::Node { cluster: cluster.clone(), pod, tunnel: state.tunnels })
         }
-        _ => refusal(404, "NotFound"),
+        _ => missing(segments.iter().rev().nth(1).unwrap_or(&"")),
     }
 }
 
@@ -98,4 +110,9 @@ fn ok(value: &Value) -> Response<Body> {
 fn refusal(code: u16, message: &str) -> Response<Body> {
     let status = json!({ "kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code, "message": message });
     Response::builder().status(code).body(full(status.to_string())).unwrap()
+}
+
+fn missing(resource: &str) -> Response<Body> {
+    let status = json!({ "kind": "Status", "code": 404, "message": "not found", "details": { "kind": resource } });
+    Response::builder().status(404).body(full(status.to_string())).unwrap()
 }

@@ -144,6 +144,7 @@ impl Node {
                 }
                 (0x8003_0003, _) => drop(streams.remove(&id)),
                 (0x8003_0006, _) => output.send(spdy_frame(first_word, 0, &payload)).await.ok()?,
+                _ if self.cluster.state().severed_behind_gateway == Some(self.tunnel) => {}
                 _ => {
                     if let Some((to_pod, _)) = streams.get_mut(&id) {
                         let _ = to_pod.write_all(&payload).await;

@@ -51,7 +51,20 @@ pub struct State {
     /// Tunnels opened so far no longer serve one of their five workers.
     pub wedged_up_to: u64,
     pub tunnels: u64,
+    /// What a gateway answers in the API server's place, to actions that contain the text.
+    pub canned: Vec<(&'static str, Canned)>,
+    /// A gateway answers this tunnel's pings and openings itself, and nothing reaches the pod any more.
+    pub severed_behind_gateway: Option<u64>,
+    /// Every connection gets GOAWAY after its first request.
+    pub sends_goaway: bool,
     pods_made: u32,
+}
+
+#[derive(Clone, Default)]
+pub struct Canned {
+    pub status: u16,
+    pub body: &'static str,
+    pub retry_after: Option<u32>,
 }
 
 #[derive(Clone)]
@@ -72,7 +85,7 @@ pub struct Pod {
 pub fn service(namespace: &str, name: &str, app_label: &str, ports: &Value) -> Value {
     let labels = json!({ "app.kubernetes.io/component": "server", "app.kubernetes.io/part-of": "argocd" });
     json!({
-        "metadata": { "namespace": namespace, "name": name, "labels": labels },
+        "metadata": { "namespace": namespace, "name": name, "labels": labels, "uid": fastrand::u64(..).to_string() },
         "spec": { "selector": { "app.kubernetes.io/name": app_label }, "ports": ports },
     })
 }
@@ -105,10 +118,15 @@ impl Cluster {
                     stream.set_nodelay(true).ok()?;
                     let stream = tls.accept(stream).await.ok()?;
                     let certificate = stream.get_ref().1.peer_certificates().map(|chain| STANDARD.encode(&chain[0]));
-                    let handle = move |request| {
+                    let draining = CancellationToken::new();
+                    let drain = draining.clone();
+                    let handle = move |request: http::Request<_>| {
+                        if cluster.state().sends_goaway && request.version() == http::Version::HTTP_2 {
+                            drain.cancel();
+                        }
                         Box::pin(std::future::ready(api::handle(&cluster, certificate.as_deref(), request))) as _
                     };
-                    crate::serve_http(Box::new(stream), CancellationToken::new(), handle).await;
+                    crate::serve_http(Box::new(stream), draining, handle).await;
                     Some(())
                 });
             }

@@ -1,14 +1,28 @@
 //! Chooses the one cluster and user, by kubectl's rules but with none of its fallbacks.
 
-use std::path::{Path, PathBuf};
+mod save;
+mod schema;
 
-use base64::{Engine, engine::general_purpose::STANDARD};
+use std::path::{Component, Path, PathBuf};
+
+use base64::{
+    Engine,
+    engine::{GeneralPurpose, general_purpose::PAD},
+};
 use http::Uri;
-use kube::config::{AuthInfo, Cluster, Kubeconfig};
 use tracing::warn;
 
-use crate::base::{Fault, files, text};
+use self::schema::{Kubeconfig, Text, named};
+pub use self::{
+    save::save_provider_settings,
+    schema::{AuthProvider, ExecPlugin, KubeCluster, KubeUser, OrEmpty},
+};
+use super::connect::proxy::is_loopback;
+use crate::base::{Fault, files, text, yaml};
 
+/// Go does not mind unused bits that are set.
+const BASE64: GeneralPurpose =
+    GeneralPurpose::new(&base64::alphabet::STANDARD, PAD.with_decode_allow_trailing_bits(true));
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /// What the user asked for.
@@ -26,8 +40,8 @@ pub struct Pinned {
     pub server: Uri,
     pub user_name: String,
     pub namespace: Option<String>,
-    pub cluster: Entry<Cluster>,
-    pub user: Entry<AuthInfo>,
+    pub cluster: Entry<KubeCluster>,
+    pub user: Entry<KubeUser>,
     choice: Choice,
 }
 
@@ -48,26 +62,29 @@ impl<T> Entry<T> {
         )
     }
 
-    /// Paths in a kubeconfig start at its own folder.
+    /// Paths in a kubeconfig start at its own folder. As in Go, `..` undoes a name even if that is a link.
     pub fn path(&self, path: &str) -> PathBuf {
-        files::resolve(Path::new(path), self.file.parent().unwrap_or(Path::new("")))
+        let mut resolved = PathBuf::new();
+        for part in files::resolve(Path::new(path), self.file.parent().unwrap_or(Path::new(""))).components() {
+            if part == Component::ParentDir && Path::new(path).is_relative() {
+                resolved.pop();
+            } else {
+                resolved.push(part);
+            }
+        }
+        resolved
     }
 
     /// PEM text that is given inline as `FIELD-data`, or else in the file named by `FIELD`.
-    pub fn pem(&self, field: &str, data: Option<&str>, path: Option<&str>) -> Result<Option<Vec<u8>>, Fault> {
-        if let Some(data) = given(data) {
-            let decoded = STANDARD.decode(data.split_whitespace().collect::<String>());
+    pub fn pem(&self, field: &str, data: &Text, path: &Text) -> Result<Option<Vec<u8>>, Fault> {
+        if let Some(data) = data.given() {
+            let decoded = BASE64.decode(data.split_whitespace().collect::<String>());
             return decoded.map(Some).map_err(|_| self.fault(&format!("{field}-data"), "is not base64"));
         }
-        let Some(path) = given(path).map(|path| self.path(path)) else { return Ok(None) };
+        let Some(path) = path.given().map(|path| self.path(path)) else { return Ok(None) };
         let unreadable = |error| self.fault(field, format!("names {}, which cannot be read: {error}", path.display()));
-        Ok(Some(files::read_text(&path).map_err(unreadable)?.into_bytes()))
+        files::read_pem(&path).map(Some).map_err(unreadable)
     }
-}
-
-/// kubectl treats an empty string as absent.
-pub fn given(value: Option<&str>) -> Option<&str> {
-    value.map(str::trim).filter(|value| !value.is_empty())
 }
 
 impl Pinned {
@@ -82,9 +99,24 @@ impl Pinned {
         merged.pin(choice)
     }
 
+    /// What kubectl would use at this moment, if it were given no flags.
+    pub fn ambient() -> Option<Self> {
+        Merged::read(None).ok()?.0.pin(&Choice::default()).ok()
+    }
+
+    pub fn authority(&self) -> Result<Option<Vec<u8>>, Fault> {
+        let cluster = &self.cluster.value;
+        self.cluster.pem("certificate-authority", &cluster.certificate_authority_data, &cluster.certificate_authority)
+    }
+
+    /// What the cluster's entry holds for its credential plugin.
+    pub fn plugin_settings(&self) -> Option<&serde_json::Value> {
+        named(&self.cluster.value.extensions, "client.authentication.k8s.io/exec").map(|entry| &entry.extension)
+    }
+
     /// The user's entry as the files have it now, so that a new login needs no restart. It is taken only while the
     /// pinned context still joins the same server and user: another cluster's secrets must never go to this one.
-    pub fn current_user(&self) -> Entry<AuthInfo> {
+    pub fn current_user(&self) -> Entry<KubeUser> {
         let reread = || Merged::read(self.choice.kubeconfig.as_deref()).ok()?.0.pin(&self.choice).ok();
         let same = |now: &Self| now.server == self.server && now.user_name == self.user_name;
         let now = if self.choice.in_cluster { None } else { reread().filter(same) };
@@ -117,9 +149,9 @@ impl Pinned {
         let server = address.parse().map_err(|_| outside(format!("{address} is not a URL")))?;
         let file = Path::new(SERVICE_ACCOUNT).join("token");
         files::read_token(&file).map_err(|error| outside(format!("{} cannot be read: {error}", file.display())))?;
-        let cluster =
-            Cluster { server: Some(address), certificate_authority: Some("ca.crt".into()), ..Cluster::default() };
-        let user = AuthInfo { token_file: Some("token".into()), ..AuthInfo::default() };
+        let certificate_authority = OrEmpty("ca.crt".into());
+        let cluster = KubeCluster { server: OrEmpty(address), certificate_authority, ..KubeCluster::default() };
+        let user = KubeUser { token_file: OrEmpty("token".into()), ..KubeUser::default() };
         Ok(Self {
             context: "in-cluster".into(),
             server,
@@ -137,7 +169,7 @@ pub fn contexts(explicit: Option<&Path>) -> Result<Vec<(Option<PathBuf>, String)
     let mut found = Vec::new();
     for (file, config) in Merged::read(explicit)?.0.0 {
         let alone = Merged(vec![(file.clone(), config.clone())]);
-        for name in config.contexts.into_iter().map(|context| context.name) {
+        for name in config.contexts.iter().filter_map(|context| context.name.given().map(|_| context.name.0.clone())) {
             let is_whole = alone.pin(&Choice { context: Some(name.clone()), ..Choice::default() }).is_ok();
             found.push((is_whole.then(|| file.clone()), name));
         }
@@ -179,7 +211,8 @@ impl Merged {
     }
 
     fn choose_among_contexts(&self, wanted: &str) -> String {
-        let names = self.0.iter().flat_map(|(_, config)| &config.contexts).map(|context| context.name.as_str());
+        let names =
+            self.0.iter().flat_map(|(_, config)| config.contexts.iter()).filter_map(|context| context.name.given());
         match text::nearest(wanted, names, 5).as_slice() {
             [] => "there is no entry under `contexts`, so name another file with --kubeconfig".to_owned(),
             near => format!("choose one with --context, such as: {}", near.join(", ")),
@@ -187,50 +220,53 @@ impl Merged {
     }
 
     fn pin(&self, choice: &Choice) -> Result<Pinned, Fault> {
-        let current = || self.0.iter().find_map(|(_, config)| given(config.current_context.as_deref()));
+        let current = || self.0.iter().map(|(_, config)| config.current_context.as_str()).find(|name| !name.is_empty());
         let name = choice.context.as_deref().or_else(current).ok_or_else(|| {
             Fault::config(format!("{}: current-context is not set", self.file_names()), self.choose_among_contexts(""))
         })?;
-        let context = self.find(format!("contexts[{name}].context"), |config| {
-            config
-                .contexts
-                .iter()
-                .find(|entry| entry.name == name)
-                .map(|entry| entry.context.clone().unwrap_or_default())
-        });
+        let context =
+            self.find(format!("contexts[{name}].context"), |it| Some(named(&it.contexts, name)?.context.0.clone()));
         let context = context.ok_or_else(|| {
             let asked = if choice.context.is_some() { "--context" } else { "current-context" };
             let cause = format!("{}: there is no context {name:?}, which {asked} names", self.file_names());
             Fault::config(cause, self.choose_among_contexts(name))
         })?;
+        let dangling = |field, name: &str| match name {
+            "" => context.fault(field, "is empty"),
+            _ => context.fault(field, format!("is {name:?}, which is not under `{field}s`")),
+        };
 
-        let cluster_name = given(Some(&context.value.cluster)).ok_or_else(|| context.fault("cluster", "is empty"))?;
+        let (cluster_name, user_name) = (context.value.cluster.as_str(), context.value.user.as_str());
         let cluster = self.find(format!("clusters[{cluster_name}].cluster"), |config| {
-            let entry = config.clusters.iter().find(|entry| entry.name == cluster_name)?;
-            Some(entry.cluster.clone().unwrap_or_default())
+            Some(named(&config.clusters, cluster_name)?.cluster.0.clone())
         });
-        let cluster = cluster
-            .ok_or_else(|| context.fault("cluster", format!("is {cluster_name:?}, which is not under `clusters`")))?;
-        let server = server_url(&cluster)?;
+        let cluster = cluster.ok_or_else(|| dangling("cluster", cluster_name))?;
+        let user =
+            self.find(format!("users[{user_name}].user"), |it| Some(named(&it.users, user_name)?.user.0.clone()));
+        let server = server_url(&cluster, user.as_ref().is_some_and(|user| user.value.has_credentials()))?;
 
-        // Only a plain-HTTP server, such as `kubectl proxy`, does without a user; like kubectl, we send it no secrets.
-        let is_plain = server.scheme_str() == Some("http");
-        let user_name = given(context.value.user.as_deref()).unwrap_or_default();
-        let user = self.find(format!("users[{user_name}].user"), |config| {
-            let entry = config.auth_infos.iter().find(|entry| entry.name == user_name)?;
-            Some(entry.auth_info.clone().unwrap_or_default())
-        });
+        // Only a plain-HTTP server, such as `kubectl proxy`, does without a user. Like kubectl, we send it no secrets,
+        // but still ask for the impersonation: without that we would act with the server's own, wider rights.
         let user = match user {
-            _ if is_plain => Entry { value: AuthInfo::default(), file: context.file.clone(), field: String::new() },
-            Some(user) => require_credentials(user)?,
-            None if user_name.is_empty() => return Err(context.fault("user", "is empty")),
-            None => return Err(context.fault("user", format!("is {user_name:?}, which is not under `users`"))),
+            user if server.scheme_str() == Some("http") => {
+                let KubeUser { r#as, as_uid, as_groups, as_user_extra, .. } =
+                    user.map(|it| it.value).unwrap_or_default();
+                let value = KubeUser { r#as, as_uid, as_groups, as_user_extra, ..KubeUser::default() };
+                Entry { value, file: context.file.clone(), field: format!("users[{user_name}].user") }
+            }
+            Some(user) if user.value.has_credentials() => user,
+            Some(user) => {
+                return Err(
+                    user.fault("token", "is missing or empty, and so are tokenFile, client-certificate and exec")
+                );
+            }
+            None => return Err(dangling("user", user_name)),
         };
         Ok(Pinned {
             context: name.to_owned(),
             server,
             user_name: user_name.to_owned(),
-            namespace: given(context.value.namespace.as_deref()).map(str::to_owned),
+            namespace: context.value.namespace.given().map(str::to_owned),
             cluster,
             user,
             choice: Choice { context: Some(name.to_owned()), ..choice.clone() },
@@ -246,30 +282,23 @@ fn parse(path: &Path, origin: &str) -> Result<Kubeconfig, Fault> {
         )
     };
     let text = files::read_text(path).map_err(|error| fault(format!("cannot be read: {error}")))?;
-    // The parser's excerpt would quote neighbouring lines, which hold secrets.
-    let documents = serde_saphyr::from_multiple::<Kubeconfig>(&text);
-    let documents = documents.map_err(|error| fault(format!("is not valid: {}", error.without_snippet())))?;
-    Ok(documents.into_iter().next().unwrap_or_default())
+    yaml::first_document(&text).map_err(|problem| fault(format!("is not valid: {problem}")))
 }
 
-fn server_url(cluster: &Entry<Cluster>) -> Result<Uri, Fault> {
-    let text = given(cluster.value.server.as_deref()).ok_or_else(|| cluster.fault("server", "is missing or empty"))?;
-    let url = if text.contains("://") { text.parse::<Uri>() } else { format!("https://{text}").parse() };
-    let usable = |url: &Uri| matches!(url.scheme_str(), Some("http" | "https")) && given(url.host()).is_some();
-    url.ok().filter(usable).ok_or_else(|| cluster.fault("server", "is not an http or https URL"))
-}
-
-fn require_credentials(user: Entry<AuthInfo>) -> Result<Entry<AuthInfo>, Fault> {
-    use secrecy::ExposeSecret;
-    let info = &user.value;
-    let texts = [&info.token_file, &info.client_certificate, &info.client_certificate_data, &info.username];
-    let has_any = info.exec.is_some()
-        || info.auth_provider.is_some()
-        || given(info.token.as_ref().map(ExposeSecret::expose_secret)).is_some()
-        || texts.iter().any(|text| given(text.as_deref()).is_some());
-    if has_any {
-        Ok(user)
+/// kubectl reads an address without a scheme as plain HTTP. So do we, unless the entry is plainly meant for TLS.
+fn server_url(cluster: &Entry<KubeCluster>, has_credentials: bool) -> Result<Uri, Fault> {
+    let settings = &cluster.value;
+    let text = settings.server.given().ok_or_else(|| cluster.fault("server", "is missing or empty"))?;
+    let url = if text.contains("://") {
+        text.parse::<Uri>()
     } else {
-        Err(user.fault("token", "is missing or empty, and so are tokenFile, client-certificate and exec"))
-    }
+        let authority = settings.certificate_authority.given().or(settings.certificate_authority_data.given());
+        let may_be_plain = authority.is_none() && !*settings.insecure_skip_tls_verify;
+        let plain =
+            format!("http://{text}").parse().ok().filter(|url| may_be_plain && (!has_credentials || is_loopback(url)));
+        plain.map_or_else(|| format!("https://{text}").parse(), Ok)
+    };
+    let usable =
+        |url: &Uri| matches!(url.scheme_str(), Some("http" | "https")) && url.host().is_some_and(|it| !it.is_empty());
+    url.ok().filter(usable).ok_or_else(|| cluster.fault("server", "is not an http or https URL"))
 }

@@ -1,0 +1,73 @@
+//! The TLS pieces that our clients and listeners share.
+
+mod keys;
+mod p521;
+mod verify;
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::{Timestamp, tz::TimeZone};
+use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, KeyPair};
+use rustls::{
+    ClientConfig, Error,
+    crypto::{CryptoProvider, aws_lc_rs},
+    sign::{CertifiedKey, SingleCertAndKey},
+};
+use tokio_rustls::{TlsAcceptor, TlsConnector};
+
+pub use self::{
+    keys::{certificates, certified_key},
+    verify::{CertificateProblem, Trust},
+};
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+/// Apple's systems refuse a certificate that lasts longer than 825 days.
+const LIFETIME_DAYS: u32 = 820;
+
+/// Every group that Go offers. The first is a hybrid, whose key also serves a server that knows only X25519.
+fn provider() -> CryptoProvider {
+    use aws_lc_rs::kx_group::{SECP256R1, SECP384R1, X25519, X25519MLKEM768};
+    let kx_groups = vec![X25519MLKEM768, X25519, SECP256R1, SECP384R1, &p521::P521];
+    CryptoProvider { kx_groups, ..aws_lc_rs::default_provider() }
+}
+
+/// Makes ours the process's provider. Calling it again does nothing.
+pub fn install_provider() {
+    let _ = provider().install_default();
+}
+
+pub fn acceptor(pair: CertifiedKey) -> Result<TlsAcceptor, Error> {
+    let builder =
+        rustls::ServerConfig::builder_with_provider(provider().into()).with_safe_default_protocol_versions()?;
+    let mut config = builder.with_no_client_auth().with_cert_resolver(Arc::new(SingleCertAndKey::from(pair)));
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    Ok(Arc::new(config).into())
+}
+
+#[expect(deprecated, reason = "the installed provider is ours, and this way of saying so cannot fail")]
+pub fn connector(trust: Arc<Trust>, certificate: Option<&Arc<CertifiedKey>>, protocols: &[&str]) -> TlsConnector {
+    let verifier = verify::Verifier(trust, provider().signature_verification_algorithms);
+    let builder = ClientConfig::builder().dangerous().with_custom_certificate_verifier(Arc::new(verifier));
+    let mut config = match certificate {
+        Some(pair) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(pair.clone()))),
+        None => builder.with_no_client_auth(),
+    };
+    config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
+    Arc::new(config).into()
+}
+
+/// A certificate and its key, as PEM.
+pub fn self_signed(names: Vec<String>) -> Result<(String, String), rcgen::Error> {
+    let date = |time: Timestamp| {
+        let day = time.to_zoned(TimeZone::UTC).date();
+        rcgen::date_time_ymd(day.year().into(), day.month().cast_unsigned(), day.day().cast_unsigned())
+    };
+    let mut params = CertificateParams::new(names)?;
+    params.distinguished_name = rcgen::DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, "argotether");
+    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+    params.not_before = date(Timestamp::now() - DAY);
+    params.not_after = date(Timestamp::now() + DAY * LIFETIME_DAYS);
+    let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+    Ok((params.self_signed(&key)?.pem(), key.serialize_pem()))
+}

@@ -1,0 +1,192 @@
+//! The variables that send the `argocd` CLI and the Terraform provider to a tether, and nowhere else.
+
+mod trust;
+
+use std::path::{Path, PathBuf};
+
+use crate::{
+    admin::Handout,
+    base::{Fault, files, platform, text},
+    config::Address,
+    login::{
+        self, LOCAL_TOKEN_PREFIX,
+        saved::{self, Security},
+    },
+};
+
+/// Options in `ARGOCD_OPTS` that would take the CLI elsewhere, that are meant for another address, or that we set.
+const OVERRULED: [&str; 12] = [
+    "core",
+    "port-forward",
+    "port-forward-namespace",
+    "server",
+    "server-crt",
+    "grpc-web-root-path",
+    "client-crt",
+    "client-crt-key",
+    "config",
+    "argocd-context",
+    "plaintext",
+    "insecure",
+];
+const PROXY_VARIABLES: [&str; 3] = ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY"];
+
+/// `None` means that the variable must be unset.
+pub type Variables = Vec<(&'static str, Option<String>)>;
+
+/// Where a client on this machine finds it.
+pub fn server(handout: &Handout) -> Result<String, Fault> {
+    match &handout.address {
+        Address::Unix(_) => Err(Fault::config(
+            format!("{} is a socket, which this client cannot use", handout.address),
+            "listen on a port",
+        )),
+        Address::Ip(address) if address.ip().is_unspecified() => Ok(format!("localhost:{}", address.port())),
+        address => Ok(address.to_string()),
+    }
+}
+
+/// `scratch` serves as the CLI's config folder where there is no login to keep.
+pub fn for_clients(handout: &Handout, scratch: &Path) -> Result<Variables, Fault> {
+    let server = server(handout)?;
+    let folder = handout.logins.as_deref().unwrap_or(scratch);
+    let roots = roots_for(handout, &server);
+    // The provider has no variable for plaintext, so TLS is the rule.
+    let security = match roots {
+        _ if handout.is_plaintext_only => Security::Plaintext,
+        Some(_) => Security::Verified,
+        None => Security::Insecure,
+    };
+    let prepared = if handout.logins.is_some() {
+        saved::prepare(folder, &server, security)
+    } else {
+        platform::create_private_folder(folder).and_then(|()| saved::prepare_without_login(folder, &server, security))
+    };
+    prepared.map_err(|error| {
+        Fault::config(
+            format!("cannot write to {}: {error}", folder.display()),
+            "set XDG_STATE_HOME to a writable folder",
+        )
+    })?;
+    let flag = match security {
+        Security::Plaintext => "--plaintext",
+        Security::Insecure => "--insecure",
+        Security::Verified => "",
+    };
+    let options = [&kept_options(&inherited("ARGOCD_OPTS"), handout.local_token.is_some())?, flag].join(" ");
+    let mut variables = vec![
+        ("ARGOCD_SERVER", Some(server.clone())),
+        ("ARGOCD_INSECURE", Some("true".into())),
+        ("ARGOCD_OPTS", Some(options.trim().to_owned())),
+        ("ARGOCD_CONFIG_DIR", Some(folder.display().to_string())),
+    ];
+    variables.extend(roots.map(|path| (trust::VARIABLE, Some(path.display().to_string()))));
+    variables.extend(proxy_exemptions(&[server]));
+    if handout.local_token.is_some() {
+        variables.push(("ARGOCD_AUTH_TOKEN", handout.local_token.clone()));
+        variables.extend(
+            ["ARGOCD_AUTH_USERNAME", "ARGOCD_AUTH_PASSWORD"]
+                .into_iter()
+                .filter(|name| !inherited(name).is_empty())
+                .map(|name| (name, None)),
+        );
+    } else if inherited("ARGOCD_AUTH_TOKEN").starts_with(LOCAL_TOKEN_PREFIX) {
+        variables.push(("ARGOCD_AUTH_TOKEN", None));
+    }
+    Ok(variables)
+}
+
+fn inherited(name: &str) -> String {
+    std::env::var(name).unwrap_or_default()
+}
+
+/// The CLI meets an identity provider only to log in or to renew a login. Where a token is handed to it instead,
+/// `--insecure` concerns loopback alone, and spares each command the time to load the system's roots.
+fn roots_for(handout: &Handout, server: &str) -> Option<PathBuf> {
+    let token = inherited("ARGOCD_AUTH_TOKEN");
+    let has_token = !token.is_empty() && !token.starts_with(LOCAL_TOKEN_PREFIX);
+    let may_log_in =
+        handout.local_token.is_none() && (!has_token || handout.logins.as_deref().is_some_and(saved::is_renewable));
+    // In a shell that `env` has prepared, the option may be our own.
+    let options = shlex::split(&inherited("ARGOCD_OPTS")).unwrap_or_default();
+    let is_waived = text::option_value(&options, "--insecure") == Some("true") && !login::is_config_ours();
+    trust::roots_with(handout.certificate.as_ref().filter(|_| may_log_in && !is_waived)?, server)
+}
+
+/// The CLI sends even loopback through `ALL_PROXY` (`BlockingNewClient` in Argo CD's `util/grpc/grpc.go`), and curl
+/// through any proxy. Tools differ in which spelling they read first, so both are set.
+fn proxy_exemptions(servers: &[String]) -> Variables {
+    let either = |first: &str, second: &str| [first, second].map(inherited).into_iter().find(|value| !value.is_empty());
+    if PROXY_VARIABLES.iter().all(|name| either(name, &name.to_lowercase()).is_none()) {
+        return Vec::new();
+    }
+    let extended = |list: String| {
+        let mut entries: Vec<_> = list.split(',').map(str::trim).filter(|entry| !entry.is_empty()).collect();
+        for host in servers.iter().filter_map(|server| Some(server.rsplit_once(':')?.0.trim_matches(['[', ']']))) {
+            if !entries.contains(&host) {
+                entries.push(host);
+            }
+        }
+        entries.join(",")
+    };
+    let (upper, lower) =
+        (either("NO_PROXY", "no_proxy").unwrap_or_default(), either("no_proxy", "NO_PROXY").unwrap_or_default());
+    // The CLI reads the first and knows no `*`. curl reads the second, and knows `*` only when it stands alone.
+    vec![("NO_PROXY", Some(extended(upper))), ("no_proxy", Some(if lower == "*" { lower } else { extended(lower) }))]
+}
+
+/// For `exec --all`: every target in one Terraform variable, and nothing that would choose one of them by itself.
+pub fn for_terraform(handouts: &[(String, Handout)], scratch: &Path) -> Result<Variables, Fault> {
+    let (mut targets, mut servers) = (serde_json::Map::new(), Vec::new());
+    for (name, handout) in handouts {
+        let server = server(handout)?;
+        let saved = handout.logins.as_deref().and_then(saved::token_in);
+        servers.push(server.clone());
+        targets.insert(
+            name.clone(),
+            serde_json::json!({ "server_addr": server, "auth_token": handout.local_token.clone().or(saved) }),
+        );
+    }
+    let mut variables = vec![
+        ("TF_VAR_argotether", Some(serde_json::Value::Object(targets).to_string())),
+        ("ARGOCD_INSECURE", Some("true".into())),
+        ("ARGOCD_CONFIG_DIR", Some(scratch.display().to_string())),
+    ];
+    variables.extend(
+        ["ARGOCD_SERVER", "ARGOCD_AUTH_TOKEN", "ARGOCD_AUTH_USERNAME", "ARGOCD_AUTH_PASSWORD"].map(|name| (name, None)),
+    );
+    variables.extend(proxy_exemptions(&servers));
+    Ok(variables)
+}
+
+/// A folder that outlasts the command that asks for it.
+pub fn lasting_scratch() -> Result<PathBuf, Fault> {
+    Ok(files::runtime_folder()?.join("no-logins"))
+}
+
+/// The CLI reads any word after an option as its value.
+fn kept_options(options: &str, is_lending: bool) -> Result<String, Fault> {
+    let unreadable = || Fault::config("ARGOCD_OPTS has an unclosed quote", "correct or unset it");
+    let (mut kept, mut is_dropped) = (Vec::new(), false);
+    for word in shlex::split(options).ok_or_else(unreadable)? {
+        if let Some(name) = word.strip_prefix("--").and_then(|option| option.split('=').next()) {
+            is_dropped = OVERRULED.contains(&name) || (is_lending && name == "auth-token");
+        }
+        if !is_dropped {
+            kept.push(word);
+        }
+    }
+    shlex::try_join(kept.iter().map(String::as_str)).map_err(|_| unreadable())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn options_that_lead_elsewhere_go_and_the_rest_stay() {
+        let given = "--core --grpc-web --port-forward-namespace argocd --header 'A: b c' --server=other --grpc-web-root-path /cd --auth-token t";
+        assert_eq!(kept_options(given, false).unwrap(), "--grpc-web --header 'A: b c' --auth-token t");
+        assert_eq!(kept_options(given, true).unwrap(), "--grpc-web --header 'A: b c'");
+    }
+}

@@ -1,0 +1,64 @@
+//! Writes renewed OIDC tokens back to a kubeconfig, as `ModifyConfig` in client-go's `tools/clientcmd/config.go` does.
+
+use std::{
+    fs::{self, File},
+    io::{self, Seek, Write},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use serde_json::Value;
+
+use crate::base::{files, yaml};
+
+const LOCK_ATTEMPTS: u32 = 40;
+const LOCK_PAUSE: Duration = Duration::from_millis(50);
+
+/// Sets keys under the user's `auth-provider.config`. Like kubectl, it keeps every other field and no comment.
+pub fn save_provider_settings(path: &Path, user: &str, settings: &[(&str, &str)]) -> io::Result<()> {
+    let _lock = KubectlLock::take(path);
+    let mut config: Value = yaml::first_document(&files::read_text(path)?).map_err(io::Error::other)?;
+    let users = config.get_mut("users").and_then(Value::as_array_mut);
+    let entry = users.into_iter().flatten().find(|entry| entry["name"].as_str().unwrap_or_default() == user);
+    let saved = entry.and_then(|entry| entry.pointer_mut("/user/auth-provider/config")?.as_object_mut());
+    let saved = saved.ok_or_else(|| io::Error::other("the user is no longer in it"))?;
+    saved.extend(settings.iter().map(|(key, value)| ((*key).to_owned(), Value::from(*value))));
+    overwrite(path, serde_saphyr::to_string(&config).map_err(io::Error::other)?.as_bytes())
+}
+
+/// In place, so that its owner, its mode, links to it and a container's mount of it all stay. The file is cut to
+/// length only afterwards, so that on a full disk the old content still fits.
+fn overwrite(path: &Path, content: &[u8]) -> io::Result<()> {
+    let (old, mut file) = (fs::read(path)?, File::options().write(true).open(path)?);
+    let mut write = |bytes: &[u8]| {
+        file.rewind()?;
+        file.write_all(bytes)?;
+        file.set_len(bytes.len() as u64)?;
+        file.sync_all()
+    };
+    write(content).inspect_err(|_| drop(write(&old)))
+}
+
+/// The file `CONFIG.lock`, which exists while kubectl writes.
+struct KubectlLock(PathBuf);
+
+impl KubectlLock {
+    /// Gives up after two seconds. A lock that old was left by a crash, and the new token must not be lost to it.
+    fn take(config: &Path) -> Option<Self> {
+        let path = config.with_added_extension("lock");
+        for _ in 0..LOCK_ATTEMPTS {
+            match File::create_new(&path) {
+                Ok(_) => return Some(Self(path)),
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => std::thread::sleep(LOCK_PAUSE),
+                Err(_) => break,
+            }
+        }
+        None
+    }
+}
+
+impl Drop for KubectlLock {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}

@@ -1,0 +1,173 @@
+//! What is known of the network to one API server, so that a slow link is not taken for a dead one.
+
+use std::{
+    io,
+    pin::Pin,
+    sync::{Arc, Mutex},
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    time::{Instant, sleep_until},
+};
+
+use crate::base::{BoxIo, lock};
+
+/// This much within the window counts as bulk data: about 22 kbit/s.
+const BULK_BYTES: usize = 8 << 10;
+const BULK_WINDOW: Duration = Duration::from_secs(3);
+/// No step that has a deadline takes more round trips than this.
+const ROUND_TRIPS_PER_STEP: u32 = 8;
+const LONGEST_ROUND_TRIP: Duration = Duration::from_secs(15);
+/// However much data is queued on the way, no answer is awaited for longer.
+pub const LONGEST_QUEUE: Duration = Duration::from_secs(15 * 60);
+
+/// Every connection to one API server shares this, since one's download delays the answers on all the others.
+#[derive(Default)]
+pub struct Network(Mutex<NetworkReadings>);
+
+#[derive(Clone, Copy, Default)]
+pub struct NetworkReadings {
+    /// From the last handshake, so it may be too high.
+    pub round_trip: Duration,
+    pub arrivals: Arrivals,
+    /// When the newest question that has been answered, on any connection, was asked.
+    pub answered_up_to: Option<Instant>,
+    /// When a ping was last seen waiting behind bulk data.
+    pub congested_at: Option<Instant>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Arrivals {
+    pub bytes: u64,
+    pub last_at: Option<Instant>,
+    pub bulk_at: Option<Instant>,
+    window: Option<(Instant, usize)>,
+}
+
+impl Arrivals {
+    fn add(&mut self, bytes: usize, now: Instant) {
+        (self.bytes, self.last_at) = (self.bytes + bytes as u64, Some(now));
+        let (since, before) = self.window.filter(|(since, _)| now - *since < BULK_WINDOW).unwrap_or((now, 0));
+        if before + bytes >= BULK_BYTES {
+            (self.bulk_at, self.window) = (Some(now), None);
+        } else {
+            self.window = Some((since, before + bytes));
+        }
+    }
+}
+
+impl Network {
+    pub fn readings(&self) -> NetworkReadings {
+        *lock(&self.0)
+    }
+
+    /// TCP and TLS take a round trip each.
+    pub fn note_handshake(&self, began: Instant) {
+        lock(&self.0).round_trip = (began.elapsed() / 2).min(LONGEST_ROUND_TRIP);
+        self.note_answer(began);
+    }
+
+    pub fn note_answer(&self, asked: Instant) {
+        let mut readings = lock(&self.0);
+        readings.answered_up_to = readings.answered_up_to.max(Some(asked));
+    }
+
+    /// An upload that is getting through fills the queues as a download does.
+    pub fn note_upload(&self) {
+        lock(&self.0).arrivals.bulk_at = Some(Instant::now());
+    }
+
+    pub fn note_congestion(&self) {
+        lock(&self.0).congested_at = Some(Instant::now());
+    }
+
+    /// Sleeps for `usual`, and longer on a link that is slow or congested. The clock starts again at `progress`.
+    pub async fn deadline_after(&self, usual: Duration, progress: impl Fn() -> Option<Instant>) {
+        let began = Instant::now();
+        loop {
+            let NetworkReadings { round_trip, congested_at, .. } = self.readings();
+            let from = congested_at.max(progress()).map_or(began, |at| at.max(began));
+            let end = (from + usual + round_trip * ROUND_TRIPS_PER_STEP).min(began + LONGEST_QUEUE);
+            if Instant::now() >= end {
+                return;
+            }
+            sleep_until(end).await;
+        }
+    }
+
+    pub async fn deadline(&self, usual: Duration) {
+        self.deadline_after(usual, || None).await;
+    }
+}
+
+/// Counts what one connection receives. It counts below TLS, since on a slow link one record can take seconds.
+#[derive(Clone)]
+pub struct Meter {
+    own: Arc<Mutex<Arrivals>>,
+    network: Arc<Network>,
+}
+
+impl Meter {
+    pub fn new(network: Arc<Network>) -> Self {
+        Self { own: Arc::default(), network }
+    }
+
+    pub fn arrivals(&self) -> Arrivals {
+        *lock(&self.own)
+    }
+
+    pub fn add(&self, bytes: usize) {
+        let now = Instant::now();
+        lock(&self.own).add(bytes, now);
+        lock(&self.network.0).arrivals.add(bytes, now);
+    }
+
+    pub fn wrap(&self, io: BoxIo) -> BoxIo {
+        Box::new(Metered { io, meter: self.clone() })
+    }
+}
+
+struct Metered {
+    io: BoxIo,
+    meter: Meter,
+}
+
+impl AsyncRead for Metered {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
+        ready!(Pin::new(&mut self.io).poll_read(cx, buffer))?;
+        if buffer.filled().len() > before {
+            self.meter.add(buffer.filled().len() - before);
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Metered {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write_vectored(cx, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.io.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,59 @@
+//! Obeys `Retry-After`, where client-go does (`checkWait` in `rest/with_retry.go`): on 429 and on every 5xx.
+
+use std::{sync::Mutex, time::Duration};
+
+use bytes::Bytes;
+use http::{Request, Response, StatusCode, header::RETRY_AFTER};
+use tokio::time::{Instant, sleep_until};
+
+use super::{api_connections::ApiConnections, refusal};
+use crate::base::{Body, Fault, lock, text};
+
+/// A request waits this long in all. Beyond it, it fails with the reason, so that status can show that.
+const WAIT_WITHIN_REQUEST: Duration = Duration::from_secs(5);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+
+/// The pause that the server has asked for. It holds for all of our own requests, whatever their session.
+#[derive(Default)]
+pub struct RetryAfter(Mutex<Option<(Instant, Fault)>>);
+
+impl RetryAfter {
+    /// Waits for the end of the pause, or fails at once if that comes too late for a request made at `began`.
+    pub async fn wait(&self, began: Instant) -> Result<(), Fault> {
+        loop {
+            let pause = lock(&self.0).clone().filter(|(end, _)| *end > Instant::now());
+            match pause {
+                None => return Ok(()),
+                Some((end, fault)) if end > began + WAIT_WITHIN_REQUEST => return Err(fault),
+                Some((end, _)) => sleep_until(end).await,
+            }
+        }
+    }
+
+    pub async fn send(&self, connections: &ApiConnections, request: &Request<Bytes>) -> Result<Response<Body>, Fault> {
+        let began = Instant::now();
+        loop {
+            self.wait(began).await?;
+            let response = connections.send(request).await?;
+            let Some(pause) = requested_pause(&response) else { return Ok(response) };
+            let (status, end) = (response.status(), Instant::now() + pause);
+            let reason = refusal::read(response).await.message;
+            let answer = format!("{status} and asks us to wait {}: {reason}", text::duration(pause));
+            let mut current = lock(&self.0);
+            if current.as_ref().is_none_or(|(known, _)| *known < end) {
+                *current = Some((end, connections.dialer.failing(&answer)));
+            }
+        }
+    }
+}
+
+fn requested_pause(response: &Response<Body>) -> Option<Duration> {
+    let is_busy = response.status() == StatusCode::TOO_MANY_REQUESTS || response.status().is_server_error();
+    let value = response.headers().get(RETRY_AFTER).filter(|_| is_busy)?.to_str().ok()?.trim();
+    let until_date = || {
+        let date = jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(value).ok()?;
+        Some(jiff::Timestamp::now().duration_until(date).try_into().unwrap_or_default())
+    };
+    Some(value.parse().ok().map(Duration::from_secs).or_else(until_date)?.clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
+}
