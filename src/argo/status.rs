@@ -98,6 +98,15 @@ impl Status {
         let mut headers = HeaderMap::new();
         // Only details and metadata can fail to encode, and this status has neither.
         let _ = tonic::Status::new(self.code, &self.message).add_header(&mut headers);
+        // tonic also escapes blanks and quotes. Over gRPC-web the CLI prints the header without decoding it
+        // (`executeRequest` in Argo CD's `pkg/apiclient/grpcproxy.go`), so what gRPC allows bare is put back.
+        if let Some(message) = headers.get_mut("grpc-message") {
+            let escaped = message.to_str().unwrap_or_default().to_owned();
+            let bare = " \"#<>`?{}"
+                .chars()
+                .fold(escaped, |text, c| text.replace(&format!("%{:02X}", c as u8), &c.to_string()));
+            *message = HeaderValue::try_from(bare).unwrap_or_else(|_| message.clone());
+        }
         headers
     }
 
@@ -151,6 +160,7 @@ mod tests {
     #[test]
     fn a_status_survives_every_spelling() {
         let status = Status::ours(Code::Aborted, "100% \"sûr\"");
+        assert_eq!(status.to_headers()["grpc-message"], "argotether: 100%25 \"s%C3%BBr\"");
         assert_eq!(Status::from_headers(&status.to_headers()).unwrap(), status);
         assert_eq!(Status::from_web_trailer(&status.to_web_trailer()[5..]).unwrap(), status);
         assert_eq!(Status::from_json(&Doc::new(Encoding::Json, status.to_stream_error())), status);

@@ -115,7 +115,7 @@ pub struct Heartbeat {
     meter: Meter,
     /// When the oldest probe was last answered in its turn.
     progressed: Instant,
-    /// When another connection was first seen to be answered while this one stayed silent.
+    /// When another connection was first seen to be answered while this one, without a backlog, was not.
     overtaken_elsewhere: Option<Instant>,
     next_ping: u32,
     unpinged_bytes: usize,
@@ -186,10 +186,13 @@ impl Heartbeat {
         }
 
         let readings = network.readings();
-        let silent_since = self.meter.arrivals().last_at.map_or(oldest.at, |heard| heard.max(oldest.at));
-        self.overtaken_elsewhere = (readings.answered_up_to > Some(silent_since))
-            .then(|| self.overtaken_elsewhere.filter(|since| *since > silent_since).unwrap_or_else(Instant::now));
-        let waited = oldest.at.max(self.progressed).elapsed();
+        let (own, waiting_since) = (self.meter.arrivals(), oldest.at.max(self.progressed));
+        let (silent_since, waited) =
+            (own.last_at.map_or(oldest.at, |heard| heard.max(oldest.at)), waiting_since.elapsed());
+        // Once a later question has been answered elsewhere, only a backlog of this tunnel's own can be in the way.
+        let idle_since = own.bulk_at.map_or(waiting_since, |at| at.max(waiting_since));
+        self.overtaken_elsewhere = (readings.answered_up_to > Some(idle_since))
+            .then(|| self.overtaken_elsewhere.filter(|since| *since > idle_since).unwrap_or_else(Instant::now));
         let may_be_queued =
             self.overtaken_elsewhere.is_none_or(|since| since.elapsed() < OVERTAKEN_DEADLINE.max(patience))
                 && (readings.arrivals.bytes - oldest.delivered < LARGEST_QUEUE || waited < LONGEST_DEADLINE)

@@ -3,6 +3,7 @@
 mod heartbeat;
 mod legacy;
 pub mod spdy;
+mod stall;
 mod upgrade;
 
 use std::{

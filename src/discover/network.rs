@@ -64,9 +64,11 @@ impl Network {
         *lock(&self.0)
     }
 
-    /// TCP and TLS take a round trip each.
+    /// TCP and TLS take a round trip each. A handshake that waited in a full queue says nothing of later ones.
     pub fn note_handshake(&self, began: Instant) {
-        lock(&self.0).round_trip = (began.elapsed() / 2).min(LONGEST_ROUND_TRIP);
+        if self.readings().congested_at.is_none_or(|at| began.saturating_duration_since(at) > BULK_WINDOW) {
+            lock(&self.0).round_trip = (began.elapsed() / 2).min(LONGEST_ROUND_TRIP);
+        }
         self.note_answer(began);
     }
 

@@ -81,7 +81,7 @@ impl Connector {
             () = tunnel_health.network.deadline(ANSWER_DEADLINE) => Err(lock(&last_failure).clone()),
         };
         let (about, grpc, http) = answered.inspect_err(|fault| tunnel_health.fail(fault.clone()))?;
-        Ok(Link::new(self.dialer.cluster().clone(), pod.clone(), about, grpc, http, tunnel_health))
+        Ok(Link::new(self.dialer.clone(), pod.clone(), about, grpc, http, tunnel_health))
     }
 
     async fn ask(

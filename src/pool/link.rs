@@ -15,7 +15,7 @@ use crate::{
     backend::{Connection, LeaseStore, Lifecycle, PROBE_AFTER, Payload, Site, Undelivered, server_fault},
     base::{self, Body, Fault, Task, clock},
     config::Transport,
-    dial::TunnelHealth,
+    dial::{Dialer, TunnelHealth},
     discover::{Cluster, Pod, network::LONGEST_QUEUE},
 };
 
@@ -57,7 +57,7 @@ struct LinkMonitor {
 
 impl Link {
     pub(super) fn new(
-        cluster: Arc<Cluster>,
+        dialer: Arc<Dialer>,
         pod: Pod,
         about: About,
         grpc: grpc::H2Connection,
@@ -73,10 +73,10 @@ impl Link {
             probe_time: std::sync::Mutex::default(),
         });
         let site = Site { namespace: pod.namespace.as_str().into(), root_path: about.root_path.as_str().into() };
-        let watched = monitor.clone();
+        let (watched, target, cluster) = (monitor.clone(), pod.clone(), dialer.cluster().clone());
         let monitoring = base::spawn(async move {
             // A link that nothing watches any more must not go on counting as healthy.
-            if base::survive(watched.run()).await.is_none() {
+            if base::survive(watched.run(&dialer, &target)).await.is_none() {
                 watched.lifecycle.kill(Fault::task_died("watching the link"));
             }
         });
@@ -164,7 +164,7 @@ impl Drop for Link {
 }
 
 impl LinkMonitor {
-    async fn run(&self) {
+    async fn run(&self, dialer: &Arc<Dialer>, pod: &Pod) {
         let leave = async {
             self.grpc.leaving.cancelled().await;
             let stopping = || server_fault("argocd-server is stopping or restarting");
@@ -176,6 +176,10 @@ impl LinkMonitor {
             self.lifecycle.kill(fault.clone());
             sleep(clock::scaled(HUNG_GRACE)).await;
             self.tunnel_health.fail(fault);
+        };
+        let stall = async {
+            self.tunnel_health.fail(dialer.until_node_stalls(pod).await);
+            std::future::pending::<()>().await;
         };
         let tend = async {
             while self.lifecycle.is_ready() {
@@ -189,6 +193,7 @@ impl LinkMonitor {
             fault = self.tunnel_health.failed() => self.lifecycle.kill(fault),
             () = leave => {}
             () = hang => {}
+            () = Box::pin(stall) => {}
             () = tend => {}
         }
     }

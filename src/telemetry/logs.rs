@@ -13,6 +13,9 @@ use tracing_subscriber::{
 
 use crate::base::{stderr, text};
 
+/// The target of lines that a person may have to act on. They are written at every level.
+pub const PROMPTS: &str = "prompts";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
     Text,
@@ -30,7 +33,8 @@ pub enum Prefix {
 
 pub fn start(format: Format, level: LevelFilter, prefix: Prefix) {
     // Libraries stay silent at every level: some of them log headers, and with them tokens.
-    let ours = tracing_subscriber::registry().with(Targets::new().with_target("argotether", level));
+    let ours = tracing_subscriber::registry()
+        .with(Targets::new().with_target("argotether", level).with_target(PROMPTS, LevelFilter::WARN));
     let layer = tracing_subscriber::fmt::layer().with_writer(|| LogLine).log_internal_errors(false);
     let _ = match format {
         Format::Text => ours.with(layer.with_ansi(false).event_format(prefix)).try_init(),

@@ -9,7 +9,8 @@ both_connect 'RSA with the exponent 3' 'openssl genrsa -3 -out user.key 2048 2>/
 both_connect 'a key without its public half' 'as_client prime256v1; openssl ec -no_public -in user.key -out user.key 2>/dev/null'
 both_connect 'a key with a compressed point' 'as_client prime256v1; openssl ec -conv_form compressed -in user.key -out user.key 2>/dev/null'
 both_connect 'a mislabelled key' 'as_client rsa:2048; sed -i "s/ PRIVATE/ RSA PRIVATE/" user.key'
-both_connect 'a certificate of version 1' 'as_client prime256v1; issue user "$PKI/ca" ""'
+both_connect 'a certificate of version 1' 'as_client prime256v1; issue user "$PKI/ca" ""
+  afterwards="openssl x509 -text -in user.crt | grep -q \"Version: 1\""'
 both_connect 'key and certificate in one file' 'as_client prime256v1; cat user.crt >>user.key; cp user.key user.crt'
 both_connect 'a chain' 'as_client prime256v1; issue middle "$PKI/ca" "$AUTHORITY"; issue user middle ""; cat middle.crt >>user.crt'
 both_connect 'Latin-1 text between the blocks' 'as_client prime256v1; sed -i "1i friendlyName: J\xfcrgen" user.crt user.key'

@@ -38,8 +38,8 @@ both_fail 'a wildcard over two labels' 'is for \*.internal, not for a.b.internal
 both_fail 'an address written as a name' 'not for 10.9.9.9' 'named DNS:10.9.9.9 10.9.9.9'
 both_fail 'its own authority, for another name' 'is for other.test, not for 10.244.0.1' 'issue server self "subjectAltName=DNS:other.test"
   cp server.crt root.crt; behind_gateway .'
-both_fail 'its own authority, expired' 'expired at' 'issue server self "$ADDRESS" -days -1; cp server.crt root.crt; behind_gateway .'
-both_fail 'an expired authority' 'authority that expired at' 'issue root self "$AUTHORITY" -days -1; behind_gateway .'
+both_fail 'its own authority, expired' 'expired at' 'issue server self "$ADDRESS" $LONG_AGO; cp server.crt root.crt; behind_gateway .'
+both_fail 'an expired authority' 'authority that expired at' 'issue root self "$AUTHORITY" $LONG_AGO; behind_gateway .'
 both_fail 'another authority' 'not a trusted authority' 'behind_gateway .; rm root.key; issue root self "$AUTHORITY"'
 both_fail 'marked as an authority, under another of the same name' 'not a trusted authority' 'issue root self "$AUTHORITY"
   issue server root "$ADDRESS;$AUTHORITY"; rm root.key; issue root self "$AUTHORITY"; behind_gateway .'
@@ -47,7 +47,7 @@ both_fail 'signed by a certificate that is no authority' 'not trusted' 'issue ro
   issue server middle "$ADDRESS"; cat middle.crt >>server.crt; behind_gateway .'
 both_fail 'outside the name constraints' 'not trusted' 'issue root self "$AUTHORITY;nameConstraints=permitted~IP:192.0.2.0/255.255.255.0"
   issue server root "$ADDRESS;$AUTHORITY"; behind_gateway .'
-both_fail 'an unknown critical extension' 'not trusted' 'issue root self "$AUTHORITY"; issue server root "$ADDRESS;$AUTHORITY;1.2.3.4=critical,DER:0500"; behind_gateway .'
+both_fail 'an unknown critical extension' 'critical extension 1.2.3.4' 'issue root self "$AUTHORITY"; issue server root "$ADDRESS;$AUTHORITY;1.2.3.4=critical,DER:0500"; behind_gateway .'
 both_fail 'only for clients' 'lacks serverAuth' 'issue root self "$AUTHORITY"; issue server root "$ADDRESS;extendedKeyUsage=clientAuth"; behind_gateway .'
 both_fail 'SHA-1' 'SHA-1' 'issue root self "$AUTHORITY"; issue server root "$ADDRESS" -sha1; behind_gateway .'
 both_fail 'a port that is not TLS' 'does not answer in TLS' 'start gateway; config "cluster.server = \"https://\" + env.GATEWAY"'

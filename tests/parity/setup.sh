@@ -45,16 +45,16 @@ key() { # NAME rsa:BITS|ed25519|CURVE
   esac 2>/dev/null
 }
 
-# NAME.crt for NAME.key, which is made if it is not there. EXTENSIONS has `;` between its lines, and `~` for a semicolon.
-issue() { # NAME ISSUER|self EXTENSIONS [X509-FLAG...]
-  local signer=(-CA "$2.crt" -CAkey "$2.key" -set_serial "$RANDOM")
-  [ "$2" != self ] || signer=(-signkey "$1.key")
-  [ -z "$3" ] || signer+=(-extfile "$1.extensions")
+# NAME.crt for NAME.key, which is made if it is not there. EXTENSIONS has `;` between them, and `~` for a semicolon.
+# Without any, the certificate is of version 1.
+issue() { # NAME ISSUER|self EXTENSIONS [REQ-FLAG...]
+  local flags=(-x509v1) extension
   [ -e "$1.key" ] || key "$1" prime256v1
-  printf "%s\n" "${3//;/$'\n'}" | sed "s/~/;/" >"$1.extensions"
-  openssl req -new -key "$1.key" -subj "/CN=$1/O=system:masters" |
-    openssl x509 -req -days 2 "${signer[@]}" "${@:4}" -out "$1.crt" 2>/dev/null
+  [ "$2" = self ] || flags+=(-CA "$2.crt" -CAkey "$2.key")
+  for extension in ${3//;/ }; do flags+=(-addext "${extension/\~/;}"); done
+  openssl req -config /dev/null -key "$1.key" -subj "/CN=$1/O=system:masters" -days 2 "${flags[@]}" "${@:4}" -out "$1.crt" 2>/dev/null
 }
+export LONG_AGO='-not_before 20200101000000Z -not_after 20210101000000Z'
 export AUTHORITY='basicConstraints=critical,CA:TRUE' ADDRESS='subjectAltName=IP:10.244.0.1'
 
 # The user has a client certificate with this kind of key.

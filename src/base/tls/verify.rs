@@ -16,7 +16,11 @@ use rustls::{
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::ParsedCertificate,
 };
-use x509_parser::{certificate::X509Certificate, extensions::GeneralName, public_key::PublicKey};
+use x509_parser::{
+    certificate::X509Certificate,
+    extensions::{GeneralName, ParsedExtension},
+    public_key::PublicKey,
+};
 
 const SHORTEST_RSA_KEY: usize = 2048;
 
@@ -154,11 +158,21 @@ impl Verifier {
             .and_then(|it| verify_server_cert_signed_by_trust_anchor(&it, &store, intermediates, now, self.1.all));
         let Err(refusal) = followed else { return Ok(()) };
 
-        // webpki refuses a server certificate that is marked as an authority, as `openssl req -x509` marks them, or
-        // as fit for any use. Go takes both.
-        let is_refused_for_marks = leaf.is_ca() || usage.is_some_and(|usage| usage.value.any);
+        // webpki refuses a server certificate that is marked as an authority, as `openssl req -x509` marks them, that
+        // is fit for any use, or whose policies are critical. Go takes all three.
+        let critical = || leaf.extensions().iter().filter(|extension| extension.critical);
+        if let Some(unknown) =
+            critical().find(|it| it.parsed_extension().unsupported() || it.parsed_extension().error().is_some())
+        {
+            return unusable(&format!("has the critical extension {}, which argotether does not know", unknown.oid));
+        }
+        let is_refused_for_marks = leaf.is_ca()
+            || usage.is_some_and(|usage| usage.value.any)
+            || critical().any(|it| matches!(it.parsed_extension(), ParsedExtension::CertificatePolicies(_)));
         let may_sign_anything = |issuer: &X509Certificate<'_>| {
-            (issuer.is_ca() || issuer.version().0 < 2) && matches!(issuer.name_constraints(), Ok(None))
+            (issuer.is_ca() || issuer.version().0 < 2)
+                && issuer.key_usage().is_ok_and(|usage| usage.is_none_or(|usage| usage.value.key_cert_sign()))
+                && matches!(issuer.name_constraints(), Ok(None))
         };
         if is_refused_for_marks && current.iter().any(|(_, it)| may_sign_anything(it) && self.is_signed_by(&leaf, it)) {
             return Ok(());
@@ -184,10 +198,11 @@ impl Verifier {
             }
             _ if !reaches_authority => Err(CertificateProblem::UnknownIssuer(leaf.issuer().to_string())),
             _ if is_refused_for_marks => unusable(
-                "is marked as an authority or for any use, which argotether accepts only directly under a trusted authority",
+                "is marked as an authority, for any use or with critical policies, which argotether accepts only directly under a trusted authority",
             ),
-            Error::InvalidCertificate(reason) => unusable(&format!("has a chain that does not verify: {reason}")),
-            other => unusable(&format!("has a chain that does not verify: {other}")),
+            _ => unusable(
+                "has a chain that breaks a rule: an intermediate is out of date or no authority, or a constraint is not met",
+            ),
         }
     }
 }

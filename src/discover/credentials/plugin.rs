@@ -16,7 +16,7 @@ use tracing::warn;
 use crate::{
     base::{Fault, Kind, clock, text, yaml},
     discover::kubeconfig::{Entry, ExecPlugin, KubeUser, OrEmpty, Pinned},
-    telemetry::StatusStore,
+    telemetry::{StatusStore, logs::PROMPTS},
 };
 
 /// Long enough for a login in a browser.
@@ -152,7 +152,7 @@ async fn relay_hint(
         }
         if hint.len() < HINT_LIMIT {
             if !interactive {
-                warn!("the credential plugin says: {}", String::from_utf8_lossy(said));
+                warn!(target: PROMPTS, "the credential plugin says: {}", String::from_utf8_lossy(said));
             }
             hint.extend_from_slice(said);
             status_store.update(|status| status.hint = Some(text::one_line(&String::from_utf8_lossy(hint))));

@@ -1,5 +1,7 @@
 //! Full matrices and soaks. Each is run by name: `tests/lab/test long::NAME`.
 
+mod links;
+
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -119,4 +121,10 @@ async fn doctor_on_a_thousand_applications() {
 #[ignore = "takes minutes"]
 async fn history() {
     crate::real::history::check(setting("HISTORY_SEED", 2), setting("HISTORY_COMMANDS", 40).try_into().unwrap()).await;
+}
+
+#[tokio::test]
+#[ignore = "takes minutes"]
+async fn kubectl_parity() {
+    crate::real::parity::compare_with_kubectl(&*lab().await, "").await;
 }

@@ -1,12 +1,13 @@
 //! Scenarios that only mean something with real Kubernetes, real Argo CD and its own CLI.
 
 mod cli;
-mod core;
+pub mod core;
 pub mod deploy;
 pub mod doctor;
 mod examples;
 pub mod history;
 mod lending;
+pub mod parity;
 mod permissions;
 pub mod queue;
 mod release;

@@ -2,6 +2,7 @@
 
 use std::process::Stdio;
 
+use argotether_sim::daemon::Finished;
 use tokio::{io::AsyncWriteExt, net::TcpStream, process::Child};
 
 use super::world;
@@ -29,7 +30,7 @@ async fn the_command_gets_a_tether_our_input_and_output_and_the_last_word() {
     child.stdin.take().unwrap().write_all(b"typed\n").await.unwrap();
     let group = child.id().unwrap();
     let output = child.wait_with_output().await.unwrap();
-    assert_eq!((output.status.code(), &output.stdout[..]), (Some(7), &b"typed true --insecure\n"[..]));
+    assert_eq!((output.status.code(), &output.stdout[..]), (Some(7), &b"typed true \n"[..]));
     assert!(TcpStream::connect(address).await.is_err());
     world.user.shell(&format!("kill -0 -- -{group}")).await.failed(1, &[]);
 }
@@ -86,4 +87,32 @@ async fn killing_argotether_ends_the_command_too() {
             .await;
     child.kill().await.unwrap();
     eventually("the command is told", async || world.user.read("got") == "TERM\n").await;
+}
+
+#[tokio::test]
+async fn under_nohup_the_command_and_its_tether_outlive_a_hangup() {
+    let world = world().await;
+    let script = r#"kill -HUP 0; until "$ARGOTETHER" status; do sleep 0.05; done; echo survived"#;
+    let mut command = world.user.program("sh");
+    command.args(["-c", r#"exec nohup "$ARGOTETHER" exec -- sh -c "$0""#, script]);
+    assert_mentions(&Finished::of(command.process_group(0)).await.ok(), &["survived"]);
+}
+
+#[tokio::test]
+async fn a_command_that_may_follow_the_kubeconfig_elsewhere_is_warned() {
+    let world = world().await;
+    let mut config = world.kubeconfig(&serde_json::json!({ "token": argotether_sim::kubernetes::TOKEN }));
+    let other = serde_json::json!({ "name": "staging", "context": config["contexts"][0]["context"] });
+    config["contexts"].as_array_mut().unwrap().push(other);
+    config["current-context"] = "staging".into();
+    world.user.write(".kube/config", config.to_string());
+    for (words, is_warned) in [
+        ("--context simulated -- absent/argocd admin export", true),
+        ("--context simulated -- absent/deploy.sh", true),
+        ("--context simulated -- absent/argocd app list", false),
+        ("-- absent/argocd admin export", false),
+    ] {
+        let said = world.user.shell(&format!(r#""$ARGOTETHER" exec {words}"#)).await.stderr;
+        assert_eq!(said.contains("follow the kubeconfig to context staging"), is_warned, "{said}");
+    }
 }

@@ -1,7 +1,5 @@
 //! As a sidecar, a pipeline's first step, and a background service.
 
-use std::os::unix::fs::PermissionsExt;
-
 use http::Request;
 
 use super::world;
@@ -74,51 +72,18 @@ async fn daemons_on_different_addresses_coexist_behind_private_sockets() {
 }
 
 #[tokio::test]
-async fn a_service_keeps_the_path_pins_the_context_and_tells_systemd_when_it_listens() {
+async fn a_foreground_run_ends_with_its_terminal_but_only_reloads_on_a_plain_hangup() {
     let world = world().await;
-    let manager = world.user.write("bin/systemctl", "#!/bin/sh\necho \"$*\" >> \"$HOME/calls\"\n");
-    std::fs::set_permissions(manager, std::fs::Permissions::from_mode(0o700)).unwrap();
-    let user = world
-        .user
-        .clone()
-        .with("PATH", format!("{}:/usr/bin:/bin", world.user.path("bin").display()))
-        .with("AWS_SECRET_ACCESS_KEY", "very-secret");
-    let unit = ".config/systemd/user/argotether.service";
-    user.run(&["service", "install", "--manager", "systemd", "--listen", "127.0.0.1:0"]).await.ok();
-    assert_mentions(
-        &user.read(unit),
-        &["Type=notify", "--context=simulated", &format!("Environment=\"PATH={}", user.path("bin").display())],
-    );
-    assert!(!user.read(unit).contains("very-secret"));
-    assert_mentions(&user.read("calls"), &["--user enable argotether.service", "--user restart"]);
-
-    // The unit's own command line, with a cluster that refuses it.
-    world.cluster().state().users.clear();
-    let notices = tokio::net::UnixDatagram::bind(user.path("notify")).unwrap();
-    let command =
-        user.read(unit).lines().find_map(|line| Some(format!("exec {}", line.strip_prefix("ExecStart=")?))).unwrap();
-    let _service = user
-        .clone()
-        .with("NOTIFY_SOCKET", user.path("notify"))
-        .program("sh")
-        .args(["-c", &command])
-        .stderr(std::process::Stdio::null())
-        .spawn()
-        .unwrap();
-    let mut notice = [0; 7];
-    notices.recv(&mut notice).await.unwrap();
-    assert_eq!(&notice, b"READY=1");
-    eventually("it reports the refusal", async || {
-        user.run(&["status"]).await.stdout.contains("rejects the credentials")
-    })
-    .await;
-
-    user.run(&["service", "uninstall", "--manager", "systemd"]).await.ok();
-    assert!(!user.path(unit).exists() && user.read("calls").contains("disable --now"));
-    assert_mentions(
-        &user.run(&["service", "install", "--manager", "launchd", "--print"]).await.ok(),
-        &["<key>PATH</key>", "<string>--context=simulated</string>"],
-    );
+    // `script` gives it a terminal, which goes when `script` is killed.
+    let mut terminal = world.user.program("script");
+    terminal.args(["-qfec", r#"exec "$ARGOTETHER" run --listen 127.0.0.1:0"#, "typescript"]);
+    let mut terminal =
+        terminal.stdin(std::process::Stdio::piped()).stdout(std::process::Stdio::null()).spawn().unwrap();
+    world.user.run(&["wait"]).await.ok();
+    world.user.shell(r#"kill -HUP "$("$ARGOTETHER" status --json | jq .targets[0].pid)""#).await.ok();
+    eventually("it has tried to reload", async || world.user.read("typescript").contains("old settings stay")).await;
+    terminal.kill().await.unwrap();
+    eventually("it has ended", async || world.user.run(&["status"]).await.code == Some(3)).await;
 }
 
 #[tokio::test]

@@ -5,12 +5,14 @@ mod discovery;
 mod doctor;
 mod exec;
 pub mod fleet;
+pub mod gateways;
 mod kubeconfig;
 mod lending;
 mod lifecycle;
 mod listener;
 mod neighbours;
 mod queue;
+mod service;
 pub mod tunnel;
 
 use std::sync::Arc;

@@ -1,4 +1,5 @@
 //! Certificates for the simulated servers, and a client side that accepts any.
+#![expect(deprecated, reason = "only one provider is compiled in, so the builders need not be told it")]
 
 use std::sync::Arc;
 
