@@ -129,7 +129,7 @@ async fn check_cluster_wide_access(cluster: &Cluster) -> Result<(), Fault> {
                 let fault = Fault::new(
                     Kind::Denied,
                     format!("Argo CD has `application.namespaces`, and {}", denial.cause),
-                    "bind the ClusterRole in deploy/roles/core-any-namespace.yaml with a ClusterRoleBinding",
+                    "apply the ClusterRole in deploy/roles/core-any-namespace.yaml, and bind it",
                 );
                 if resource.starts_with("applications.") {
                     return Err(fault);

@@ -133,7 +133,7 @@ async fn core_mode_names_a_redis_out_of_reach_and_a_missing_cluster_role() {
         model '--redis, argocd-redis.cache.example.com:6379'
         "$ARGOTETHER" exec --core -- true 2>>said || echo "exit $?"
         forget; model '--application-namespaces, team'
-        kubectl apply -k {roles}; kubectl create serviceaccount tenant
+        kubectl apply -k {roles}; kubectl apply -f {roles}/core-any-namespace.yaml; kubectl create serviceaccount tenant
         kubectl create rolebinding tenant --role argotether-core --serviceaccount argocd:tenant
         kubectl config view --raw -o json | jq --arg token "$(kubectl create token tenant)" '.users[0].user = {{$token}}' >tenant
         "$ARGOTETHER" exec --core --kubeconfig tenant -- true 2>>said || echo "exit $?"
