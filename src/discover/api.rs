@@ -182,6 +182,9 @@ impl Cluster {
                 return Fault::new(kind, format!("{cause} ({reason})"), remedy);
             }
             None if refusal.is_admission_denial() => "have that admission policy allow it",
+            None if refusal.status.is_redirection() => {
+                "argotether follows no redirect, so log in, or put the final URL in the kubeconfig's server"
+            }
             None if refusal.status == StatusCode::NOT_FOUND => "check the kubeconfig's server URL, with its path",
             None => "take that reason to whoever runs the cluster or the gateway before it",
         };

@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use http::{Response, StatusCode};
+use http::{Response, StatusCode, header::LOCATION};
 use serde_json::Value;
 
 use crate::base::{Body, body, text};
@@ -22,6 +22,11 @@ pub struct Refusal {
 
 pub async fn read(response: Response<Body>) -> Refusal {
     let status = response.status();
+    if let Some(location) = response.headers().get(LOCATION).filter(|_| status.is_redirection()) {
+        // The query of a login page's address can hold a secret.
+        let location = String::from_utf8_lossy(location.as_bytes());
+        return Refusal::new(status, &format!("to {}", location.split('?').next().unwrap_or_default()));
+    }
     let content = tokio::time::timeout(BODY_DEADLINE, body::read(response.into_body(), BODY_LIMIT)).await;
     let content = content.ok().and_then(Result::ok).unwrap_or_default();
     let json: Value = serde_json::from_slice(&content).unwrap_or_default();
@@ -54,7 +59,9 @@ impl Refusal {
 
     /// Whether asking again would get the same answer.
     pub fn is_final(&self) -> bool {
-        matches!(self.status, StatusCode::FORBIDDEN | StatusCode::NOT_FOUND) || self.is_admission_denial()
+        matches!(self.status, StatusCode::FORBIDDEN | StatusCode::NOT_FOUND)
+            || self.status.is_redirection()
+            || self.is_admission_denial()
     }
 
     /// A webhook or policy picks its own status code, so only the API server's wording tells (`ToStatusErr` in

@@ -18,6 +18,7 @@ var (
 	refusedPath   = flag.String("refuse", "", "refuse every path that contains this")
 	refusedStatus = flag.Int("status", http.StatusForbidden, "the status of that refusal")
 	refusedBody   = flag.String("saying", "", "the body of that refusal")
+	oldPrefix     = flag.String("moved", "", "redirect paths that begin with this to the rest of them")
 )
 
 // gateway checks the client itself, and then acts as the lab's administrator.
@@ -36,6 +37,8 @@ func gateway() http.Handler {
 		switch {
 		case !strings.HasPrefix(request.Header.Get("Authorization"), *authorization):
 			http.Error(reply, "Unauthorized", http.StatusUnauthorized)
+		case *oldPrefix != "" && strings.HasPrefix(request.URL.Path, *oldPrefix):
+			http.Redirect(reply, request, strings.TrimPrefix(request.URL.RequestURI(), *oldPrefix), http.StatusTemporaryRedirect)
 		case *refusedPath != "" && strings.Contains(request.URL.Path, *refusedPath):
 			reply.WriteHeader(*refusedStatus)
 			_, _ = io.WriteString(reply, *refusedBody)
