@@ -24,7 +24,6 @@ async fn kubectl_and_argotether_agree_on_a_sample_of_kubeconfigs() {
 async fn the_cli_under_exec_keeps_its_prompts_and_can_relogin_and_log_out() {
     let world = lab().await;
     let name = format!("asked-{}", world.suffix);
-    world.put_app(&name, "kept").await;
     world.user.write(".config/argocd/config", "prompts-enabled: true\n");
     let user = world
         .user
@@ -39,8 +38,11 @@ async fn the_cli_under_exec_keeps_its_prompts_and_can_relogin_and_log_out() {
     assert_mentions(&exec(r#"argocd relogin --password "$PASSWORD""#).await.ok(), &["updated"]);
     // Argo CD 2.12 has no such preference.
     if !user.shell("argocd version --client --short").await.ok().contains("v2.12") {
-        exec(&format!("echo n | argocd app delete {name} --cascade=false")).await.ok();
-        assert!(world.apps().await.contains_key(&name));
+        let listed = async || exec("argocd proj list -o name").await.ok().contains(&name);
+        exec(&format!("argocd proj create {name}; echo n | argocd proj delete {name}")).await.ok();
+        assert!(listed().await);
+        exec(&format!("echo y | argocd proj delete {name}")).await.ok();
+        assert!(!listed().await);
     }
     let said = exec(r#"echo y | argocd logout "$ARGOCD_SERVER""#).await.ok();
     assert!(said.contains("Logged out") && !said.contains("failed"), "{said}");
@@ -60,14 +62,14 @@ async fn the_cli_under_exec_verifies_the_identity_provider() {
         configure "\"{name: a, issuer: 'https://$address', clientID: a}\""
         until curl -sk https://10.96.0.10/api/v1/settings | grep -q "$address"; do sleep 0.1; done
         login='argocd login "$ARGOCD_SERVER" --sso --sso-launch-browser=false >said 2>&1 </dev/null &
-          until grep -E "x509|authorization_code" said; do sleep 0.1; done; kill $! 2>/dev/null; rm said'
+          until grep -sE "fatal|flow login" said; do sleep 0.1; done; kill $! 2>/dev/null; rm said'
         "$ARGOTETHER" exec -- sh -c "$login"
         SSL_CERT_FILE=$PWD/idp.crt "$ARGOTETHER" exec -- sh -c "$login"
     "#;
     let printed = world.user.shell(script).await.ok();
     let (untrusted, trusted) = printed.split_once('\n').unwrap();
     assert_mentions(untrusted, &["failed to query provider", "unknown authority"]);
-    assert_mentions(trusted, &["authorization_code"]);
+    assert_mentions(trusted, &["flow login"]);
     world
         .admin("until curl -sk https://10.96.0.10/api/v1/settings | jq -e '.oidcConfig == null'; do sleep 0.1; done")
         .await;
