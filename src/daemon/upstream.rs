@@ -190,10 +190,39 @@ impl Upstream {
             (status.namespace, status.service) = (Some(service.namespace.clone()), Some(service.name.clone()))
         });
         if self.settings.lending.is_none()
-            && let Ok(logins) = Logins::open(&format!("{} {service}", cluster.fingerprint))
+            && let Ok(logins) = Logins::open(&login_identity(&cluster, &service))
         {
             let _ = self.calls.credentials.logins.set(logins);
         }
         Ok((cluster, ServerKind::InCluster(service)))
+    }
+}
+
+/// Saved logins are found by this, so it has to stay the same in every release.
+fn login_identity(cluster: &Cluster, service: &Service) -> String {
+    format!("{} {service}", cluster.fingerprint)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+
+    use super::*;
+    use crate::{base::text, discover::kubeconfig::Choice};
+
+    #[tokio::test]
+    async fn a_target_finds_the_logins_that_format_version_1_saved_for_it() {
+        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/v1");
+        let choice = Choice { kubeconfig: Some(fixtures.join("kubeconfig")), ..Choice::default() };
+        let cluster = Cluster::pin(&choice, Arc::default()).unwrap();
+        let service = Service {
+            namespace: "argocd".into(),
+            name: "argocd-server".into(),
+            selector: String::new(),
+            target_port: IntOrString::Int(8080),
+        };
+        assert!(fixtures.join("state/logins").join(text::digest(&login_identity(&cluster, &service))).is_dir());
     }
 }

@@ -14,6 +14,7 @@ mod neighbours;
 mod queue;
 mod service;
 pub mod tunnel;
+mod upgrade;
 
 use std::sync::Arc;
 
