@@ -10,7 +10,9 @@ use crate::support::{Client, Protocol, World, assert_mentions, eventually};
 
 /// Runs a script under `exec`, in a process group of its own, until it has written the file `started`.
 async fn started(world: &World, script: &str) -> Child {
-    let mut command = world.user.command(&["exec", "--", "bash", "-c", script]);
+    // Tests that run in the background ignore SIGINT, and the command would rightly inherit that.
+    let mut command = world.user.program("sh");
+    command.args(["-c", r#"exec env --default-signal "$ARGOTETHER" exec -- bash -c "$0""#, script]);
     let child =
         command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     eventually("the command has started", async || world.user.read("started").ends_with('\n')).await;
