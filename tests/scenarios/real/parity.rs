@@ -36,16 +36,24 @@ async fn the_cli_under_exec_keeps_its_prompts_and_can_relogin_and_log_out() {
     };
     exec(r#"argocd login "$ARGOCD_SERVER" --username admin --password "$PASSWORD""#).await.ok();
     assert_mentions(&exec(r#"argocd relogin --password "$PASSWORD""#).await.ok(), &["updated"]);
-    // Argo CD 2.12 has no such preference.
-    if !user.shell("argocd version --client --short").await.ok().contains("v2.12") {
+    // Argo CD 2.12 has no such preference, and its logout does not call the server.
+    let is_recent = !user.shell("argocd version --client --short").await.ok().contains("v2.12");
+    if is_recent {
         let listed = async || exec("argocd proj list -o name").await.ok().contains(&name);
         exec(&format!("argocd proj create {name}; echo n | argocd proj delete {name}")).await.ok();
         assert!(listed().await);
         exec(&format!("echo y | argocd proj delete {name}")).await.ok();
         assert!(!listed().await);
     }
-    let said = exec(r#"echo y | argocd logout "$ARGOCD_SERVER""#).await.ok();
-    assert!(said.contains("Logged out") && !said.contains("failed"), "{said}");
+    // The server is asked directly, since the CLI also warns of a failure when it cannot follow the redirect to `url`.
+    exec(r#"jq -r ".users[0][\"auth-token\"]" "$ARGOCD_CONFIG_DIR/config" >token"#).await.ok();
+    let ask =
+        r#"curl -sk -o /dev/null -w '%{http_code}' --oauth2-bearer "$(cat token)" https://10.96.0.10/api/v1/projects"#;
+    assert_eq!(world.user.shell(ask).await.ok(), "200");
+    assert_mentions(&exec(r#"echo y | argocd logout "$ARGOCD_SERVER""#).await.ok(), &["Logged out"]);
+    if is_recent {
+        assert_eq!(world.user.shell(ask).await.ok(), "401");
+    }
     assert_mentions(&exec("argocd app list").await.stdout, &["Unauthenticated"]);
 }
 
