@@ -69,14 +69,16 @@ async fn the_cli_under_exec_verifies_the_identity_provider() {
         trap 'kill $issuer; configure null' EXIT
         configure "\"{name: a, issuer: 'https://$address', clientID: a}\""
         until curl -sk https://10.96.0.10/api/v1/settings | grep -q "$address"; do sleep 0.1; done
-        login='argocd login "$ARGOCD_SERVER" --sso --sso-launch-browser=false >said 2>&1 </dev/null &
-          until grep -sE "fatal|flow login" said; do sleep 0.1; done; kill $! 2>/dev/null; rm said'
+        # Argo CD 2.12 always opens a browser.
+        mkdir browser; ln -s /bin/true browser/xdg-open; PATH=$PWD/browser:$PATH
+        login='argocd login "$ARGOCD_SERVER" --sso >said 2>&1 </dev/null &
+          until grep -sE "^Error|fatal|flow login" said; do sleep 0.1; done; kill $! 2>/dev/null; rm said'
         "$ARGOTETHER" exec -- sh -c "$login"
         SSL_CERT_FILE=$PWD/idp.crt "$ARGOTETHER" exec -- sh -c "$login"
     "#;
     let printed = world.user.shell(script).await.ok();
     let (untrusted, trusted) = printed.split_once('\n').unwrap();
-    assert_mentions(untrusted, &["failed to query provider", "unknown authority"]);
+    assert_mentions(untrusted, &["to query provider", "unknown authority"]);
     assert_mentions(trusted, &["flow login"]);
     world
         .admin("until curl -sk https://10.96.0.10/api/v1/settings | jq -e '.oidcConfig == null'; do sleep 0.1; done")
