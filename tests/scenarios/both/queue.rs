@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 
-use crate::support::{Fault, Protocol, World};
+use crate::support::{Protocol, World};
 
 #[tokio::test]
 async fn parallel_syncs_from_every_kind_of_script_all_succeed_also_across_a_fault() {
@@ -10,6 +10,7 @@ async fn parallel_syncs_from_every_kind_of_script_all_succeed_also_across_a_faul
     let name = format!("busy-{}", world.suffix);
     world.put_app(&name, "").await;
     let daemon = world.user.clone().with("ARGOTETHER_TIME_SCALE", "0.1").start(&[]).await;
+    world.pause_operations().await;
     let syncs = [Protocol::Grpc, Protocol::GrpcWeb, Protocol::Rest].into_iter().cycle().take(12).enumerate().map(
         async |(number, protocol)| {
             let started = world.client(&daemon, protocol).await.sync(&name, &number.to_string()).await.unwrap();
@@ -19,7 +20,7 @@ async fn parallel_syncs_from_every_kind_of_script_all_succeed_also_across_a_faul
     );
     let disturb = async {
         daemon.until("a queue has formed", |status| status["queues"][0]["waiting"].as_u64() > Some(1)).await;
-        world.inflict(Fault::Rollout, &daemon).await;
+        world.roll_out_and_resume_operations(&daemon).await;
     };
     tokio::join!(join_all(syncs), disturb);
     daemon.until("the queue is gone", |status| status["queues"] == serde_json::json!([])).await;

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use tokio::time::Instant;
 
 use super::{lab, user_of};
-use crate::support::{Daemon, Fault, User, World, assert_mentions, eventually};
+use crate::support::{Daemon, User, World, assert_mentions, eventually};
 
 /// An application whose sync succeeds at revision `main` and fails at `broken`.
 async fn two_faced_app(world: &World, extra: &str) -> String {
@@ -45,7 +45,9 @@ pub async fn fifty_syncs(distinct: usize) {
             world.try_admin(&format!("kubectl delete configmap -n default {name}")).await;
             outsider.shell(&format!("argocd app sync {name} --timeout 20")).await;
             if round == 1 {
-                world.inflict(Fault::Rollout, &daemon).await;
+                world.pause_operations().await;
+                outsider.shell(&format!("argocd app sync {name} --async")).await;
+                world.roll_out_and_resume_operations(&daemon).await;
             }
             tokio::time::sleep(Duration::from_millis(500)).await;
         }

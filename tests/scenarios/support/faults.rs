@@ -178,4 +178,20 @@ impl World {
             self.admin(&cure).await;
         }
     }
+
+    /// With a gRPC-web call open, the real argocd-server crashes on SIGTERM, and a Sync in flight is rightly unknown.
+    /// An operation that stays pending keeps the other Syncs in the queue during a rollout.
+    pub async fn pause_operations(&self) {
+        if self.simulator.is_none() {
+            self.admin("lab signal STOP argocd-application-controller").await;
+        }
+    }
+
+    pub async fn roll_out_and_resume_operations(&self, daemon: &Daemon) {
+        self.inflict(Fault::Rollout, daemon).await;
+        daemon.until_logged(&["serving again"]).await;
+        if self.simulator.is_none() {
+            self.admin("lab signal CONT argocd-application-controller").await;
+        }
+    }
 }
