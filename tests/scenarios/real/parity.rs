@@ -36,9 +36,9 @@ async fn the_cli_under_exec_keeps_its_prompts_and_can_relogin_and_log_out() {
     };
     exec(r#"argocd login "$ARGOCD_SERVER" --username admin --password "$PASSWORD""#).await.ok();
     assert_mentions(&exec(r#"argocd relogin --password "$PASSWORD""#).await.ok(), &["updated"]);
-    // Argo CD 2.12 has no such preference, and its logout does not call the server.
-    let is_recent = !user.shell("argocd version --client --short").await.ok().contains("v2.12");
-    if is_recent {
+    let version = user.shell("argocd version --client --short").await.ok();
+    // Argo CD 2.12 has no such preference.
+    if !version.contains("v2.12") {
         let listed = async || exec("argocd proj list -o name").await.ok().contains(&name);
         exec(&format!("argocd proj create {name}; echo n | argocd proj delete {name}")).await.ok();
         assert!(listed().await);
@@ -50,8 +50,12 @@ async fn the_cli_under_exec_keeps_its_prompts_and_can_relogin_and_log_out() {
     let ask =
         r#"curl -sk -o /dev/null -w '%{http_code}' --oauth2-bearer "$(cat token)" https://10.96.0.10/api/v1/projects"#;
     assert_eq!(world.user.shell(ask).await.ok(), "200");
-    assert_mentions(&exec(r#"echo y | argocd logout "$ARGOCD_SERVER""#).await.ok(), &["Logged out"]);
-    if is_recent {
+    let said = exec(r#"echo y | argocd logout "$ARGOCD_SERVER""#).await.ok();
+    assert_mentions(&said, &["Logged out"]);
+    // Before 3.4, logout does not call the server.
+    if version.contains("v2.12") || version.contains("v3.1.") {
+        assert!(!said.contains("failed"), "{said}");
+    } else {
         assert_eq!(world.user.shell(ask).await.ok(), "401");
     }
     assert_mentions(&exec("argocd app list").await.stdout, &["Unauthenticated"]);
@@ -78,7 +82,7 @@ async fn the_cli_under_exec_verifies_the_identity_provider() {
     "#;
     let printed = world.user.shell(script).await.ok();
     let (untrusted, trusted) = printed.split_once('\n').unwrap();
-    assert_mentions(untrusted, &["to query provider", "unknown authority"]);
+    assert_mentions(&untrusted.to_lowercase(), &["failed to query provider", "unknown authority"]);
     assert_mentions(trusted, &["flow login"]);
     world
         .admin("until curl -sk https://10.96.0.10/api/v1/settings | jq -e '.oidcConfig == null'; do sleep 0.1; done")
