@@ -45,9 +45,8 @@ async fn a_lost_reply_is_read_back_and_nothing_is_sent_twice() {
             "ours"
         );
 
-        losing_replies(&world, async || world.executions(&format!("Delete {name}")).await > 0, client.delete(name))
-            .await
-            .unwrap();
+        // The server logs a call as it begins, and a cut at that point can still cancel the delete.
+        losing_replies(&world, async || state().await.is_none(), client.delete(name)).await.unwrap();
         for method in ["Create", "Sync", "Delete"] {
             assert_eq!(world.executions(&format!("{method} {name}")).await, 1, "{method} over {protocol:?}");
         }
