@@ -119,39 +119,42 @@ impl StreamRelay {
     async fn step(&mut self, leg: &mut UpstreamLeg, sink: &Sink) -> Result<(), StreamEnd> {
         leg.permit.take_if(|_| !lock(&self.encoder).state.awaits_snapshot());
         tokio::select! {
-                    biased;
-                    Some(answer) = OptionFuture::from(leg.read.as_mut()) => {
-                        (leg.read, leg.permit) = (None, None);
-                        self.catch_up(answer, sink).await?;
-                    }
-                    () = clock::until(self.machine.read_at()) => leg.read = self.start_read(),
-                    () = clock::until(leg.permit.as_ref().map(|(_, until)| *until)) => leg.permit = None,
-                    () = clock::until(leg.probe_at.filter(|_| self.machine.is_silent())) => {
-                        leg.probe_at = None;
-                        leg.stream.connection.request_probe();
-                    }
-                    event = leg.stream.next() => {
-                        let failure = match event {
-                            StreamEvent::Head(head) => {
-         sink.offer_head(head);
-         return Ok(());
+            biased;
+            Some(answer) = OptionFuture::from(leg.read.as_mut()) => {
+                (leg.read, leg.permit) = (None, None);
+                self.catch_up(answer, sink).await?;
+            }
+            () = clock::until(self.machine.read_at()) => leg.read = self.start_read(),
+            () = clock::until(leg.permit.as_ref().map(|(_, until)| *until)) => leg.permit = None,
+            () = clock::until(leg.probe_at.filter(|_| self.machine.is_silent())) => {
+                leg.probe_at = None;
+                leg.stream.connection.request_probe();
+            }
+            event = leg.stream.next() => self.on_event(event, leg, sink).await?,
         }
-                            StreamEvent::Data(bytes) => match self.pass_on(&bytes, &mut leg.splitter, sink).await? {
-                                Some(end) => self.unless_final(end)?,
-                                None => return Ok(()),
-                            },
-                            StreamEvent::End(end) => self.unless_final(end)?,
-                            StreamEvent::Lost(fault) => Status::undelivered(&fault),
-                        };
-                        if lock(&self.encoder).state.is_finished() {
-                            return Err(Status::OK.into());
-                        }
-                        debug!("resuming {}: {}", self.call.describe(), failure.message);
-                        self.watches.status_store.update(|status| status.streams_resumed += 1);
-                        self.last_failure = failure;
-                        self.on(StreamInput::Broken { is_connection_lost: !leg.stream.connection.lifecycle().is_ready() });
-                    }
-                }
+        Ok(())
+    }
+
+    async fn on_event(&mut self, event: StreamEvent, leg: &mut UpstreamLeg, sink: &Sink) -> Result<(), StreamEnd> {
+        let failure = match event {
+            StreamEvent::Head(head) => {
+                sink.offer_head(head);
+                return Ok(());
+            }
+            StreamEvent::Data(bytes) => match self.pass_on(&bytes, &mut leg.splitter, sink).await? {
+                Some(end) => self.unless_final(end)?,
+                None => return Ok(()),
+            },
+            StreamEvent::End(end) => self.unless_final(end)?,
+            StreamEvent::Lost(fault) => Status::undelivered(&fault),
+        };
+        if lock(&self.encoder).state.is_finished() {
+            return Err(Status::OK.into());
+        }
+        debug!("resuming {}: {}", self.call.describe(), failure.message);
+        self.watches.status_store.update(|status| status.streams_resumed += 1);
+        self.last_failure = failure;
+        self.on(StreamInput::Broken { is_connection_lost: !leg.stream.connection.lifecycle().is_ready() });
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use argotether_sim::kubernetes::{Cluster, server_service};
 use tokio::time::{Instant, sleep};
 
-use super::{Daemon, World, eventually};
+use super::{Client, Daemon, Protocol, World, eventually};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -73,8 +73,29 @@ impl World {
         }
         if self.is_lab() {
             self.until_pods_settle().await;
+            if fault == Fault::ApiServerRestart {
+                self.until_servers_follow_kubernetes().await;
+            }
         }
         mended
+    }
+
+    /// Seconds after the API server is back, argocd-server lists every application again, and tells each open watch
+    /// of it with an unchanged version (`OnUpdate` in client-go's `tools/cache/shared_informer.go`). A later fault
+    /// or test would take that for a repeat of ours.
+    async fn until_servers_follow_kubernetes(&self) {
+        let mark = fastrand::u32(..).to_string();
+        self.admin(&format!("kubectl label application quick --overwrite mark={mark}")).await;
+        let pods = "kubectl get pods -l app.kubernetes.io/name=argocd-server -o 'jsonpath={.items[*].status.podIP}'";
+        for pod in self.admin(pods).await.split_whitespace() {
+            let mut direct =
+                Client::connect(&format!("{pod}:8080"), Protocol::Grpc, !self.setup.is_plaintext, &self.token).await;
+            // A List is read from the server's cache, which a Get is not.
+            eventually("argocd-server has caught up with Kubernetes", async || {
+                direct.list().await.unwrap().items.iter().any(|app| app.metadata.labels.get("mark") == Some(&mark))
+            })
+            .await;
+        }
     }
 
     async fn in_simulator(&self, cluster: &Cluster, fault: Fault, pod: &str, noticed: impl AsyncFn()) {
