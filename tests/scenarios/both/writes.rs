@@ -1,22 +1,30 @@
 //! A write happens at most once, and is reported as what it was.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use futures_util::future::join_all;
+use tokio::time::Instant;
 
 use crate::support::{Daemon, Protocol, World, eventually};
 
 /// Cuts the link when the writes have reached the server, and their replies are still on their way back.
+///
+/// A reply passes only if the writes were seen not to have arrived after it was sent, so theirs never does.
 pub async fn losing_replies<T>(
     world: &World,
-    have_arrived: impl AsyncFnMut() -> bool,
+    mut have_arrived: impl AsyncFnMut() -> bool,
     writes: impl Future<Output = T>,
 ) -> T {
-    world.link.set(|link| link.reply_delay = Duration::from_millis(1500));
+    let mut checked_at = Instant::now();
+    world.link.hold_replies_from(Some(checked_at));
     let cut = async {
-        eventually("the writes have arrived", have_arrived).await;
+        eventually("the writes have arrived", async || {
+            world.link.hold_replies_from(Some(std::mem::replace(&mut checked_at, Instant::now())));
+            have_arrived().await
+        })
+        .await;
         world.link.cut();
-        world.link.set(|link| link.reply_delay = Duration::ZERO);
+        world.link.hold_replies_from(None);
     };
     tokio::join!(writes, cut).0
 }

@@ -9,7 +9,7 @@ use std::{
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream, tcp},
-    sync::mpsc,
+    sync::{mpsc, watch},
     time::{Instant, sleep_until},
 };
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
@@ -17,8 +17,6 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 #[derive(Clone, Default)]
 pub struct Conditions {
     pub round_trip: Duration,
-    /// Added on the way back only, so that a request takes effect long before its reply arrives.
-    pub reply_delay: Duration,
     /// Shared by all connections on the way back, with one queue before it.
     pub bytes_per_second: Option<u32>,
     /// A connection on which nothing passes for this long is silently lost.
@@ -37,6 +35,7 @@ struct State {
     frozen_up_to: u64,
     cut: CancellationToken,
     busy_until: Option<Instant>,
+    replies_held_from: watch::Sender<Option<Instant>>,
 }
 
 pub struct Link {
@@ -72,6 +71,11 @@ impl Link {
     pub fn freeze(&self) {
         let mut state = self.state.lock().unwrap();
         state.frozen_up_to = state.opened;
+    }
+
+    /// Keeps back what the server has sent since that moment, until a later moment or `None` is named.
+    pub fn hold_replies_from(&self, moment: Option<Instant>) {
+        self.state.lock().unwrap().replies_held_from.send_replace(moment);
     }
 
     pub fn bytes_delivered(&self) -> usize {
@@ -128,13 +132,17 @@ impl Connection {
         let read = async move {
             let mut buffer = vec![0; 32 << 10];
             while let Ok(length @ 1..) = from.read(&mut buffer).await {
-                let _ = packets.send((self.arrival(length, is_reply), buffer[..length].to_vec())).await;
+                let _ = packets.send((Instant::now(), self.arrival(length, is_reply), buffer[..length].to_vec())).await;
             }
         };
         let write = async {
-            while let Some((due, bytes)) = in_flight.recv().await {
+            let mut held_from = self.state.lock().unwrap().replies_held_from.subscribe();
+            while let Some((sent, due, bytes)) = in_flight.recv().await {
                 if due > Instant::now() {
                     sleep_until(due).await;
+                }
+                if is_reply {
+                    let _ = held_from.wait_for(|moment| moment.is_none_or(|moment| sent < moment)).await;
                 }
                 if self.passes() {
                     let _ = to.write_all(&bytes).await;
@@ -155,7 +163,7 @@ impl Connection {
             let duration = Duration::from_secs(length as u64) / rate;
             sent = *state.busy_until.insert(state.busy_until.map_or(sent, |busy| busy.max(sent)) + duration);
         }
-        sent + state.conditions.round_trip / 2 + if is_reply { state.conditions.reply_delay } else { Duration::ZERO }
+        sent + state.conditions.round_trip / 2
     }
 
     fn passes(&self) -> bool {
