@@ -21,11 +21,10 @@ async fn what_changed_in_a_gap_arrives_once() {
         world.put_app(&name(role), "before").await;
     }
     let daemon = world.user.start(&[]).await;
-    let watchers = join_all(
-        Protocol::ALL.map(async |protocol| Watcher::start(world.client(&daemon, protocol).await, false).await),
-    )
-    .await;
+    let watchers =
+        join_all(Protocol::ALL.map(async |protocol| Watcher::start(world.client(&daemon, protocol).await))).await;
     join_all(watchers.iter().map(|watcher| watcher.until_it_has_the_truth(&world))).await;
+    watchers.iter().for_each(Watcher::forbid_repeats);
     in_a_gap(&world, &daemon, async {
         world.remove_app(&name("deleted")).await;
         world.remove_app(&name("replaced")).await;

@@ -39,7 +39,7 @@ async fn the_cli_works_again_after_redis_repo_server_and_the_child_restart() {
     let world = core_install().await;
     world.user.run(&["exec", "--", "true"]).await.failed(125, &["add --core"]);
     let daemon = world.user.start(&["--core"]).await;
-    let watcher = Watcher::start(borrower(&world, &daemon, Protocol::Grpc).await, false).await;
+    let watcher = Watcher::start(borrower(&world, &daemon, Protocol::Grpc).await);
     let works = async || {
         assert_mentions(&cli(&world, "argocd app sync quick; argocd app get quick").await, &["Succeeded", "Healthy"])
     };
@@ -48,6 +48,7 @@ async fn the_cli_works_again_after_redis_repo_server_and_the_child_restart() {
         world.admin(&format!("kubectl delete pod -l app.kubernetes.io/name={workload}")).await;
         works().await;
     }
+    watcher.forbid_repeats();
     for signal in ["KILL", "STOP"] {
         let (before, _) = child(&world).await.unwrap();
         world.user.shell(&format!("kill -{signal} {before}")).await.ok();

@@ -2,7 +2,10 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -25,22 +28,26 @@ fn view_of<'a>(apps: impl IntoIterator<Item = &'a App>) -> View {
     apps.into_iter().map(|app| (app.metadata.name.clone(), (app.metadata.uid.clone(), app.version()))).collect()
 }
 
-/// Follows one stream, and panics on any event that contradicts or repeats an earlier one.
+/// Follows one stream, and panics on any event that contradicts an earlier one.
 pub struct Watcher {
     view: Arc<Mutex<View>>,
+    forbids_repeats: Arc<AtomicBool>,
     task: AbortOnDropHandle<()>,
 }
 
 impl Watcher {
-    /// With `lists_first`, it starts from a List and its version, as the UI does.
-    pub async fn start(mut client: Client, lists_first: bool) -> Self {
-        let listed = if lists_first { Some(client.list().await.unwrap()) } else { None };
-        let view = Arc::new(Mutex::new(view_of(listed.iter().flat_map(|list| &list.items))));
-        let query = Query { name: None, resource_version: listed.map(|list| list.metadata.resource_version) };
-        let shared = view.clone();
-        let task =
-            tokio::spawn(async move { follow(client.watch(query).await.unwrap(), &shared, client.protocol).await });
-        Self { view, task: AbortOnDropHandle::new(task) }
+    pub fn start(mut client: Client) -> Self {
+        let (view, forbids_repeats) = (Arc::<Mutex<View>>::default(), Arc::<AtomicBool>::default());
+        let shared = (view.clone(), forbids_repeats.clone());
+        let task = tokio::spawn(async move {
+            follow(client.watch(Query::default()).await.unwrap(), &shared.0, &shared.1, client.protocol).await;
+        });
+        Self { view, forbids_repeats, task: AbortOnDropHandle::new(task) }
+    }
+
+    /// Call it just before the first fault. Until then the stream is argocd-server's own, which may repeat a version.
+    pub fn forbid_repeats(&self) {
+        self.forbids_repeats.store(true, Relaxed);
     }
 
     pub async fn until_it_has_the_truth(&self, world: &World) {
@@ -65,7 +72,7 @@ impl Watcher {
     }
 }
 
-async fn follow(mut events: Replies<Event>, view: &Mutex<View>, protocol: Protocol) {
+async fn follow(mut events: Replies<Event>, view: &Mutex<View>, forbids_repeats: &AtomicBool, protocol: Protocol) {
     let mut showed_health = HashMap::new();
     while let Some(Event { kind, application }) =
         events.next().await.unwrap_or_else(|failure| panic!("{protocol:?}: {failure:?}"))
@@ -76,7 +83,7 @@ async fn follow(mut events: Replies<Event>, view: &Mutex<View>, protocol: Protoc
         // Argo CD 3 gives resources their health in a Watch only, so a version told from a List comes again with it.
         let shows_health = application.status.resources.iter().any(|resource| resource.health.is_some());
         let adds_health = showed_health.insert(name.clone(), shows_health) == Some(false) && shows_health;
-        let may_repeat = kind == "DELETED" || adds_health;
+        let may_repeat = kind == "DELETED" || adds_health || !forbids_repeats.load(Relaxed);
         let is_consistent = match &before {
             None => kind == "ADDED",
             Some(before) => {
@@ -101,7 +108,7 @@ impl Traffic {
         let (mut workers, mut watchers) = (JoinSet::new(), Vec::new());
         let (reads, stop) = (Arc::new(Mutex::new(Vec::new())), CancellationToken::new());
         for protocol in Protocol::ALL {
-            let watcher = Watcher::start(world.client(daemon, protocol).await, false).await;
+            let watcher = Watcher::start(world.client(daemon, protocol).await);
             watcher.until_it_has_the_truth(world).await;
             watchers.push(watcher);
             let (mut client, reads, stop) = (world.client(daemon, protocol).await, reads.clone(), stop.clone());
@@ -119,6 +126,7 @@ impl Traffic {
                 }
             });
         }
+        watchers.iter().for_each(Watcher::forbid_repeats);
         workers.spawn(churn(world.clone(), stop.clone()));
         Self { world: world.clone(), watchers, reads, workers, stop }
     }
