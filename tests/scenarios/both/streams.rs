@@ -24,7 +24,6 @@ async fn what_changed_in_a_gap_arrives_once() {
     let watchers =
         join_all(Protocol::ALL.map(async |protocol| Watcher::start(world.client(&daemon, protocol).await))).await;
     join_all(watchers.iter().map(|watcher| watcher.until_it_has_the_truth(&world))).await;
-    watchers.iter().for_each(Watcher::forbid_repeats);
     in_a_gap(&world, &daemon, async {
         world.remove_app(&name("deleted")).await;
         world.remove_app(&name("replaced")).await;

@@ -48,7 +48,6 @@ async fn the_cli_works_again_after_redis_repo_server_and_the_child_restart() {
         world.admin(&format!("kubectl delete pod -l app.kubernetes.io/name={workload}")).await;
         works().await;
     }
-    watcher.forbid_repeats();
     for signal in ["KILL", "STOP"] {
         let (before, _) = child(&world).await.unwrap();
         world.user.shell(&format!("kill -{signal} {before}")).await.ok();

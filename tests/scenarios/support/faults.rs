@@ -80,7 +80,7 @@ impl World {
         mended
     }
 
-    /// Seconds after the API server is back, argocd-server lists every application again, and tells each open watch
+    /// Seconds after the API server is back, argocd-server may list every application again, and tell each open watch
     /// of it with an unchanged version (`OnUpdate` in client-go's `tools/cache/shared_informer.go`). A later fault
     /// or test would take that for a repeat of ours.
     async fn until_servers_follow_kubernetes(&self) {

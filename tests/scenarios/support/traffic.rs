@@ -2,10 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -28,26 +25,20 @@ fn view_of<'a>(apps: impl IntoIterator<Item = &'a App>) -> View {
     apps.into_iter().map(|app| (app.metadata.name.clone(), (app.metadata.uid.clone(), app.version()))).collect()
 }
 
-/// Follows one stream, and panics on any event that contradicts an earlier one.
+/// Follows one stream, and panics on any event that contradicts or repeats an earlier one.
 pub struct Watcher {
     view: Arc<Mutex<View>>,
-    forbids_repeats: Arc<AtomicBool>,
     task: AbortOnDropHandle<()>,
 }
 
 impl Watcher {
     pub fn start(mut client: Client) -> Self {
-        let (view, forbids_repeats) = (Arc::<Mutex<View>>::default(), Arc::<AtomicBool>::default());
-        let shared = (view.clone(), forbids_repeats.clone());
+        let view = Arc::new(Mutex::new(View::new()));
+        let shared = view.clone();
         let task = tokio::spawn(async move {
-            follow(client.watch(Query::default()).await.unwrap(), &shared.0, &shared.1, client.protocol).await;
+            follow(client.watch(Query::default()).await.unwrap(), &shared, client.protocol).await;
         });
-        Self { view, forbids_repeats, task: AbortOnDropHandle::new(task) }
-    }
-
-    /// Call it just before the first fault. Until then the stream is argocd-server's own, which may repeat a version.
-    pub fn forbid_repeats(&self) {
-        self.forbids_repeats.store(true, Relaxed);
+        Self { view, task: AbortOnDropHandle::new(task) }
     }
 
     pub async fn until_it_has_the_truth(&self, world: &World) {
@@ -72,7 +63,7 @@ impl Watcher {
     }
 }
 
-async fn follow(mut events: Replies<Event>, view: &Mutex<View>, forbids_repeats: &AtomicBool, protocol: Protocol) {
+async fn follow(mut events: Replies<Event>, view: &Mutex<View>, protocol: Protocol) {
     let mut showed_health = HashMap::new();
     while let Some(Event { kind, application }) =
         events.next().await.unwrap_or_else(|failure| panic!("{protocol:?}: {failure:?}"))
@@ -83,7 +74,7 @@ async fn follow(mut events: Replies<Event>, view: &Mutex<View>, forbids_repeats:
         // Argo CD 3 gives resources their health in a Watch only, so a version told from a List comes again with it.
         let shows_health = application.status.resources.iter().any(|resource| resource.health.is_some());
         let adds_health = showed_health.insert(name.clone(), shows_health) == Some(false) && shows_health;
-        let may_repeat = kind == "DELETED" || adds_health || !forbids_repeats.load(Relaxed);
+        let may_repeat = kind == "DELETED" || adds_health;
         let is_consistent = match &before {
             None => kind == "ADDED",
             Some(before) => {
@@ -126,7 +117,6 @@ impl Traffic {
                 }
             });
         }
-        watchers.iter().for_each(Watcher::forbid_repeats);
         workers.spawn(churn(world.clone(), stop.clone()));
         Self { world: world.clone(), watchers, reads, workers, stop }
     }
