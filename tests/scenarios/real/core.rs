@@ -63,6 +63,25 @@ async fn the_cli_works_again_after_redis_repo_server_and_the_child_restart() {
     eventually("Redis is read again", async || world.user.shell(manifests).await.stdout.contains("greeting")).await;
 }
 
+/// The child tries repo-server three times in two seconds, so its own retries cover only one lost tunnel.
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn a_sync_waits_while_one_tunnel_to_repo_server_after_another_breaks() {
+    let world = core_install().await;
+    for transport in ["websocket", "legacy"] {
+        let daemon = world.user.start(&["--core", "--transport", transport]).await;
+        let pod =
+            "$(kubectl get pods -l app.kubernetes.io/name=argocd-repo-server -o jsonpath='{.items[0].metadata.name}')";
+        world.admin(&format!("lab node stall {pod}")).await;
+        let mend = async {
+            daemon.until_logged_times("holding calls", 2).await;
+            world.admin("lab node unstall").await;
+        };
+        let (printed, ()) = tokio::join!(cli(&world, "argocd app sync quick"), mend);
+        assert_mentions(&printed, &["Succeeded"]);
+    }
+}
+
 /// The provider's pattern: many long-lived connections, none of which ever redials.
 #[tokio::test]
 #[ignore = "needs the lab"]
