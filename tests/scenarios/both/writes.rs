@@ -54,7 +54,7 @@ async fn a_lost_reply_is_read_back_and_nothing_is_sent_twice() {
         );
 
         // The server logs a call as it begins, and a cut at that point can still cancel the delete.
-        losing_replies(&world, async || state().await.is_none(), client.delete(name)).await.unwrap();
+        losing_replies(&world, async || world.is_deleted(name).await, client.delete(name)).await.unwrap();
         for method in ["Create", "Sync", "Delete"] {
             assert_eq!(world.executions(&format!("{method} {name}")).await, 1, "{method} over {protocol:?}");
         }

@@ -205,6 +205,15 @@ impl World {
         items.into_iter().map(|app| (app.metadata.name.clone(), app)).collect()
     }
 
+    /// Whether a delete has been stored. With a finalizer, the application stays for a while after that.
+    pub async fn is_deleted(&self, name: &str) -> bool {
+        if !self.is_lab() {
+            return !self.apps().await.contains_key(name);
+        }
+        let fields = "jsonpath={.metadata.name}{.metadata.deletionTimestamp}";
+        self.admin(&format!("kubectl get application {name} --ignore-not-found -o '{fields}'")).await != name
+    }
+
     /// Each application write that any argocd-server has begun, such as `Sync shop`.
     pub async fn writes(&self) -> Vec<String> {
         if let Some(cluster) = &self.simulator {
