@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::sleep;
 
 use super::Dialer;
-use crate::{base::Fault, discover::Pod};
+use crate::{base::Fault, config::Transport, discover::Pod};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// After a new tunnel has shown that the node listens.
@@ -15,6 +15,10 @@ const PAUSE: Duration = Duration::from_secs(15);
 
 impl Dialer {
     pub async fn until_node_stalls(self: &Arc<Self>, pod: &Pod) -> Fault {
+        // A direct path crosses no node and has no pings, so it would always look stalled.
+        if self.wanted == Transport::Direct {
+            return std::future::pending().await;
+        }
         let network = self.cluster.network();
         loop {
             sleep(LOOK_EVERY).await;

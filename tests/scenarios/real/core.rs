@@ -82,6 +82,20 @@ async fn a_sync_waits_while_one_tunnel_to_repo_server_after_another_breaks() {
     }
 }
 
+/// The child watches Secrets, so a large one keeps the tunnels' pings waiting behind it.
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn a_congested_network_does_not_cut_the_link_to_the_child() {
+    let world = core_install().await;
+    let daemon = world.user.start(&["--core"]).await;
+    world.link.set(|link| link.bytes_per_second = Some(60_000));
+    let enough = world.link.bytes_delivered() + 800_000;
+    world.admin("head -c 800000 /dev/urandom | kubectl create secret generic bulk --from-file=data=/dev/stdin").await;
+    eventually("the Secret has crossed the link", async || world.link.bytes_delivered() >= enough).await;
+    world.admin("kubectl delete secret bulk").await;
+    assert!(!daemon.log().contains("holding calls"));
+}
+
 /// The provider's pattern: many long-lived connections, none of which ever redials.
 #[tokio::test]
 #[ignore = "needs the lab"]
