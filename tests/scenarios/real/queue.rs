@@ -1,9 +1,9 @@
 //! Parallel `argocd app sync`, unmodified.
 
-use std::{sync::Arc, time::Duration};
+use std::{cell::Cell, sync::Arc, time::Duration};
 
 use argotether_sim::daemon::Finished;
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 use tokio::time::Instant;
 
 use super::{lab, user_of};
@@ -34,30 +34,36 @@ pub async fn fifty_syncs(distinct: usize) {
     let world = lab().await;
     let name = two_faced_app(&world, "syncPolicy: {automated: {selfHeal: true}},").await;
     let daemon = world.user.start(&[]).await;
+    let finished = Cell::new(0);
     let syncs = join_all((0..50).map(async |number| {
         let (info, mode) =
             if number < distinct { (format!("--info caller={number}"), number) } else { (String::new(), 0) };
-        in_mode(user_of(&world, &daemon), mode).shell(&format!("argocd app sync {name} {info}")).await.ok()
+        let printed = in_mode(user_of(&world, &daemon), mode).shell(&format!("argocd app sync {name} {info}")).await;
+        finished.set(finished.get() + 1);
+        printed.ok()
     }));
     let outsider = user_of(&world, &daemon).with("ARGOCD_SERVER", "10.96.0.10:443");
     let interfere = async {
-        for round in 0..600 {
+        for _ in 0..600 {
             world.try_admin(&format!("kubectl delete configmap -n default {name}")).await;
             outsider.shell(&format!("argocd app sync {name} --timeout 20")).await;
-            if round == 1 {
-                world.pause_operations().await;
-                outsider.shell(&format!("argocd app sync {name} --async")).await;
-                world.roll_out_and_resume_operations(&daemon).await;
-            }
             tokio::time::sleep(Duration::from_millis(500)).await;
         }
     };
+    // An outside sync can last as long as the whole queue, so the rollout does not wait for one.
+    let roll_out = async {
+        daemon.until_logged(&["in place 4"]).await;
+        world.pause_operations().await;
+        outsider.shell(&format!("argocd app sync {name} --async")).await;
+        world.roll_out_and_resume_operations(&daemon).await;
+        assert!(finished.get() < 50, "the rollout came after the last sync");
+    };
     let began = Instant::now();
     tokio::select! {
-        printed = syncs => printed.iter().for_each(|printed| assert_mentions(printed, &["Succeeded"])),
+        (printed, ()) = join(syncs, roll_out) => printed.iter().for_each(|printed| assert_mentions(printed, &["Succeeded"])),
         () = interfere => panic!("the syncs never finished"),
     }
-    daemon.until_logged(&["is terminating", "waits for an"]).await;
+    daemon.until_logged(&["waits for an"]).await;
     println!("50 syncs, {distinct} of them distinct, exited 0 in {} s", began.elapsed().as_secs());
 }
 
