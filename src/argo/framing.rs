@@ -6,8 +6,8 @@ use http::{HeaderMap, header::ACCEPT};
 use super::{Doc, Encoding, Key, Protocol, Status};
 
 /// Argo CD's own limit is 200 MiB; JSON is given the same and a margin.
-const MESSAGE_LIMIT: usize = 256 << 20;
-const GRPC_HEADER: usize = 5;
+pub const MESSAGE_LIMIT: usize = 256 << 20;
+pub const GRPC_HEADER: usize = 5;
 const WEB_TRAILER: u8 = 0x80;
 pub const RESULT: Key = Key(0, "result");
 
@@ -49,12 +49,16 @@ impl Framing {
     }
 }
 
+/// What goes before a message of this length that is not compressed.
+pub fn grpc_header(length: usize) -> Bytes {
+    let mut header = BytesMut::with_capacity(GRPC_HEADER);
+    header.put_u8(0);
+    header.put_uint(length as u64, 4);
+    header.freeze()
+}
+
 pub fn grpc_frame(message: &[u8]) -> Bytes {
-    let mut frame = BytesMut::with_capacity(GRPC_HEADER + message.len());
-    frame.put_u8(0);
-    frame.put_uint(message.len() as u64, 4);
-    frame.put_slice(message);
-    frame.freeze()
+    [&grpc_header(message.len()), message].concat().into()
 }
 
 /// The pieces of a gRPC or gRPC-web body that is complete. Nothing is copied.

@@ -171,6 +171,32 @@ pub fn of_rest(method: &Method, path: &str) -> (Rpc, Option<String>) {
     (rpc, name.map(|name| percent_decode_str(name).decode_utf8_lossy().into_owned()))
 }
 
+/// For the path of a read, in any protocol. Application sets count too.
+pub fn lists_applications(path: &str) -> bool {
+    matches!(
+        path,
+        "/application.ApplicationService/List"
+            | "/applicationset.ApplicationSetService/List"
+            | "/api/v1/applications"
+            | "/api/v1/applicationsets"
+    )
+}
+
+/// For the path of a read, in any protocol.
+pub fn reads_manifests(path: &str) -> bool {
+    matches!(
+        path.rsplit('/').next().unwrap_or_default(),
+        "GetManifests"
+            | "GetManifestsWithFiles"
+            | "ManagedResources"
+            | "ServerSideDiff"
+            | "manifests"
+            | "manifestsWithFiles"
+            | "managed-resources"
+            | "server-side-diff"
+    )
+}
+
 fn change(collection: &str, change: Change) -> Rpc {
     match collection {
         "applications" => Rpc::Change(Application, change),

@@ -44,10 +44,10 @@ impl Lifecycle {
         self.state() == ConnectionState::Ready
     }
 
-    /// The first reason for which it was retired, or else the error in a reply.
+    /// The error in a reply if it is a fault of our own, else the first reason for which it was retired, if any.
     pub fn explain(&self, error: &(dyn std::error::Error + 'static)) -> Fault {
         let broke_off = || server_fault(format!("argocd-server's reply broke off: {}", root_cause(error)));
-        self.reason.get().cloned().unwrap_or_else(broke_off)
+        error.downcast_ref().or(self.reason.get()).cloned().unwrap_or_else(broke_off)
     }
 
     pub fn drain(&self, reason: Fault) {

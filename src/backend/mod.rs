@@ -1,6 +1,7 @@
 //! What the call path needs from whatever leads to Argo CD. A backend knows nothing of kinds of call.
 
 mod lifecycle;
+mod speed;
 
 use std::{sync::Arc, time::Duration};
 
@@ -9,8 +10,9 @@ use futures_util::future::BoxFuture;
 use http::{HeaderMap, Method, Request, Response, Uri};
 use k8s_openapi::api::coordination::v1::Lease as KubeLease;
 use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
 
-pub use self::lifecycle::Lifecycle;
+pub use self::{lifecycle::Lifecycle, speed::LinkSpeed};
 use crate::{
     argo::{Doc, Protocol, Status, framing, unary},
     base::{Body, Fault, Kind, body},
@@ -41,6 +43,7 @@ pub trait Backend: Send + Sync {
 pub trait Connection: Send + Sync {
     /// Sends one request, whose path has no root path yet. Unless it is safe to repeat, the connection first has to
     /// prove that it is alive: that costs a round trip, and keeps a write from vanishing in one that had already died.
+    /// It heeds the extensions [`MayBeLarge`] and [`Dispatched`].
     fn send(
         &self,
         protocol: Protocol,
@@ -57,6 +60,8 @@ pub trait Connection: Send + Sync {
 
     /// Zero until it has been measured.
     fn round_trip(&self) -> Duration;
+
+    fn speed(&self) -> &LinkSpeed;
 
     /// The Kubernetes cluster that Argo CD runs in, if this connection goes through it.
     fn cluster(&self) -> Option<&Arc<Cluster>>;
@@ -102,6 +107,22 @@ impl Payload {
         match self {
             Self::Whole(bytes) => body::full(bytes),
             Self::Stream(body) => body,
+        }
+    }
+}
+
+/// Marks a request whose reply may be a download, which small calls should not have to wait behind.
+#[derive(Clone)]
+pub struct MayBeLarge;
+
+/// Tells that a request has a connection and is leaving. A watch is not answered until it has something to say.
+#[derive(Clone, Default)]
+pub struct Dispatched(pub CancellationToken);
+
+impl Dispatched {
+    pub fn note(request: &http::Extensions) {
+        if let Some(Self(signal)) = request.get() {
+            signal.cancel();
         }
     }
 }

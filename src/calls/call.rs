@@ -14,10 +14,10 @@ use crate::{
         Code, Doc, Encoding, Key, Protocol, Status, caller,
         framing::{self, Content, Framing},
         keys,
-        methods::{self, Change, Resource, Rpc},
+        methods::{self, Change, Resource, Rpc, Stream},
         protobuf, unary,
     },
-    backend::Payload,
+    backend::{Dispatched, MayBeLarge, Payload},
     base::{Body, BoxError, Fault},
 };
 
@@ -37,6 +37,7 @@ pub struct Call {
     pub origin: CallOrigin,
     /// Once this is cancelled, the call is not sent any more.
     pub withdrawn: Option<CancellationToken>,
+    pub dispatched: Option<Dispatched>,
     upload: Upload,
     name_in_path: Option<String>,
 }
@@ -65,6 +66,7 @@ impl Call {
             deadline,
             origin,
             withdrawn: None,
+            dispatched: None,
             upload,
             name_in_path,
         })
@@ -109,6 +111,7 @@ impl Call {
             deadline: self.deadline,
             origin: CallOrigin::default(),
             withdrawn: None,
+            dispatched: None,
             upload,
             name_in_path,
         }
@@ -238,11 +241,30 @@ impl Call {
         }
     }
 
+    /// Whether its reply may grow with the number of applications, or with a log or a file.
+    fn may_be_large(&self) -> bool {
+        let lacks = |key| self.argument().is_none_or(|argument| argument.text(key).is_empty());
+        match self.rpc {
+            Rpc::Read if methods::lists_applications(self.uri.path()) => lacks(keys::query::NAME),
+            Rpc::Read => methods::reads_manifests(self.uri.path()),
+            Rpc::Stream(Stream::Applications) => lacks(keys::query::NAME) && lacks(keys::query::VERSION),
+            Rpc::Stream(Stream::Logs) => true,
+            Rpc::OpenRead => self.protocol == Protocol::Rest && !["/healthz", "/terminal"].contains(&self.uri.path()),
+            _ => false,
+        }
+    }
+
     /// One attempt's request. `None` if the body was too large to keep and has been sent before.
     pub fn request(&self) -> Option<Request<Payload>> {
         let mut request = Request::new(self.upload.replay()?);
         (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
             (self.method.clone(), self.uri.clone(), self.headers.clone());
+        if self.may_be_large() {
+            request.extensions_mut().insert(MayBeLarge);
+        }
+        if let Some(dispatched) = &self.dispatched {
+            request.extensions_mut().insert(dispatched.clone());
+        }
         if let Some(deadline) = self.deadline {
             let left = deadline.saturating_duration_since(Instant::now());
             let text = if left.as_secs() < 99_999 {

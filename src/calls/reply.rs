@@ -96,7 +96,7 @@ impl Reply {
     }
 }
 
-fn no_room(error: &std::io::Error) -> Fault {
+pub fn no_room(error: &std::io::Error) -> Fault {
     Fault::config("argocd-server's reply was lost on our side", error)
 }
 

@@ -7,10 +7,12 @@ use std::{
 
 use http::StatusCode;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use super::{
     Link, grpc, http1,
+    lane::{Lane, Lanes},
     link::About,
     pod_socket::{LastHeard, PodSocket},
 };
@@ -49,14 +51,13 @@ impl Connector {
 
     pub async fn establish(&self, pod: &Pod) -> Result<Link, Fault> {
         let tunnel_health = self.dialer.new_tunnel_health();
-        // gRPC has a tunnel of its own, so that a large download never delays it.
         let (first, second) =
             tokio::try_join!(self.dialer.open(pod, &tunnel_health), self.dialer.open(pod, &tunnel_health))?;
         let transport = first.transport;
         let paths = [Arc::new(first), Arc::new(second)];
         let last_failure = Mutex::new(server_fault(format!("pod {} does not answer", pod.name)));
         let keep_asking = async |uses_tls| {
-            let [grpc, http] = paths.clone().map(|path| PodSocket {
+            let sockets = paths.clone().map(|path| PodSocket {
                 path,
                 uses_tls,
                 tunnel_health: tunnel_health.clone(),
@@ -65,7 +66,7 @@ impl Connector {
             let cap = Duration::from_millis(if transport == Transport::Legacy { 800 } else { 300 });
             let mut failures = 1;
             loop {
-                match self.ask(pod, grpc.clone(), http.clone()).await {
+                match Box::pin(self.ask(pod, sockets.clone())).await {
                     Ok(answered) => break answered,
                     Err(fault) => *lock(&last_failure) = fault,
                 }
@@ -80,32 +81,30 @@ impl Connector {
             fault = tunnel_health.failed() => Err(fault),
             () = tunnel_health.network.deadline(ANSWER_DEADLINE) => Err(lock(&last_failure).clone()),
         };
-        let (about, grpc, http) = answered.inspect_err(|fault| tunnel_health.fail(fault.clone()))?;
-        Ok(Link::new(self.dialer.clone(), pod.clone(), about, grpc, http, tunnel_health))
+        let (about, lanes, leaving) = answered.inspect_err(|fault| tunnel_health.fail(fault.clone()))?;
+        Ok(Link::new(self.dialer.clone(), pod.clone(), about, lanes, leaving, tunnel_health))
     }
 
-    async fn ask(
-        &self,
-        pod: &Pod,
-        grpc: PodSocket,
-        http: PodSocket,
-    ) -> Result<(About, grpc::H2Connection, http1::Connections), Fault> {
-        let (transport, uses_tls) = (grpc.path.transport, grpc.uses_tls);
-        let http = http1::Connections::new(http);
-        let version = async {
-            let connection = grpc::H2Connection::open(grpc).await?;
+    /// The token that it returns is cancelled when the server leaves.
+    async fn ask(&self, pod: &Pod, sockets: [PodSocket; 2]) -> Result<(About, Lanes, CancellationToken), Fault> {
+        let (transport, uses_tls, leaving) = (sockets[0].path.transport, sockets[0].uses_tls, CancellationToken::new());
+        let [small_http, large_http] = sockets.clone().map(http1::Connections::new);
+        // argocd-server sends no GOAWAY on a connection that has not been used.
+        let [small_grpc, large_grpc] = sockets.map(async |socket| {
+            let connection = grpc::H2Connection::open(socket, leaving.clone()).await?;
             Ok((connection.version().await?, connection))
-        };
+        });
         let mut root_path = lock(&self.root_path).clone();
         // The port opens before argocd-server has loaded its applications; `/healthz` passes only after.
-        let ((version, grpc), (), is_there) =
-            tokio::try_join!(version, http.check_health(), has_api(&http, &root_path))?;
+        let ((version, small_grpc), (_, large_grpc), (), is_there) =
+            tokio::try_join!(small_grpc, large_grpc, large_http.check_health(), has_api(&small_http, &root_path))?;
         if !is_there {
-            root_path = self.find_root_path(pod, &grpc, &http).await?.unwrap_or(root_path);
+            root_path = self.find_root_path(pod, &small_grpc, &small_http).await?.unwrap_or(root_path);
             lock(&self.root_path).clone_from(&root_path);
         }
         let version = crate::base::text::one_line(&version);
-        Ok((About { transport, uses_tls, root_path, version }, grpc, http))
+        let lanes = Lanes { small: Lane::new(small_grpc, small_http), large: Lane::new(large_grpc, large_http) };
+        Ok((About { transport, uses_tls, root_path, version }, lanes, leaving))
     }
 
     /// No reply gives a root path away, so the places that may name it are tried in turn.

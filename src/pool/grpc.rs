@@ -1,4 +1,4 @@
-//! The one HTTP/2 connection that carries every gRPC call.
+//! The HTTP/2 connection that carries a lane's gRPC calls.
 
 use std::{future::poll_fn, pin::pin, sync::Arc};
 
@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::pod_socket::{self, LastHeard, PodSocket};
 use crate::{
     argo::{Doc, Encoding, Key, Status, unary},
-    backend::{Payload, Undelivered, own_reply, own_request, server_fault},
+    backend::{Dispatched, Payload, Undelivered, own_reply, own_request, server_fault},
     base::{self, Body, Fault, Task, body, http2},
 };
 
@@ -24,13 +24,12 @@ const CONNECTION_WINDOW: u32 = 1 << 30;
 pub struct H2Connection {
     sender: SendRequest<Bytes>,
     socket: PodSocket,
-    /// The server has sent GOAWAY or closed the connection.
-    pub leaving: CancellationToken,
     _driver: Arc<Task>,
 }
 
 impl H2Connection {
-    pub async fn open(socket: PodSocket) -> Result<Self, Fault> {
+    /// `leaving` is cancelled once the server has sent GOAWAY or closed the connection.
+    pub async fn open(socket: PodSocket, leaving: CancellationToken) -> Result<Self, Fault> {
         let io = socket.connect(&pod_socket::H2).await?;
         let (sender, connection) = h2::client::Builder::new()
             .initial_window_size(STREAM_WINDOW)
@@ -40,15 +39,14 @@ impl H2Connection {
             .handshake(io)
             .await
             .map_err(|error| socket.fault(&error))?;
-        let leaving = CancellationToken::new();
-        let (signal, mut spare, tunnel_health) = (leaving.clone(), sender.clone(), socket.tunnel_health.clone());
+        let (mut spare, tunnel_health) = (sender.clone(), socket.tunnel_health.clone());
         let driver = base::spawn(async move {
-            let _on_close = signal.clone().drop_guard();
+            let _on_close = leaving.clone().drop_guard();
             let mut connection = pin!(connection);
             let run = poll_fn(|cx| {
                 let progress = connection.as_mut().poll(cx);
                 if http2::refusal(&mut spare).is_some() {
-                    signal.cancel();
+                    leaving.cancel();
                 }
                 progress
             });
@@ -58,7 +56,7 @@ impl H2Connection {
                 _ = tunnel_health.failed() => {}
             }
         });
-        Ok(Self { sender, socket, leaving, _driver: Arc::new(driver) })
+        Ok(Self { sender, socket, _driver: Arc::new(driver) })
     }
 
     pub fn heard(&self) -> &LastHeard {
@@ -90,6 +88,7 @@ impl H2Connection {
         head.version = Version::HTTP_2;
 
         let mut sender = self.sender.clone().ready().await.map_err(|error| unsent(&error))?;
+        Dispatched::note(&head.extensions);
         let (response, mut stream) =
             sender.send_request(Request::from_parts(head, ()), false).map_err(|error| unsent(&error))?;
         let uploading = match payload {

@@ -13,12 +13,12 @@ use tokio::{sync::oneshot, time::Instant};
 
 use super::pod_socket::{self, LastHeard, PodSocket};
 use crate::{
-    backend::{Payload, Undelivered, server_fault},
+    backend::{Dispatched, Payload, Undelivered, server_fault},
     base::{Body, Fault, body, lock},
 };
 
 /// Kept open however long they are idle.
-pub const WARM: usize = 2;
+const WARM: usize = 2;
 const IDLE_LIMIT: usize = 32;
 const IDLE_FOR: Duration = Duration::from_secs(30);
 /// A burst of calls opens connections this many at a time, and meanwhile shares those that come free.
@@ -67,6 +67,7 @@ impl Connections {
             },
         };
         let mut sender = sender.map_err(Undelivered::unsent)?;
+        Dispatched::note(request.extensions());
         match sender.try_send_request(to_http1(request)).await {
             Ok(response) => {
                 self.recycle(sender);

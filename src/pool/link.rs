@@ -8,11 +8,14 @@ use tokio::{
     sync::Notify,
     time::{Instant, sleep, sleep_until, timeout},
 };
+use tokio_util::sync::CancellationToken;
 
-use super::{grpc, http1, leases::ClusterLeases, pod_socket::LastHeard};
+use super::{lane::Lanes, leases::ClusterLeases, pod_socket::LastHeard};
 use crate::{
     argo::Protocol,
-    backend::{Connection, LeaseStore, Lifecycle, PROBE_AFTER, Payload, Site, Undelivered, server_fault},
+    backend::{
+        Connection, LeaseStore, Lifecycle, LinkSpeed, MayBeLarge, PROBE_AFTER, Payload, Site, Undelivered, server_fault,
+    },
     base::{self, Body, Fault, Task, clock},
     config::Transport,
     dial::{Dialer, TunnelHealth},
@@ -40,15 +43,15 @@ pub struct Link {
     pub about: About,
     cluster: Arc<Cluster>,
     site: Site,
+    speed: LinkSpeed,
     monitor: Arc<LinkMonitor>,
     _monitoring: Task,
 }
 
 struct LinkMonitor {
-    grpc: grpc::H2Connection,
-    http: http1::Connections,
+    lanes: Lanes,
     tunnel_health: Arc<TunnelHealth>,
-    /// For the gRPC tunnel, and for the HTTP/1.1 one.
+    /// For the lane of small calls, and for that of large ones.
     probe_requested: [Notify; 2],
     /// How long the last Version call took.
     probe_time: std::sync::Mutex<Option<Duration>>,
@@ -60,14 +63,13 @@ impl Link {
         dialer: Arc<Dialer>,
         pod: Pod,
         about: About,
-        grpc: grpc::H2Connection,
-        http: http1::Connections,
+        lanes: Lanes,
+        server_leaving: CancellationToken,
         tunnel_health: Arc<TunnelHealth>,
     ) -> Self {
         let monitor = Arc::new(LinkMonitor {
-            lifecycle: Lifecycle::new(grpc.leaving.clone()),
-            grpc,
-            http,
+            lifecycle: Lifecycle::new(server_leaving),
+            lanes,
             tunnel_health,
             probe_requested: Default::default(),
             probe_time: std::sync::Mutex::default(),
@@ -80,7 +82,7 @@ impl Link {
                 watched.lifecycle.kill(Fault::task_died("watching the link"));
             }
         });
-        Self { pod, about, cluster, site, monitor, _monitoring: monitoring }
+        Self { pod, about, cluster, site, speed: LinkSpeed::default(), monitor, _monitoring: monitoring }
     }
 
     pub fn measured_round_trip(&self) -> Option<Duration> {
@@ -107,21 +109,23 @@ impl Connection for Link {
         mut request: Request<Payload>,
         is_safe_to_repeat: bool,
     ) -> BoxFuture<'_, Result<Response<Body>, Undelivered>> {
-        let LinkMonitor { grpc, http, lifecycle, .. } = &*self.monitor;
-        if protocol != Protocol::Grpc {
-            self.address(&mut request);
-            return Box::pin(http.send(request, (!is_safe_to_repeat).then(|| lifecycle.retired())));
-        }
-        if is_safe_to_repeat {
-            return Box::pin(grpc.send(request));
-        }
+        let LinkMonitor { lanes, lifecycle, .. } = &*self.monitor;
+        let lane = lanes.choose(request.extensions().get::<MayBeLarge>().is_some());
         Box::pin(async move {
-            tokio::select! {
-                biased;
-                fault = lifecycle.retired() => return Err(Undelivered::unsent(fault)),
-                answer = grpc.version() => answer.map_err(Undelivered::unsent)?,
+            let response = if protocol == Protocol::Grpc {
+                if !is_safe_to_repeat {
+                    tokio::select! {
+                        biased;
+                        fault = lifecycle.retired() => return Err(Undelivered::unsent(fault)),
+                        answer = Box::pin(lane.grpc.version()) => answer.map_err(Undelivered::unsent)?,
+                    };
+                }
+                lane.grpc.send(request).await?
+            } else {
+                self.address(&mut request);
+                Box::pin(lane.http.send(request, (!is_safe_to_repeat).then(|| lifecycle.retired()))).await?
             };
-            grpc.send(request).await
+            Ok(response.map(|reply| lane.observe(reply)))
         })
     }
 
@@ -141,6 +145,10 @@ impl Connection for Link {
 
     fn round_trip(&self) -> Duration {
         self.measured_round_trip().unwrap_or_default()
+    }
+
+    fn speed(&self) -> &LinkSpeed {
+        &self.speed
     }
 
     fn cluster(&self) -> Option<&Arc<Cluster>> {
@@ -166,7 +174,7 @@ impl Drop for Link {
 impl LinkMonitor {
     async fn run(&self, dialer: &Arc<Dialer>, pod: &Pod) {
         let leave = async {
-            self.grpc.leaving.cancelled().await;
+            self.lifecycle.server_leaving.cancelled().await;
             let stopping = || server_fault("argocd-server is stopping or restarting");
             self.lifecycle.drain(self.tunnel_health.failure().cloned().unwrap_or_else(stopping));
             std::future::pending::<()>().await;
@@ -184,7 +192,7 @@ impl LinkMonitor {
         let tend = async {
             while self.lifecycle.is_ready() {
                 sleep(Duration::from_secs(5)).await;
-                self.http.tend().await;
+                tokio::join!(self.lanes.small.http.tend(), self.lanes.large.http.tend());
             }
             std::future::pending::<()>().await;
         };
@@ -194,25 +202,25 @@ impl LinkMonitor {
             () = leave => {}
             () = hang => {}
             () = Box::pin(stall) => {}
-            () = tend => {}
+            () = Box::pin(tend) => {}
         }
     }
 
     /// Each tunnel is probed up to the server, since a gateway such as Teleport answers pings itself.
     async fn until_hung(&self) -> Fault {
-        let [for_grpc, for_http] = &self.probe_requested;
+        let ([for_small, for_large], Lanes { small, large }) = (&self.probe_requested, &self.lanes);
         let version = || async {
             let asked = Instant::now();
-            if self.grpc.version().await.is_ok() {
+            if small.grpc.version().await.is_ok() {
                 *base::lock(&self.probe_time) = Some(asked.elapsed());
             }
         };
-        let health = || async { drop(self.http.status_of("/healthz").await) };
+        let health = || async { drop(large.http.status_of("/healthz").await) };
         tokio::select! {
-            () = self.until_unanswered(for_grpc, self.grpc.heard(), 1, version) => server_fault("argocd-server stopped answering"),
+            () = self.until_unanswered(for_small, small.grpc.heard(), 1, version) => server_fault("argocd-server stopped answering"),
             // This probe may have to open a connection first.
-            () = self.until_unanswered(for_http, self.http.heard(), 2, health) => {
-                server_fault("argocd-server stopped answering on the tunnel for REST")
+            () = self.until_unanswered(for_large, large.http.heard(), 2, health) => {
+                server_fault("argocd-server stopped answering on the tunnel for large replies")
             }
         }
     }

@@ -3,6 +3,7 @@
 mod connector;
 mod grpc;
 mod http1;
+mod lane;
 mod leases;
 mod link;
 mod pod_selector;

@@ -1,13 +1,15 @@
 //! The one client through which every call reaches a [`Backend`], as a stack of tower layers.
 //!
 //! ```text
-//! Hold ─▶ WholeReply ─▶ Authorize ─▶ Connection::send
+//! Hold ─▶ WholeReply ─▶ Authorize ─▶ Compress ─▶ Connection::send
 //! ```
 //!
 //! A stream chooses its own connection and is never read whole, so it enters at `Authorize`.
 
+mod compress;
 mod credentials;
 mod hold;
+mod inflate;
 mod stream;
 mod whole_reply;
 
@@ -17,7 +19,7 @@ use http::{Request, Response};
 use tokio::time::{Instant, sleep, timeout};
 use tower::{ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
 
-use self::{credentials::Authorize, hold::Hold, whole_reply::WholeReply};
+use self::{compress::Compress, credentials::Authorize, hold::Hold, whole_reply::WholeReply};
 pub use self::{
     credentials::CredentialSet,
     hold::{HoldDeadline, HoldPolicy},
@@ -61,11 +63,12 @@ pub enum ReadError {
 
 impl ArgoClient {
     pub fn new(policy: Arc<HoldPolicy>, credentials: &Arc<CredentialSet>) -> Self {
-        let streams = ServiceBuilder::new().layer_fn(|inner| Authorize::new(inner, credentials.clone())).service_fn(
-            |Attempt { connection, call, request }: Attempt| async move {
+        let streams = ServiceBuilder::new()
+            .layer_fn(|inner| Authorize::new(inner, credentials.clone()))
+            .layer_fn(Compress)
+            .service_fn(|Attempt { connection, call, request }: Attempt| async move {
                 connection.send(call.protocol, request, call.rpc.is_safe_to_repeat()).await
-            },
-        );
+            });
         let calls = ServiceBuilder::new()
             .layer_fn(|inner| Hold::new(inner, policy.clone()))
             .layer_fn(|inner| WholeReply::new(inner, policy.backend.clone()))

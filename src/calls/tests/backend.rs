@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use super::lease_store::MemoryLeases;
 use crate::{
     argo::Protocol,
-    backend::{Backend, Connection, LeaseStore, Lifecycle, Payload, Site, Undelivered},
+    backend::{Backend, Connection, Dispatched, LeaseStore, Lifecycle, LinkSpeed, Payload, Site, Undelivered},
     base::{self, Body, Fault, Kind, Observable, body},
     discover::Cluster,
 };
@@ -26,6 +26,7 @@ use crate::{
 /// As in the real tunnel: how often an idle link is pinged, and how long an answer may take.
 const PING_EVERY: Duration = Duration::from_secs(5);
 const PING_DEADLINE: Duration = Duration::from_secs(3);
+pub const FAR: Duration = Duration::from_millis(333);
 
 pub struct MemoryBackend {
     store: Arc<Store>,
@@ -40,6 +41,8 @@ struct LinkState {
     outages: usize,
     /// The path of each request that has reached the server.
     arrived: Vec<String>,
+    /// The bytes in the bodies of all replies.
+    received: usize,
     /// The next request whose path has this in it is lost, or with `true` only its reply is.
     sabotage: Option<(&'static str, bool)>,
 }
@@ -48,6 +51,7 @@ struct MemoryConnection {
     backend: Weak<MemoryBackend>,
     lifecycle: Lifecycle,
     site: Site,
+    speed: LinkSpeed,
     one_way: Duration,
     silent: CancellationToken,
     probe: Notify,
@@ -73,11 +77,16 @@ impl MemoryBackend {
                 backend: Arc::downgrade(&self),
                 lifecycle: Lifecycle::new(CancellationToken::new()),
                 site: Site { namespace: "argocd".into(), root_path: "".into() },
+                speed: LinkSpeed::default(),
                 one_way: self.one_way,
                 silent: CancellationToken::new(),
                 probe: Notify::new(),
                 this: this.clone(),
             });
+            // Compressing every message of thousands of histories would take long, so only a far link is slow.
+            if self.one_way * 2 < FAR {
+                connection.speed.note_download(1 << 20, Duration::ZERO);
+            }
             if self.link.read(|link| link.outages == 0) {
                 self.link.update(|link| link.connection = Some(connection.clone()));
                 connection.until_dead().await;
@@ -120,6 +129,10 @@ impl MemoryBackend {
 
     pub fn lose_reply(&self, path_part: &'static str) {
         self.link.update(|link| link.sabotage = Some((path_part, true)));
+    }
+
+    pub fn bytes_received(&self) -> usize {
+        self.link.read(|link| link.received)
     }
 
     pub fn arrivals(&self, path_part: &str) -> usize {
@@ -197,7 +210,9 @@ impl MemoryConnection {
         let (sender, frames) = mpsc::unbounded_channel();
         let pump = base::spawn(async move {
             while let Some(frame) = content.frame().await {
-                let _ = sender.send((Instant::now(), Some(frame.unwrap())));
+                let frame = frame.unwrap();
+                backend.link.update(|link| link.received += frame.data_ref().map_or(0, bytes::Bytes::len));
+                let _ = sender.send((Instant::now(), Some(frame)));
             }
             let _ = sender.send((Instant::now(), None));
         });
@@ -226,6 +241,7 @@ impl Connection for MemoryConnection {
             if !is_safe_to_repeat {
                 self.cross(Instant::now() + self.one_way).await.map_err(Undelivered::unsent)?;
             }
+            Dispatched::note(request.extensions());
             *request.version_mut() = if protocol == Protocol::Grpc { Version::HTTP_2 } else { Version::HTTP_11 };
             let request = request.map(|payload| argotether_sim::boxed(payload.into_body()));
             tokio::spawn(self.this.upgrade().unwrap().exchange(request)).await.unwrap().map_err(Undelivered::lost)
@@ -246,6 +262,10 @@ impl Connection for MemoryConnection {
 
     fn round_trip(&self) -> Duration {
         self.one_way * 2
+    }
+
+    fn speed(&self) -> &LinkSpeed {
+        &self.speed
     }
 
     fn cluster(&self) -> Option<&Arc<Cluster>> {

@@ -1,6 +1,6 @@
 //! The handful of calls that the simulated argocd-server answers.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use futures_util::{SinkExt, StreamExt, stream};
 use http::{Request, Response};
@@ -10,6 +10,7 @@ use http_body_util::BodyExt;
 use super::{
     Store,
     accounts::Role,
+    compression,
     store::denied,
     wire::{Wire, status},
 };
@@ -24,6 +25,15 @@ use crate::{
 
 /// Answers one request, as an argocd-server with this root path.
 pub async fn handle(store: Arc<Store>, root_path: String, request: Request<Body>) -> Response<Body> {
+    let (headers, path) = (request.headers().clone(), request.uri().path().to_owned());
+    if headers.contains_key("grpc-encoding") && store.lacks_grpc_gzip.load(Relaxed) {
+        let message = "grpc: Decompressor is not installed for grpc-encoding \"gzip\"";
+        return Wire::Grpc.failure(&Failure::new(12, message));
+    }
+    compression::as_asked(&headers, &path, answer(store, root_path, request).await)
+}
+
+async fn answer(store: Arc<Store>, root_path: String, request: Request<Body>) -> Response<Body> {
     let headers = request.headers();
     let header = |name| headers.get(name).map_or("", |value| value.to_str().unwrap());
     let wire = match (request.version() == http::Version::HTTP_2, header("content-type"), header("accept")) {

@@ -2,6 +2,7 @@
 
 mod accounts;
 mod api;
+mod compression;
 mod controller;
 mod store;
 mod wire;
@@ -18,7 +19,7 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-pub use self::{accounts::Accounts, api::handle, store::Store};
+pub use self::{accounts::Accounts, api::handle, compression::gzip, store::Store};
 use crate::Io;
 
 /// May do anything, and so may any token that begins like it.

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    sync::{Arc, Mutex, MutexGuard},
+    sync::{Arc, Mutex, MutexGuard, atomic::AtomicBool},
     time::Duration,
 };
 
@@ -18,6 +18,8 @@ pub struct Store {
     pub(super) controller: Mutex<Controller>,
     /// While set, operations do not finish.
     pub is_paused: watch::Sender<bool>,
+    /// Argo CD has gzip for gRPC only because a library that it uses registers it.
+    pub lacks_grpc_gzip: AtomicBool,
 }
 
 type Observer = Box<dyn Fn(&App) + Send>;
@@ -68,6 +70,7 @@ impl Default for Store {
             events: broadcast::Sender::new(4096),
             controller: Mutex::default(),
             is_paused: watch::Sender::new(false),
+            lacks_grpc_gzip: AtomicBool::new(false),
         }
     }
 }

@@ -58,7 +58,7 @@ impl Wire {
         let framed: Bytes = frame(0, &message.encode_to_vec());
         self.response(match self {
             Self::Grpc => streamed(stream::iter([Frame::data(framed), Frame::trailers(status(0, ""))])),
-            Self::Web => full([framed, frame(0x80, b"grpc-status: 0\r\n")].concat()),
+            Self::Web => streamed(stream::iter([framed, frame(0x80, b"grpc-status: 0\r\n")].map(Frame::data))),
             _ => full(serde_json::to_vec(message).unwrap()),
         })
     }

@@ -1,0 +1,151 @@
+//! The layer that asks for compressed replies on a slow link, and hands them on as if it had not.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, future::BoxFuture, stream};
+use http::{
+    HeaderName, HeaderValue, Method, Request, Response, Uri,
+    header::{ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH},
+};
+use http_body_util::{BodyExt, BodyStream};
+use tokio::time::Instant;
+use tower::{Service, ServiceExt};
+
+use super::{Attempt, inflate};
+use crate::{
+    argo::{Code, Protocol, Status, framing::Framing, methods::Rpc, unary},
+    backend::{Connection, MayBeLarge, Payload, Undelivered, server_fault},
+    base::{Body, body},
+    calls::Call,
+};
+
+const GRPC_ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
+const GZIP: HeaderValue = HeaderValue::from_static("gzip");
+/// About 300 kB, which argocd-server gives anyone and never compresses (`ServeSwaggerUI` in util/swagger/swagger.go).
+const TRIAL_PATH: &str = "/swagger.json";
+const TRIAL_SIZE_LIMIT: usize = 2 << 20;
+
+#[derive(Clone)]
+pub struct Compress<S>(pub S);
+
+impl<S> Service<Attempt> for Compress<S>
+where
+    S: Service<Attempt, Response = Response<Body>, Error = Undelivered, Future: Send> + Clone + Send + 'static,
+{
+    type Response = Response<Body>;
+    type Error = Undelivered;
+    type Future = BoxFuture<'static, Result<Response<Body>, Undelivered>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Undelivered>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, attempt: Attempt) -> Self::Future {
+        let inner = self.0.clone();
+        if can_compress(&attempt.call) { Box::pin(send(inner, attempt)) } else { Box::pin(inner.oneshot(attempt)) }
+    }
+}
+
+/// Only reads, since a write could not be sent again to a server that refuses. A client that has asked for
+/// compression itself gets the server's bytes. Server-sent events are never compressed (`compressHandler` in
+/// server/server.go).
+fn can_compress(call: &Call) -> bool {
+    let has_asked = |name| call.headers.get_all(name).iter().any(|value| value != "identity");
+    matches!(call.rpc, Rpc::Read | Rpc::GetApplication | Rpc::Stream(_))
+        && match call.protocol {
+            Protocol::Rest => {
+                call.uri.path().starts_with("/api/v1/")
+                    && call.method != Method::HEAD
+                    && call.framing() != Framing::ServerSentEvents
+                    && !has_asked(ACCEPT_ENCODING)
+            }
+            _ => call.uri.path() != unary::VERSION.0 && !has_asked(GRPC_ENCODING),
+        }
+}
+
+async fn send<S>(inner: S, mut attempt: Attempt) -> Result<Response<Body>, Undelivered>
+where
+    S: Service<Attempt, Response = Response<Body>, Error = Undelivered>,
+{
+    let (connection, is_rest) = (attempt.connection.clone(), attempt.call.protocol == Protocol::Rest);
+    let (speed, is_stream) = (connection.speed(), matches!(attempt.call.rpc, Rpc::Stream(_)));
+    // grpc-go answers in the encoding that a request names, even if the request's own message is not compressed.
+    let (asking, answering) =
+        if is_rest { (ACCEPT_ENCODING, CONTENT_ENCODING) } else { (GRPC_ENCODING, GRPC_ENCODING) };
+    let asks = speed.is_slow(connection.round_trip()) && (is_rest || !speed.lacks_grpc_gzip());
+    if asks {
+        attempt.request.headers_mut().insert(asking, GZIP);
+    }
+    let (mut head, mut content) = inner.oneshot(attempt).await?.into_parts();
+    let is_refusal = |status: Status| status.code == Code::Unimplemented && status.message.contains("grpc-encoding");
+    if asks && Status::from_headers(&head.headers).is_some_and(is_refusal) {
+        speed.note_lack_of_grpc_gzip();
+        return Err(Undelivered::unsent(server_fault("argocd-server does not compress gRPC")));
+    }
+    let is_compressed = asks && head.headers.get(&answering) == Some(&GZIP);
+    if is_compressed {
+        head.headers.remove(answering);
+        head.headers.remove(CONTENT_LENGTH);
+    }
+    if http_body::Body::is_end_stream(&content) {
+        return Ok(Response::from_parts(head, content));
+    }
+    // REST is compressed while it is sent, so its pace may be the server's, as a stream's is.
+    if !(is_stream || (is_rest && is_compressed)) {
+        content = timed(content, connection.clone());
+    }
+    if is_compressed {
+        content = if is_rest { inflate::gzip_body(content) } else { inflate::grpc_body(content) };
+        if !is_stream {
+            content = followed_by_trial(content, connection);
+        }
+    }
+    Ok(Response::from_parts(head, content))
+}
+
+fn timed(content: Body, connection: Arc<dyn Connection>) -> Body {
+    let began = Instant::now();
+    at_end(content, move |size| connection.speed().note_download(size, began.elapsed()))
+}
+
+/// Finds out whether the link is so fast that compression only slows it, which a compressed reply cannot show.
+fn followed_by_trial(content: Body, connection: Arc<dyn Connection>) -> Body {
+    let began = Instant::now();
+    at_end(content, move |size| {
+        if connection.speed().starts_trial(size, began.elapsed()) {
+            tokio::spawn(async move {
+                let mut request = Request::new(Payload::Whole(Bytes::new()));
+                *request.uri_mut() = Uri::from_static(TRIAL_PATH);
+                request.extensions_mut().insert(MayBeLarge);
+                let trial = async {
+                    let response = connection.send(Protocol::Rest, request, true).await.ok()?;
+                    body::read(timed(response.into_body(), connection.clone()), TRIAL_SIZE_LIMIT).await.ok()
+                };
+                tokio::select! {
+                    biased;
+                    _ = trial => {}
+                    _ = connection.lifecycle().retired() => {}
+                }
+            });
+        }
+    })
+}
+
+/// Calls `ended` with the body's size, if it is read to its end.
+fn at_end(content: Body, ended: impl FnOnce(usize) + Send + 'static) -> Body {
+    let size = Arc::new(AtomicUsize::new(0));
+    let counter = size.clone();
+    let counted = content.map_frame(move |frame| {
+        counter.fetch_add(frame.data_ref().map_or(0, Bytes::len), Relaxed);
+        frame
+    });
+    let end = stream::once(async move { ended(size.load(Relaxed)) }).filter_map(|()| std::future::ready(None));
+    body::from_frames(BodyStream::new(counted).chain(end))
+}
