@@ -2,6 +2,8 @@
 
 use http::{HeaderMap, HeaderName, header};
 
+use super::Protocol;
+
 pub const TOKEN: HeaderName = HeaderName::from_static("token");
 const REST_TOKEN: HeaderName = HeaderName::from_static("grpc-metadata-token");
 const GRPC_COOKIE: HeaderName = HeaderName::from_static("grpcgateway-cookie");
@@ -31,6 +33,32 @@ pub fn as_metadata(headers: &HeaderMap) -> HeaderMap {
         None => Some(if name == header::COOKIE { GRPC_COOKIE } else { name.clone() }),
     };
     credentials(headers).iter().filter_map(|(name, value)| Some((renamed(name)?, value.clone()))).collect()
+}
+
+/// The same credentials in one spelling, which gRPC and REST both take (`getToken` in server/server.go). `None` unless
+/// they are one plain token, or nothing.
+pub fn portable_credentials(protocol: Protocol, headers: &HeaderMap) -> Option<HeaderMap> {
+    let (is_rest, mut tokens) = (protocol == Protocol::Rest, Vec::new());
+    for (name, value) in &credentials(headers) {
+        let text = value.to_str().ok()?;
+        match name {
+            &header::AUTHORIZATION => tokens.push(text.strip_prefix("Bearer ")?.to_owned()),
+            &header::COOKIE if is_rest => {
+                for cookie in text.split(';').map(str::trim).filter(|cookie| cookie.starts_with("argocd.token")) {
+                    tokens.push(cookie.strip_prefix("argocd.token=").filter(|it| !it.contains([':', '"']))?.to_owned());
+                }
+            }
+            name if *name == if is_rest { REST_TOKEN } else { TOKEN } => tokens.push(text.to_owned()),
+            _ => return None,
+        }
+    }
+    match &tokens[..] {
+        [] => Some(HeaderMap::new()),
+        [token] if !token.is_empty() => {
+            Some(HeaderMap::from_iter([(header::AUTHORIZATION, format!("Bearer {token}").parse().ok()?)]))
+        }
+        _ => None,
+    }
 }
 
 /// The token in a header of its own, or in the one cookie that we set ourselves.
@@ -67,4 +95,28 @@ pub fn is_browser(headers: &HeaderMap) -> bool {
     headers.contains_key("sec-fetch-site")
         || headers.contains_key(header::ORIGIN)
         || (name.starts_with("Mozilla/") && !name.contains("PowerShell"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_token_that_the_server_would_take_is_carried_into_another_protocol() {
+        let portable = |protocol, pairs: &[(&str, &str)]| {
+            let headers = pairs.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
+            portable_credentials(protocol, &headers).map(|headers| token(&headers).unwrap_or_default())
+        };
+        for (protocol, pairs, expected) in [
+            (Protocol::Grpc, &[("token", "a")][..], Some("a")),
+            (Protocol::Rest, &[("cookie", "theme=dark; argocd.token=a")], Some("a")),
+            (Protocol::Rest, &[("cookie", "theme=dark")], Some("")),
+            (Protocol::Rest, &[("token", "a")], None),
+            (Protocol::GrpcWeb, &[("cookie", "argocd.token=a")], None),
+            (Protocol::Rest, &[("cookie", "argocd.token=2:a; argocd.token-1=b")], None),
+            (Protocol::Rest, &[("cookie", "argocd.token=a"), ("authorization", "Bearer b")], None),
+        ] {
+            assert_eq!(portable(protocol, pairs).as_deref(), expected, "{pairs:?}");
+        }
+    }
 }

@@ -15,7 +15,7 @@ pub enum Encoding {
 }
 
 /// A field's number in protobuf and its name in JSON.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Key(pub u32, pub &'static str);
 
 /// Parsed only as far as it is asked. Whatever is absent or malformed reads as empty.

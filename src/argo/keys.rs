@@ -14,6 +14,7 @@ pub mod meta {
     pub const NAMESPACE: Key = Key(3, "namespace");
     pub const UID: Key = Key(5, "uid");
     pub const VERSION: Key = Key(6, "resourceVersion");
+    pub const CREATED_AT: Key = Key(8, "creationTimestamp");
     pub const DELETED_AT: Key = Key(9, "deletionTimestamp");
     pub const LABELS: Key = Key(11, "labels");
     pub const ANNOTATIONS: Key = Key(12, "annotations");

@@ -241,6 +241,14 @@ impl Call {
         }
     }
 
+    pub fn set_text_argument(&mut self, key: Key, value: &str) {
+        if self.protocol == Protocol::Rest {
+            self.set_parameter(key.1, value);
+        } else if let Some(message) = self.body() {
+            self.set_body(&message.with_text(key, value));
+        }
+    }
+
     /// Whether its reply may grow with the number of applications, or with a log or a file.
     fn may_be_large(&self) -> bool {
         let lacks = |key| self.argument().is_none_or(|argument| argument.text(key).is_empty());

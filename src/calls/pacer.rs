@@ -20,11 +20,13 @@ pub const PERMIT_LIMIT: Duration = Duration::from_secs(2);
 const REOPENING_GAP: Duration = Duration::from_millis(2);
 const SNAPSHOT_LIMIT: usize = 8;
 const CATCH_UP_LIMIT: usize = 4;
+const FETCH_LIMIT: usize = 16;
 
 pub struct Pacer {
     next_reopening: Mutex<Instant>,
     snapshots: Arc<Semaphore>,
     catching_up: Arc<Semaphore>,
+    fetching: Arc<Semaphore>,
 }
 
 impl Pacer {
@@ -33,6 +35,7 @@ impl Pacer {
             next_reopening: Mutex::new(Instant::now()),
             snapshots: Arc::new(Semaphore::new(SNAPSHOT_LIMIT)),
             catching_up: Arc::new(Semaphore::new(CATCH_UP_LIMIT)),
+            fetching: Arc::new(Semaphore::new(FETCH_LIMIT)),
         }
     }
 
@@ -52,9 +55,9 @@ impl Pacer {
         permit
     }
 
-    /// Waits until a stream may list what it missed.
-    pub async fn catch_up(&self) -> Option<OwnedSemaphorePermit> {
-        self.catching_up.clone().acquire_owned().await.ok()
+    /// Waits until a stream may read what it missed.
+    pub async fn catch_up(&self, is_one_application: bool) -> Option<OwnedSemaphorePermit> {
+        if is_one_application { &self.fetching } else { &self.catching_up }.clone().acquire_owned().await.ok()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::argo::{Doc, Key, keys::query, methods::Rpc};
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct ReadRequest {
     pub grpc: &'static str,
     /// After `/api/v1/`. `{}` stands for the first argument.
@@ -13,6 +13,10 @@ pub struct ReadRequest {
 impl ReadRequest {
     pub fn list_applications(filters: Vec<(Key, String)>) -> Self {
         Self { grpc: "/application.ApplicationService/List", rest: "applications", arguments: filters }
+    }
+
+    pub fn watch_applications(filters: Vec<(Key, String)>) -> Self {
+        Self { grpc: "/application.ApplicationService/Watch", rest: "stream/applications", arguments: filters }
     }
 
     pub fn list_application_sets(filters: Vec<(Key, String)>) -> Self {
@@ -83,7 +87,7 @@ impl AppRef {
     }
 
     pub fn watch(&self) -> ReadRequest {
-        self.query("/application.ApplicationService/Watch", "stream/applications")
+        ReadRequest::watch_applications(self.get().arguments)
     }
 
     pub fn resource_tree(&self) -> ReadRequest {

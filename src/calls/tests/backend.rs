@@ -190,18 +190,24 @@ impl MemoryConnection {
     }
 
     /// Runs as a task, since a request that is on its way arrives whether or not its caller is still there.
-    async fn exchange(self: Arc<Self>, request: Request<argotether_sim::Body>) -> Result<Response<Body>, Fault> {
+    async fn exchange(
+        self: Arc<Self>,
+        request: Request<argotether_sim::Body>,
+        caller_left: CancellationToken,
+    ) -> Result<Response<Body>, Fault> {
         let (backend, path) = (self.backend.upgrade().unwrap(), request.uri().path().to_owned());
         let sabotage = backend.link.update(|link| link.sabotage.take_if(|(part, _)| path.contains(*part)));
         if let Some((_, false)) = sabotage {
             backend.cut();
         }
         self.cross(Instant::now()).await?;
+        let is_watch = path.ends_with("/Watch") || path.contains("/stream/");
         backend.link.update(|link| link.arrived.push(path));
         let response = tokio::select! {
             biased;
             response = argocd::handle(backend.store.clone(), String::new(), request) => response,
             fault = self.lifecycle.dead() => return Err(fault),
+            () = caller_left.cancelled(), if is_watch => return Err(link_fault()),
         };
         if sabotage.is_some() {
             backend.cut();
@@ -244,7 +250,12 @@ impl Connection for MemoryConnection {
             Dispatched::note(request.extensions());
             *request.version_mut() = if protocol == Protocol::Grpc { Version::HTTP_2 } else { Version::HTTP_11 };
             let request = request.map(|payload| argotether_sim::boxed(payload.into_body()));
-            tokio::spawn(self.this.upgrade().unwrap().exchange(request)).await.unwrap().map_err(Undelivered::lost)
+            let caller_left = CancellationToken::new();
+            let _on_drop = caller_left.clone().drop_guard();
+            tokio::spawn(self.this.upgrade().unwrap().exchange(request, caller_left))
+                .await
+                .unwrap()
+                .map_err(Undelivered::lost)
         })
     }
 

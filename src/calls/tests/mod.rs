@@ -2,6 +2,7 @@
 
 mod backend;
 mod cancellation;
+mod estates;
 mod history;
 mod holding;
 mod lease_store;

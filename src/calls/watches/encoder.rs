@@ -7,7 +7,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::ResumeState;
+use super::{ResumeState, catch_up::Finding};
 use crate::{
     argo::{
         Doc, Encoding, Protocol, event,
@@ -57,8 +57,8 @@ impl StreamEncoder {
         }
     }
 
-    pub fn catch_up(&mut self, answer: &Doc, home_namespace: &str) -> Vec<Bytes> {
-        let messages = self.state.catch_up(answer, home_namespace);
+    pub fn catch_up(&mut self, finding: &Finding, home_namespace: &str) -> Vec<Bytes> {
+        let messages = self.state.catch_up(finding, home_namespace);
         self.frame(&messages)
     }
 

@@ -1,4 +1,7 @@
 //! Resumes pod logs from each pod's last line, and drops the lines that come a second time.
+//!
+//! A stream has one starting time for all its pods. So a pod whose last line is much older than the newest is first
+//! read to its end by itself, and the stream can then start near the newest line without losing any.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -12,14 +15,17 @@ use crate::{
     calls::Call,
 };
 
+const POD_NAME: Key = Key(3, "podName");
 const SINCE_SECONDS: Key = Key(5, "sinceSeconds");
 const SINCE_TIME: Key = Key(6, "sinceTime");
 const TAIL_LINES: Key = Key(7, "tailLines");
+const FOLLOW: Key = Key(8, "follow");
+const GROUP: Key = Key(12, "group");
 const IS_LAST: Key = Key(3, "last");
 const TIME: Key = Key(4, "timeStampStr");
 const POD: Key = Key(5, "podName");
-/// REST can only say "so many seconds ago", by the node's clock, which may differ from ours by this much.
-const CLOCK_SKEW: u64 = 300;
+/// How far the clocks of two nodes, or a node's and ours, may differ.
+const CLOCK_SKEW: Duration = Duration::from_secs(300);
 /// A stream that stayed empty this long had no backlog to send.
 const BACKLOG_WITHIN: Duration = Duration::from_secs(2);
 
@@ -28,13 +34,30 @@ struct Cursor {
     /// Lines can share a time: how many of those have been delivered, and how many the present stream has shown.
     delivered: u64,
     shown: u64,
+    /// The client has all of this pod's lines from before that.
+    complete_until: LogTime,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct LogTime {
+    time: Timestamp,
+    /// REST can only say "so many seconds ago", so our own clock's idea of it is kept too.
     received: Instant,
+}
+
+/// An upstream stream that reads one pod to its end.
+struct PodRead {
+    pod: String,
+    covers: LogTime,
+    has_lines: bool,
+    has_last: bool,
 }
 
 pub struct Logs {
     cursors: HashMap<String, Cursor>,
     /// Where the present stream was asked to start.
     resumed_from: Option<Timestamp>,
+    pod_read: Option<PodRead>,
     started: Instant,
     since_seconds: u64,
     has_tail: bool,
@@ -46,6 +69,7 @@ impl Logs {
         Self {
             cursors: HashMap::new(),
             resumed_from: None,
+            pod_read: None,
             started: Instant::now(),
             since_seconds: argument.number(SINCE_SECONDS),
             has_tail: argument.number(TAIL_LINES) > 0,
@@ -61,7 +85,8 @@ impl ResumeState for Logs {
 
     fn reopen(&mut self, request: &mut Call) {
         self.cursors.values_mut().for_each(|cursor| cursor.shown = 0);
-        let Some(oldest) = self.cursors.values().min_by_key(|cursor| cursor.time) else {
+        let times = || self.cursors.iter().map(|(pod, cursor)| (cursor.complete_until, pod));
+        let Some(((oldest, pod), (newest, _))) = times().min().zip(times().max()) else {
             let elapsed = self.started.elapsed();
             let drops_tail = self.has_tail && elapsed > BACKLOG_WITHIN;
             if drops_tail {
@@ -73,20 +98,36 @@ impl ResumeState for Logs {
             }
             return;
         };
+        let before_newest = |span| newest.time.saturating_sub(span).unwrap_or(Timestamp::MIN);
+        self.pod_read = (oldest.time < before_newest(CLOCK_SKEW * 2)).then(|| {
+            request.set_text_argument(POD_NAME, pod);
+            request.set_argument(FOLLOW, None);
+            request.set_argument(GROUP, None);
+            let covers = LogTime { time: before_newest(CLOCK_SKEW), ..newest };
+            PodRead { pod: pod.clone(), covers, has_lines: false, has_last: false }
+        });
         self.resumed_from = Some(oldest.time);
         for key in [SINCE_SECONDS, SINCE_TIME, TAIL_LINES] {
             request.set_argument(key, None);
         }
         if request.protocol == Protocol::Rest {
             let by_our_clock = u64::try_from(oldest.time.duration_until(clock::now()).as_secs()).unwrap_or(0);
-            request
-                .set_argument(SINCE_SECONDS, Some(by_our_clock.max(oldest.received.elapsed().as_secs()) + CLOCK_SKEW));
+            request.set_argument(
+                SINCE_SECONDS,
+                Some(by_our_clock.max(oldest.received.elapsed().as_secs()) + CLOCK_SKEW.as_secs()),
+            );
         } else if let Some(message) = request.body() {
             request.set_body(&message.with_time(SINCE_TIME, oldest.time.as_second()));
         }
     }
 
     fn filter(&mut self, entry: &Doc) -> Option<Vec<Doc>> {
+        if let Some(read) = &mut self.pod_read {
+            (read.has_lines, read.has_last) = (true, entry.flag(IS_LAST));
+            if read.has_last {
+                return Some(Vec::new());
+            }
+        }
         self.is_finished |= entry.flag(IS_LAST);
         // The closing entry and the server's own error lines belong to no pod.
         let pod = Some(entry.text(POD)).filter(|pod| !pod.is_empty() && !self.is_finished)?;
@@ -94,7 +135,8 @@ impl ResumeState for Logs {
         if self.resumed_from.is_some_and(|from| time < from) {
             return Some(Vec::new());
         }
-        let fresh = || Cursor { time, delivered: 0, shown: 0, received: Instant::now() };
+        let fresh =
+            || Cursor { time, delivered: 0, shown: 0, complete_until: LogTime { time, received: Instant::now() } };
         let cursor = self.cursors.entry(pod).or_insert_with(fresh);
         if time > cursor.time {
             *cursor = fresh();
@@ -105,6 +147,17 @@ impl ResumeState for Logs {
             cursor.delivered = cursor.delivered.max(cursor.shown);
         }
         is_replaying.then(Vec::new)
+    }
+
+    /// A pod that has left the application is not answered for at all.
+    fn completes_part(&mut self) -> bool {
+        let Some(read) = self.pod_read.take_if(|read| read.has_last || !read.has_lines) else { return false };
+        if !read.has_lines {
+            self.cursors.remove(&read.pod);
+        } else if let Some(cursor) = self.cursors.get_mut(&read.pod) {
+            cursor.complete_until = cursor.complete_until.max(read.covers);
+        }
+        true
     }
 
     /// Once there have been lines, the server closes with a `last` entry, unless it is itself going away (`PodLogs` in
@@ -144,5 +197,39 @@ mod tests {
             again.map(|(pod, second)| passes(&mut logs, pod, second)),
             [false, false, false, false, false, true, true, true]
         );
+    }
+
+    #[tokio::test]
+    async fn a_pod_that_is_far_behind_is_read_by_itself_so_that_the_others_are_not_fetched_again() {
+        let (head, ()) =
+            http::Request::get("/api/v1/applications/a/logs?follow=true&group=apps").body(()).unwrap().into_parts();
+        let call = Call::receive(head, body::empty(), CallOrigin::default()).await.unwrap();
+        let mut logs = Logs::new(&call.argument().unwrap());
+        let hears = |logs: &mut Logs, pod: &str, hours_ago: i64, is_last: bool| {
+            let time = Timestamp::from_second(clock::now().as_second() / 60 * 60 - hours_ago * 3600).unwrap();
+            let entry = serde_json::json!({ "podName": pod, "timeStampStr": time.to_string(), "last": is_last });
+            logs.filter(&Doc::new(Encoding::Json, entry.to_string())).is_none()
+        };
+        let reopened = |logs: &mut Logs| {
+            let mut request = call.clone();
+            logs.reopen(&mut request);
+            let hours = request.parameter("sinceSeconds").unwrap().parse::<u64>().unwrap() / 3600;
+            assert_eq!(request.parameter("follow").is_some(), request.parameter("group").is_some());
+            (request.parameter("podName").unwrap_or_default(), request.parameter("follow").is_some(), hours)
+        };
+        tokio::time::pause();
+        for (pod, hours_ago) in [("gone", 90), ("quiet", 72), ("chatty", 0)] {
+            assert!(hears(&mut logs, pod, hours_ago, false));
+        }
+        assert_eq!(reopened(&mut logs), ("gone".into(), false, 90));
+        assert!(logs.completes_part());
+        assert_eq!(reopened(&mut logs), ("quiet".into(), false, 72));
+        assert!(!hears(&mut logs, "quiet", 72, false) && hears(&mut logs, "quiet", 50, false));
+        assert!(!logs.completes_part() && !logs.may_end(), "it was cut short");
+        assert_eq!(reopened(&mut logs), ("quiet".into(), false, 50));
+        assert!(!hears(&mut logs, "quiet", 50, false) && !hears(&mut logs, "", 0, true));
+        assert!(logs.completes_part() && !logs.is_finished());
+        assert_eq!(reopened(&mut logs), (String::new(), true, 0));
+        assert!(!hears(&mut logs, "chatty", 0, false) && hears(&mut logs, "quiet", 0, false));
     }
 }

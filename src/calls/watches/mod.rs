@@ -1,5 +1,6 @@
 //! Keeps a client's stream going across any number of upstream ones.
 
+mod catch_up;
 mod encoder;
 mod logs;
 mod objects;
@@ -13,7 +14,12 @@ use std::sync::Arc;
 use http::{Response, header::ACCEPT_ENCODING};
 use tracing::Instrument;
 
-use self::{encoder::StreamEncoder, relay::StreamRelay, sink::Sink};
+use self::{
+    catch_up::{CatchUp, Finding, Listing, SharedReads},
+    encoder::StreamEncoder,
+    relay::StreamRelay,
+    sink::Sink,
+};
 use super::{
     Call,
     client::ArgoClient,
@@ -43,19 +49,34 @@ pub trait ResumeState: Send + Sync {
         false
     }
 
+    /// Whether a read is needed that does not have to wait for the stream's first messages.
+    fn reads_at_once(&self) -> bool {
+        false
+    }
+
     /// A read that is still needed to know the true state.
-    fn needed_read(&mut self) -> Option<ReadRequest> {
+    fn needed_read(&mut self) -> Option<CatchUp> {
         None
     }
 
-    /// Whether that answer lacks something that the client knows, which it would then be told is deleted.
-    fn absence_in(&self, _answer: &Doc, _home_namespace: &str) -> Option<Absence> {
+    /// Whether a List lacks something that the client knows, which it would then be told is deleted.
+    fn absence_in(&self, _list: &Listing) -> Option<Absence> {
         None
     }
 
-    /// The messages that its answer calls for.
-    fn catch_up(&mut self, _answer: &Doc, _home_namespace: &str) -> Vec<Doc> {
+    /// The messages that one of the read's findings calls for.
+    fn catch_up(&mut self, _finding: &Finding, _home_namespace: &str) -> Vec<Doc> {
         Vec::new()
+    }
+
+    /// Notes that the read is complete, and returns one that has to follow it at once.
+    fn next_read(&mut self) -> Option<CatchUp> {
+        None
+    }
+
+    /// Notes an orderly end. Returns whether that upstream stream was only a part of resuming, and is complete.
+    fn completes_part(&mut self) -> bool {
+        false
     }
 
     /// Whether an orderly end would be the real one. Watches never end by themselves.
@@ -91,13 +112,14 @@ pub fn resume_state_for(call: &Call, stream: Stream) -> Option<Box<dyn ResumeSta
 pub struct Watches {
     client: ArgoClient,
     pacer: Arc<Pacer>,
+    reads: Arc<SharedReads>,
     status_store: Arc<StatusStore>,
     shutdown: Shutdown,
 }
 
 impl Watches {
     pub fn new(client: ArgoClient, pacer: Arc<Pacer>, status_store: Arc<StatusStore>, shutdown: Shutdown) -> Self {
-        Self { client, pacer, status_store, shutdown }
+        Self { reads: SharedReads::new(client.clone(), pacer.clone()), client, pacer, status_store, shutdown }
     }
 
     /// Like argocd-server, returns only once there is a first message or an error.

@@ -19,7 +19,8 @@ const FAILURE_LIMIT: u32 = 6;
 const READ_LIMIT: u32 = 18;
 
 /// Every phase with an upstream stream also leaves when that breaks: to `Connecting` if its connection went too,
-/// otherwise to `BackingOff`, or to `GivenUp` at the sixth time in a row. A real end of the stream needs no phase.
+/// otherwise to `BackingOff`, or to `GivenUp` at the sixth time in a row or if its reads were given up. It leaves to
+/// `Connecting` when a part is done. A real end of the stream needs no phase.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StreamPhase {
     /// Waits for a connection, and for the pacer. Leaves to `Silent` by opening an upstream stream.
@@ -52,6 +53,7 @@ pub enum StreamInput {
     Opened {
         round_trip: Duration,
         awaits_snapshot: bool,
+        reads_at_once: bool,
     },
     Message,
     /// It is time for a read, and one is needed or not.
@@ -61,6 +63,10 @@ pub enum StreamInput {
     ReadAnswered {
         is_ok: bool,
     },
+    /// The read failed on our own side, and would fail again.
+    ReadImpossible,
+    /// The upstream stream was only a part of resuming, and is complete.
+    PartDone,
     Broken {
         is_connection_lost: bool,
     },
@@ -71,6 +77,8 @@ pub struct StreamMachine {
     pub phase: StreamPhase,
     /// An upstream stream has broken, so the client may have missed something.
     pub is_resumed: bool,
+    /// Its reads have been given up, so it could not learn what it missed in a gap.
+    pub is_blind: bool,
     failures: u32,
     reads: u32,
     opened: Option<Instant>,
@@ -79,7 +87,15 @@ pub struct StreamMachine {
 
 impl StreamMachine {
     pub fn new() -> Self {
-        Self { phase: StreamPhase::Connecting, is_resumed: false, failures: 0, reads: 0, opened: None, quiet: QUIET }
+        Self {
+            phase: StreamPhase::Connecting,
+            is_resumed: false,
+            is_blind: false,
+            failures: 0,
+            reads: 0,
+            opened: None,
+            quiet: QUIET,
+        }
     }
 
     pub fn read_at(&self) -> Option<Instant> {
@@ -102,11 +118,10 @@ impl StreamMachine {
             Snapshot { read_at: latest.min(now + quiet), latest }
         };
         self.phase = match (self.phase, input) {
-            (Connecting, StreamInput::Opened { round_trip, awaits_snapshot }) => {
+            (Connecting, StreamInput::Opened { round_trip, awaits_snapshot, reads_at_once }) => {
                 (self.opened, self.reads, self.quiet) = (Some(now), 0, QUIET + round_trip * 2);
-                Silent {
-                    read_at: Some(now + self.quiet + if awaits_snapshot { SLOW_SNAPSHOT } else { Duration::ZERO }),
-                }
+                let wait = self.quiet + if awaits_snapshot { SLOW_SNAPSHOT } else { Duration::ZERO };
+                Silent { read_at: Some(if reads_at_once { now } else { now + wait }) }
             }
             (Silent { .. }, StreamInput::Message) => snapshot(now, self.quiet),
             (Snapshot { latest, .. }, StreamInput::Message) => {
@@ -116,12 +131,15 @@ impl StreamMachine {
 
             // Before any fault a read is only a precaution, and no reason to end a sound stream.
             (_, StreamInput::ReadDue { is_needed: true }) if self.reads >= READ_LIMIT && self.is_resumed => GivenUp,
-            (_, StreamInput::ReadDue { is_needed: true }) if self.reads < READ_LIMIT => {
+            (_, StreamInput::ReadDue { is_needed: true }) if self.reads < READ_LIMIT && !self.is_blind => {
                 self.reads += 1;
                 CatchingUp(if self.is_silent() { FirstMessage::NotYet } else { FirstMessage::Before })
             }
-            (Silent { .. }, StreamInput::ReadDue { .. }) => Silent { read_at: None },
-            (_, StreamInput::ReadDue { .. }) => Live { read_at: None },
+            (_, StreamInput::ReadImpossible) if self.is_resumed => GivenUp,
+            (_, StreamInput::ReadDue { .. } | StreamInput::ReadImpossible) => {
+                self.is_blind = !matches!(input, StreamInput::ReadDue { is_needed: false });
+                if self.is_silent() { Silent { read_at: None } } else { Live { read_at: None } }
+            }
 
             (_, StreamInput::ReadAnswered { is_ok: false }) if self.is_resumed && self.reads >= FAILURE_LIMIT => {
                 GivenUp
@@ -135,6 +153,7 @@ impl StreamMachine {
                 }
             }
 
+            (_, StreamInput::Broken { .. }) if self.is_blind => GivenUp,
             (_, StreamInput::Broken { is_connection_lost }) => {
                 let was_stable = self.opened.is_some_and(|opened| now - opened > STABLE_AFTER);
                 self.is_resumed = true;
@@ -145,7 +164,7 @@ impl StreamMachine {
                     failures => BackingOff(clock::backoff(failures + 1, Duration::from_secs(2))),
                 }
             }
-            (BackingOff(_), StreamInput::PauseOver) => Connecting,
+            (BackingOff(_), StreamInput::PauseOver) | (_, StreamInput::PartDone) => Connecting,
             (phase, _) => phase,
         };
     }
@@ -155,7 +174,7 @@ impl StreamMachine {
 mod tests {
     use super::{StreamInput::*, *};
 
-    const OPENED: StreamInput = Opened { round_trip: Duration::ZERO, awaits_snapshot: true };
+    const OPENED: StreamInput = Opened { round_trip: Duration::ZERO, awaits_snapshot: true, reads_at_once: false };
 
     fn after(inputs: &[StreamInput]) -> StreamPhase {
         let (mut machine, now) = (StreamMachine::new(), Instant::now());
@@ -185,5 +204,17 @@ mod tests {
         let gap = [OPENED, Broken { is_connection_lost: true }];
         assert_eq!(after(&[&[OPENED, Message], &reads[..]].concat()), StreamPhase::Live { read_at: None });
         assert_eq!(after(&[&gap[..], &[OPENED, Message], &reads[..]].concat()), StreamPhase::GivenUp);
+    }
+
+    #[test]
+    fn after_an_impossible_read_no_other_is_made_and_a_gap_is_an_error() {
+        let failed = [OPENED, ReadDue { is_needed: true }, ReadImpossible];
+        let gap = [Broken { is_connection_lost: true }];
+        assert_eq!(
+            after(&[&failed[..], &[Message, ReadDue { is_needed: true }]].concat()),
+            StreamPhase::Live { read_at: None }
+        );
+        assert_eq!(after(&[&failed[..], &gap].concat()), StreamPhase::GivenUp);
+        assert_eq!(after(&[&[OPENED], &gap[..], &failed].concat()), StreamPhase::GivenUp);
     }
 }

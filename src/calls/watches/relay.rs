@@ -3,29 +3,32 @@
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
-use futures_util::future::{BoxFuture, OptionFuture};
+use futures_util::{StreamExt, TryStreamExt, future::OptionFuture};
 use tokio::{
     sync::OwnedSemaphorePermit,
     time::{Instant, timeout},
 };
-use tracing::debug;
+use tracing::{debug, warn};
 
 use super::{
     Absence, Watches,
+    catch_up::{CatchUp, Finding, Findings},
     encoder::{Encoded, StreamEncoder},
     phase::{StreamInput, StreamMachine, StreamPhase},
     sink::Sink,
 };
 use crate::{
-    argo::{Code, Doc, Status, framing::Splitter},
-    backend::PROBE_AFTER,
-    base::{self, clock, lock},
+    argo::{Code, Protocol, Status, framing::Splitter},
+    backend::{Dispatched, PROBE_AFTER},
+    base::{self, Kind, clock, lock},
     calls::{
         Call,
         client::{ArgoClient, HoldDeadline, ReadError, ServerStream, StreamEnd, StreamEvent},
         pacer,
     },
 };
+
+const SLOW_TO_READ: usize = 4 << 10;
 
 pub struct StreamRelay {
     watches: Watches,
@@ -41,7 +44,8 @@ pub struct StreamRelay {
 struct UpstreamLeg {
     stream: ServerStream,
     splitter: Splitter,
-    read: Option<BoxFuture<'static, Result<Doc, ReadError>>>,
+    dispatched: Dispatched,
+    read: Option<Findings>,
     /// The pacer's permit, and when it has to be given back.
     permit: Option<(OwnedSemaphorePermit, Instant)>,
     probe_at: Option<Instant>,
@@ -90,13 +94,13 @@ impl StreamRelay {
         loop {
             let connection = self.watches.client.connect(&mut HoldDeadline::of(&self.call)).await;
             let connection = connection.map_err(|fault| self.call.undelivered(&fault))?;
-            let awaits_snapshot = {
+            let (awaits_snapshot, reads_at_once) = {
                 let state = &mut lock(&self.encoder).state;
                 if is_resumed {
                     request.clone_from(&self.call);
                     state.reopen(&mut request);
                 }
-                state.awaits_snapshot()
+                (state.awaits_snapshot(), state.reads_at_once())
             };
             let permit = tokio::select! {
                 biased;
@@ -104,10 +108,12 @@ impl StreamRelay {
                 _ = connection.lifecycle().retired() => continue,
             };
             let now = Instant::now();
-            self.on(StreamInput::Opened { round_trip: connection.round_trip(), awaits_snapshot });
+            self.on(StreamInput::Opened { round_trip: connection.round_trip(), awaits_snapshot, reads_at_once });
+            let dispatched = request.dispatched.insert(Dispatched::default()).clone();
             return Ok(UpstreamLeg {
                 stream: self.watches.client.open(connection, Arc::new(request)),
                 splitter: Splitter::new(self.call.framing()),
+                dispatched,
                 read: None,
                 permit: permit.map(|permit| (permit, now + pacer::PERMIT_LIMIT)),
                 probe_at: Some(now + PROBE_AFTER),
@@ -120,11 +126,11 @@ impl StreamRelay {
         leg.permit.take_if(|_| !lock(&self.encoder).state.awaits_snapshot());
         tokio::select! {
             biased;
-            Some(answer) = OptionFuture::from(leg.read.as_mut()) => {
-                (leg.read, leg.permit) = (None, None);
-                self.catch_up(answer, sink).await?;
+            Some(found) = OptionFuture::from(leg.read.as_mut().map(TryStreamExt::try_next)) => {
+                leg.permit = None;
+                self.catch_up(found, leg, sink).await?;
             }
-            () = clock::until(self.machine.read_at()) => leg.read = self.start_read(),
+            () = clock::until(self.machine.read_at()) => self.start_read(leg),
             () = clock::until(leg.permit.as_ref().map(|(_, until)| *until)) => leg.permit = None,
             () = clock::until(leg.probe_at.filter(|_| self.machine.is_silent())) => {
                 leg.probe_at = None;
@@ -136,63 +142,111 @@ impl StreamRelay {
     }
 
     async fn on_event(&mut self, event: StreamEvent, leg: &mut UpstreamLeg, sink: &Sink) -> Result<(), StreamEnd> {
-        let failure = match event {
+        let is_connection_lost = |leg: &UpstreamLeg| !leg.stream.connection.lifecycle().is_ready();
+        let end = match event {
             StreamEvent::Head(head) => {
                 sink.offer_head(head);
                 return Ok(());
             }
             StreamEvent::Data(bytes) => match self.pass_on(&bytes, &mut leg.splitter, sink).await? {
-                Some(end) => self.unless_final(end)?,
+                Some(end) => Ok(end),
                 None => return Ok(()),
             },
-            StreamEvent::End(end) => self.unless_final(end)?,
-            StreamEvent::Lost(fault) => Status::undelivered(&fault),
+            StreamEvent::End(end) => Ok(end),
+            StreamEvent::Lost(fault) => Err(fault),
+        };
+        let failure = match end {
+            Ok(end) if end.status.is_ok() && lock(&self.encoder).state.completes_part() => {
+                self.on(StreamInput::PartDone);
+                return Ok(());
+            }
+            Ok(end) => self.unless_final(end)?,
+            Err(fault) if fault.kind == Kind::Config && !is_connection_lost(leg) => {
+                return Err(Status::undelivered(&fault).into());
+            }
+            Err(fault) => Status::undelivered(&fault),
         };
         if lock(&self.encoder).state.is_finished() {
             return Err(Status::OK.into());
         }
         debug!("resuming {}: {}", self.call.describe(), failure.message);
         self.watches.status_store.update(|status| status.streams_resumed += 1);
-        self.last_failure = failure;
-        self.on(StreamInput::Broken { is_connection_lost: !leg.stream.connection.lifecycle().is_ready() });
+        if !self.machine.is_blind {
+            self.last_failure = failure;
+        }
+        self.on(StreamInput::Broken { is_connection_lost: is_connection_lost(leg) });
         Ok(())
     }
 
-    fn start_read(&mut self) -> Option<BoxFuture<'static, Result<Doc, ReadError>>> {
-        let request = lock(&self.encoder).state.needed_read();
-        self.last_failure = cannot_catch_up(Code::Unavailable, "argocd-server's list stays behind");
-        self.on(StreamInput::ReadDue { is_needed: request.is_some() });
-        let request = request.filter(|_| matches!(self.machine.phase, StreamPhase::CatchingUp(_)))?;
-        let (Watches { client, pacer, .. }, call, encoder) =
-            (self.watches.clone(), self.call.clone(), self.encoder.clone());
-        Some(Box::pin(async move {
-            let _permit = pacer.catch_up().await;
-            let answer = client.read(&call, &request).await?;
-            let (copy, home) = (answer.clone(), client.home_namespace());
-            if let Some(absence) =
-                base::offload(copy.bytes.len(), move || lock(&encoder).state.absence_in(&copy, &home)).await
-            {
-                confirm(&client, &call, absence).await?;
-            }
-            Ok(answer)
-        }))
+    fn start_read(&mut self, leg: &mut UpstreamLeg) {
+        let read = lock(&self.encoder).state.needed_read();
+        if !self.machine.is_blind {
+            self.last_failure = cannot_catch_up(Code::Unavailable, "argocd-server's list stays behind");
+        }
+        self.on(StreamInput::ReadDue { is_needed: read.is_some() });
+        leg.read =
+            read.filter(|_| matches!(self.machine.phase, StreamPhase::CatchingUp(_))).map(|it| self.join(it, leg));
     }
 
-    async fn catch_up(&mut self, answer: Result<Doc, ReadError>, sink: &Sink) -> Result<(), StreamEnd> {
-        self.on(StreamInput::ReadAnswered { is_ok: answer.is_ok() });
-        match answer {
-            Ok(answer) => {
-                let (encoder, home) = (self.encoder.clone(), self.watches.client.home_namespace());
-                sink.send(base::offload(answer.bytes.len(), move || lock(&encoder).catch_up(&answer, &home)).await)
-                    .await?;
-                debug!("caught up with {}", self.call.describe());
+    /// A List comes out only when what it lacks has been confirmed.
+    fn join(&self, read: CatchUp, leg: &UpstreamLeg) -> Findings {
+        let findings = self.watches.reads.join(&self.call, &leg.stream.connection, &leg.dispatched, read);
+        let (context, encoder) = (Arc::new((self.watches.client.clone(), self.call.clone())), self.encoder.clone());
+        let confirmed = move |finding: Finding| {
+            let absence = if let Finding::List(list) = &finding { lock(&encoder).state.absence_in(list) } else { None };
+            let context = context.clone();
+            async move {
+                if let Some(absence) = absence {
+                    Box::pin(confirm(&context.0, &context.1, absence)).await?;
+                }
+                Ok(finding)
             }
-            Err(ReadError::Refused(status)) if status.code == Code::Unauthenticated && self.machine.is_resumed => {
+        };
+        findings.and_then(confirmed).boxed()
+    }
+
+    async fn catch_up(
+        &mut self,
+        found: Result<Option<Finding>, ReadError>,
+        leg: &mut UpstreamLeg,
+        sink: &Sink,
+    ) -> Result<(), StreamEnd> {
+        let failure = match found {
+            Ok(Some(finding)) => {
+                let (encoder, home, size) =
+                    (self.encoder.clone(), self.watches.client.home_namespace(), finding.size());
+                let pieces = base::offload(size, move || lock(&encoder).catch_up(&finding, &home)).await;
+                let size = if pieces.is_empty() { 0 } else { size };
+                sink.send(pieces).await?;
+                self.share_thread(size).await;
+                return Ok(());
+            }
+            Ok(None) => {
+                let next = lock(&self.encoder).state.next_read();
+                leg.read = next.map(|read| self.join(read, leg));
+                if leg.read.is_none() {
+                    debug!("caught up with {}", self.call.describe());
+                    self.on(StreamInput::ReadAnswered { is_ok: true });
+                }
+                return Ok(());
+            }
+            Err(failure) => failure,
+        };
+        leg.read = None;
+        let failed = StreamInput::ReadAnswered { is_ok: false };
+        let (input, cause) = match failure {
+            ReadError::Refused(status) if status.code == Code::Unauthenticated && self.machine.is_resumed => {
                 return Err(cannot_catch_up(status.code, &status.message).into());
             }
-            Err(ReadError::Refused(status)) => self.last_failure = cannot_catch_up(Code::Unavailable, &status.message),
-            Err(ReadError::Undelivered(fault)) => self.last_failure = cannot_catch_up(Code::Unavailable, &fault.cause),
-        }
+            ReadError::Refused(status) => (failed, status.message),
+            ReadError::Undelivered(fault) if fault.kind == Kind::Config => {
+                warn!("{} cannot be resumed after a fault: {fault}", self.call.describe());
+                (StreamInput::ReadImpossible, fault.to_string())
+            }
+            ReadError::Undelivered(fault) => (failed, fault.cause),
+        };
+        self.last_failure = cannot_catch_up(Code::Unavailable, &cause);
+        self.on(input);
         Ok(())
     }
 
@@ -205,17 +259,25 @@ impl StreamRelay {
     ) -> Result<Option<StreamEnd>, StreamEnd> {
         splitter.push(bytes);
         while let Some(raw) = splitter.next_raw().map_err(|error| Status::ours(Code::Internal, error))? {
-            let encoder = self.encoder.clone();
-            match base::offload(raw.len(), move || lock(&encoder).encode(raw)).await {
+            let (encoder, size) = (self.encoder.clone(), raw.len());
+            match base::offload(size, move || lock(&encoder).encode(raw)).await {
                 Encoded::End(end) => return Ok(Some(end)),
                 Encoded::Other(raw) => sink.send(vec![raw]).await?,
                 Encoded::Message(pieces) => {
                     self.on(StreamInput::Message);
                     sink.send(pieces).await?;
+                    self.share_thread(size).await;
                 }
             }
         }
         Ok(None)
+    }
+
+    /// A snapshot is thousands of messages, and one in JSON takes long enough to read that others get a turn after it.
+    async fn share_thread(&self, size: usize) {
+        if size >= SLOW_TO_READ && self.call.protocol == Protocol::Rest {
+            tokio::task::yield_now().await;
+        }
     }
 
     /// Tells the server's verdict on the call, which ends the client's stream too, from the noise of a server that

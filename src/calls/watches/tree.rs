@@ -1,6 +1,9 @@
 //! Resumes a watch of an application's resource tree. Each message is a whole tree, so the newest is all it takes.
 
-use super::ResumeState;
+use super::{
+    ResumeState,
+    catch_up::{CatchUp, Finding},
+};
 use crate::{
     argo::{Doc, methods::Rpc},
     calls::{
@@ -34,12 +37,15 @@ impl ResumeState for Tree {
         None
     }
 
-    fn needed_read(&mut self) -> Option<ReadRequest> {
-        self.is_stale.then(|| self.current.clone())
+    fn needed_read(&mut self) -> Option<CatchUp> {
+        self.is_stale.then(|| CatchUp::Read(self.current.clone()))
     }
 
     /// A tree that the stream delivered meanwhile may be newer than this one.
-    fn catch_up(&mut self, tree: &Doc, _: &str) -> Vec<Doc> {
-        if std::mem::take(&mut self.is_stale) { vec![tree.clone()] } else { Vec::new() }
+    fn catch_up(&mut self, finding: &Finding, _: &str) -> Vec<Doc> {
+        match finding {
+            Finding::Message(tree) if std::mem::take(&mut self.is_stale) => vec![tree.clone()],
+            _ => Vec::new(),
+        }
     }
 }

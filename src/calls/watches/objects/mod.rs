@@ -1,60 +1,37 @@
 //! Resumes watches of applications and application sets.
 //!
 //! Their `resourceVersion` is a floor, not a cursor: nothing that happened in a gap is replayed. So we remember what
-//! the client has been told, and after a gap compare that with a new snapshot and a List.
+//! the client has been told, and after a gap compare that with what the server holds. A watch of one application, or
+//! of application sets, gets a new snapshot and a List for that. A watch of many applications gets neither: it shares
+//! a sweep of their versions with its like, and fetches those that changed.
 
 #[cfg(test)]
 mod tests;
+mod told;
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::BTreeSet;
 
-use super::{Absence, ResumeState};
+use self::told::Told;
+use super::{
+    Absence, ResumeState,
+    catch_up::{CatchUp, Filters, Finding, Listing, Observed, SweepForm},
+};
 use crate::{
     argo::{
         Doc, Key,
-        event::{ADDED, APPLICATION, APPLICATION_SET, DELETED, MODIFIED, ObjectName, TYPE, name_of},
-        keys::{
-            self, ITEMS, METADATA, SPEC,
-            app::{HEALTH, PROJECT, RESOURCES, STATUS},
-            meta, query,
-        },
+        event::{APPLICATION, APPLICATION_SET, DELETED, ObjectName, TYPE},
+        keys::{SPEC, app::PROJECT, meta, query},
     },
-    base::push_within,
     calls::{
         Call,
         read_request::{AppRef, ReadRequest},
     },
 };
 
-/// A replica that lags may still show what was deleted, so this many deletions are remembered.
-const TOMBSTONE_LIMIT: usize = 256;
-
-struct Known {
-    uid: String,
-    version: u64,
-    source: KnownFrom,
-    /// The present upstream stream has shown it.
-    is_confirmed: bool,
-    /// It was learned while a List was on its way, which may lack it and still claim a later version.
-    is_newer_than_list: bool,
-}
-
-impl Known {
-    fn is_older_than_list(&self, list_version: u64) -> bool {
-        self.version <= list_version && !self.is_newer_than_list
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum KnownFrom {
-    /// A stream, or a List that showed as much as a stream would.
-    Stream,
-    /// Argo CD 3 adds each resource's health in a Watch, but not in a List (`inferResourcesStatusHealth` in
-    /// server/application/application.go), so the same version may still come in a fuller form.
-    ListWithoutHealth,
-    /// The client has it from a List of its own, not from us.
-    Baseline,
-}
+/// Up to this many applications, the sweep that costs the fewest bytes takes argocd-server about a second.
+const SMALL_ESTATE: usize = 600;
+/// Each Get is a request to Kubernetes, of which argocd-server may make 100 at once and then 50 a second.
+const GET_LIMIT: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Owed {
@@ -72,46 +49,49 @@ enum Leg {
     Silent,
     /// It has spoken, but no List has been asked for since.
     Heard,
+    /// No List from before it can be on its way.
     Listed,
 }
 
+/// The search for what changed among many applications, from a gap until the client has all of it.
+#[derive(Default)]
+struct ChangeSearch {
+    has_swept: bool,
+    has_swept_whole_objects: bool,
+    /// What the last sweep showed to have changed, in a form that the client cannot be given.
+    stale: BTreeSet<ObjectName>,
+}
+
 pub struct Objects {
-    object_key: Key,
+    told: Told,
     version_key: Key,
-    list: ReadRequest,
+    filters: Filters,
     /// The one object that a named watch is about. An empty namespace is Argo CD's own.
     only: Option<ObjectName>,
-    /// What is older than this, the client got elsewhere.
-    floor: u64,
-    known: HashMap<ObjectName, Known>,
-    tombstones: VecDeque<String>,
-    /// For a named watch: a deletion is confirmed by its project, and carries the whole object as the server's does.
-    last_object: Option<Doc>,
     leg: Leg,
     owed: Owed,
+    search: Option<ChangeSearch>,
 }
 
 fn copied(argument: &Doc, from: Key, to: Key) -> impl Iterator<Item = (Key, String)> {
-    argument.texts(from).into_iter().map(move |value| (to, value))
+    argument.texts(from).into_iter().filter(|value| !value.is_empty()).map(move |value| (to, value))
 }
 
 impl Objects {
     pub fn applications(argument: &Doc) -> Self {
         // An unnamed Watch ignores `appNamespace`, so the List must too.
         let filters = [query::NAME, query::PROJECTS, query::SELECTOR, query::PROJECT];
-        let arguments = filters.into_iter().flat_map(|key| copied(argument, key, key)).collect();
-        let list = ReadRequest::list_applications(arguments);
-        Self::new(argument, APPLICATION, query::VERSION, query::NAMESPACE, list)
+        let filters = filters.into_iter().flat_map(|key| copied(argument, key, key)).collect();
+        Self::new(argument, APPLICATION, query::VERSION, query::NAMESPACE, filters)
     }
 
     pub fn application_sets(argument: &Doc) -> Self {
         let projects = copied(argument, Key(2, "projects"), Key(1, "projects"));
-        let arguments = projects.chain(copied(argument, Key(3, "selector"), Key(2, "selector"))).collect();
-        let list = ReadRequest::list_application_sets(arguments);
-        Self::new(argument, APPLICATION_SET, Key(5, "resourceVersion"), Key(4, "appSetNamespace"), list)
+        let filters = projects.chain(copied(argument, Key(3, "selector"), Key(2, "selector"))).collect();
+        Self::new(argument, APPLICATION_SET, Key(5, "resourceVersion"), Key(4, "appSetNamespace"), filters)
     }
 
-    fn new(argument: &Doc, object_key: Key, version_key: Key, namespace_key: Key, list: ReadRequest) -> Self {
+    fn new(argument: &Doc, object_key: Key, version_key: Key, namespace_key: Key, filters: Filters) -> Self {
         let name = argument.text(query::NAME);
         let only = (!name.is_empty()).then(|| (argument.text(namespace_key), name));
         let version = argument.text(version_key);
@@ -119,86 +99,14 @@ impl Objects {
         // A named watch is sent the object that is at its floor; any other client has it from its List.
         let floor = version.parse::<u64>().map_or(0, |version| version.saturating_add(u64::from(only.is_none())));
         Self {
-            object_key,
+            told: Told::new(argument.encoding, object_key, floor, only.is_some()),
             version_key,
-            list,
+            filters,
             only,
-            floor,
-            known: HashMap::new(),
-            tombstones: VecDeque::new(),
-            last_object: None,
             leg: Leg::First,
             owed: if has_snapshot { Owed::Nothing } else { Owed::Baseline },
+            search: None,
         }
-    }
-
-    fn event(&self, kind: &str, object: &Doc) -> Doc {
-        Doc::empty(object.encoding).with_text(TYPE, kind).with(self.object_key, object)
-    }
-
-    fn deletion(&self, (namespace, name): &ObjectName, known: &Known, like: &Doc) -> Doc {
-        let bare = || {
-            let fields = [
-                (meta::NAME, name),
-                (meta::NAMESPACE, namespace),
-                (meta::UID, &known.uid),
-                (meta::VERSION, &known.version.to_string()),
-            ];
-            let empty = Doc::empty(like.encoding);
-            empty.with(
-                METADATA,
-                &fields.iter().fold(empty.clone(), |metadata, (key, value)| metadata.with_text(*key, value)),
-            )
-        };
-        let whole = self.last_object.clone().filter(|last| last.at(&[METADATA]).text(meta::UID) == known.uid);
-        self.event(DELETED, &whole.unwrap_or_else(bare))
-    }
-
-    /// Takes in that an object exists. Returns the event type that tells the client so, if it does not know yet,
-    /// after the deletion of an earlier object of that name.
-    fn learn(&mut self, object: &Doc, is_from_stream: bool) -> (Option<Doc>, Option<&'static str>) {
-        let metadata = object.at(&[METADATA]);
-        let (name, uid) = (name_of(&metadata), metadata.text(meta::UID));
-        let version = metadata.text(meta::VERSION).parse().unwrap_or(0);
-        if self.tombstones.contains(&uid) {
-            return (None, None);
-        }
-        let is_application = self.object_key == APPLICATION;
-        let has_health = || is_application && object.at(&[STATUS]).all(RESOURCES).iter().any(|it| it.has(HEALTH));
-        let is_fuller = |known: &Known| is_from_stream && known.source == KnownFrom::ListWithoutHealth && has_health();
-        let is_stale = |known: &Known| known.version > version || (known.version == version && !is_fuller(known));
-        if let Some(known) = self.known.get_mut(&name).filter(|known| is_stale(known)) {
-            known.is_confirmed |= is_from_stream && known.uid == uid;
-            return (None, None);
-        }
-        let source = if is_from_stream || has_health() { KnownFrom::Stream } else { KnownFrom::ListWithoutHealth };
-        let before = self.known.insert(
-            name.clone(),
-            Known { uid: uid.clone(), version, source, is_confirmed: is_from_stream, is_newer_than_list: true },
-        );
-        // The client has something newer from elsewhere, so a replica that lags must not take it back there.
-        if version < self.floor {
-            return (None, None);
-        }
-        let told = match before {
-            Some(before) if before.uid == uid => (None, Some(MODIFIED)),
-            Some(before) => (Some(self.deletion(&name, &before, object)), Some(ADDED)),
-            None => (None, Some(ADDED)),
-        };
-        if self.only.is_some() {
-            self.last_object = Some(object.detached());
-        }
-        told
-    }
-
-    /// Returns the deletion of what the client knows by that name, unless that is newer.
-    fn forget(&mut self, object: &Doc) -> Option<Known> {
-        let metadata = object.at(&[METADATA]);
-        let (name, uid) = (name_of(&metadata), metadata.text(meta::UID));
-        let is_covered =
-            self.known.get(&name).is_some_and(|known| known.uid == uid || known.version <= keys::version(object));
-        push_within(&mut self.tombstones, uid, TOMBSTONE_LIMIT);
-        is_covered.then(|| self.known.remove(&name)).flatten()
     }
 
     fn is_watched(&self, (namespace, name): &ObjectName, home: &str) -> bool {
@@ -208,122 +116,155 @@ impl Objects {
     }
 
     fn is_one_application(&self) -> bool {
-        self.only.is_some() && self.object_key == APPLICATION
+        self.only.is_some() && self.told.object_key == APPLICATION
     }
 
-    fn seed(&mut self, items: &[(ObjectName, Doc)]) {
-        for (name, object) in items {
-            let uid = object.at(&[METADATA]).text(meta::UID);
-            // What changed between the client's List and its Watch counts as not yet told.
-            let version = keys::version(object).min(self.floor.wrapping_sub(1));
-            if !self.tombstones.contains(&uid) {
-                if self.only.is_some() && self.last_object.is_none() {
-                    self.last_object = Some(object.detached());
-                }
-                self.known.entry(name.clone()).or_insert(Known {
-                    uid,
-                    version,
-                    source: KnownFrom::Baseline,
-                    is_confirmed: true,
-                    is_newer_than_list: false,
-                });
-            }
+    fn is_many_applications(&self) -> bool {
+        self.only.is_none() && self.told.object_key == APPLICATION
+    }
+
+    fn awaits_first_message(&self) -> bool {
+        self.leg == Leg::First && self.owed == Owed::Nothing && self.told.floor == 0 && self.told.is_nothing()
+    }
+
+    /// Whatever went wrong with a cheaper sweep, the next one needs nothing but the client's own protocol.
+    fn next_sweep(&mut self) -> Option<CatchUp> {
+        let search = self.search.as_mut()?;
+        let form = match self.told.count() {
+            _ if search.has_swept => SweepForm::Own,
+            ..=SMALL_ESTATE => SweepForm::Versions,
+            _ => SweepForm::Protobuf,
+        };
+        *search = ChangeSearch { has_swept: true, has_swept_whole_objects: search.has_swept, stale: BTreeSet::new() };
+        self.owed = Owed::Comparisons(1);
+        self.told.note_new_list();
+        Some(CatchUp::Sweep(self.filters.clone(), form))
+    }
+
+    fn on_object(&mut self, object: &Observed) -> Vec<Doc> {
+        let can_be_told = object.whole.as_ref().is_some_and(|whole| whole.encoding == self.told.encoding);
+        if !can_be_told && self.told.lacks(object) {
+            self.search.get_or_insert_default().stale.insert(object.name.clone());
+            return Vec::new();
         }
+        self.told.update(object, true)
+    }
+
+    fn on_list(&mut self, list: &Listing, home: &str) -> Vec<Doc> {
+        let items: Vec<_> = list.items.iter().filter(|object| self.is_watched(&object.name, home)).collect();
+        let Owed::Comparisons(left) = self.owed else {
+            for object in items {
+                self.told.assume(object, list.version);
+            }
+            self.owed = Owed::Nothing;
+            return Vec::new();
+        };
+        let whole = items.into_iter().filter(|object| object.whole.is_some());
+        let mut events: Vec<_> = whole.flat_map(|object| self.told.update(object, false)).collect();
+        events.extend(self.told.forget_unlisted(list));
+        let is_early = left > 1 || self.leg == Leg::Heard || self.told.is_ahead_of_list(list);
+        self.owed = if is_early { Owed::Comparisons(1) } else { Owed::Nothing };
+        events
     }
 }
 
 impl ResumeState for Objects {
     fn needed_fields(&self) -> Vec<String> {
-        let keys = [meta::NAME, meta::NAMESPACE, meta::UID, meta::VERSION];
+        let keys = [meta::NAME, meta::NAMESPACE, meta::UID, meta::VERSION, meta::CREATED_AT];
         keys.iter()
-            .map(|key| format!("result.{}.metadata.{}", self.object_key.1, key.1))
+            .map(|key| format!("result.{}.metadata.{}", self.told.object_key.1, key.1))
             .chain(["result.type".into()])
             .chain(self.is_one_application().then(|| "result.application.spec.project".into()))
             .collect()
     }
 
     fn reopen(&mut self, request: &mut Call) {
-        request.set_argument(self.version_key, None);
-        self.known.values_mut().for_each(|known| known.is_confirmed = false);
-        // A stream with nothing to show stays silent, so it is compared twice in case the first List was too early.
-        (self.leg, self.owed) = (Leg::Silent, Owed::Comparisons(2));
+        if self.is_many_applications() && self.awaits_first_message() {
+            return;
+        }
+        self.told.note_new_stream();
+        if self.is_many_applications() {
+            // Any version turns the snapshot off (`Watch` in server/application/application.go).
+            request.set_text_argument(self.version_key, "1");
+            (self.leg, self.search) = (Leg::Listed, Some(ChangeSearch::default()));
+        } else {
+            request.set_argument(self.version_key, None);
+            // A stream with nothing to show stays silent, so it is compared twice in case the first List was too early.
+            (self.leg, self.owed) = (Leg::Silent, Owed::Comparisons(2));
+        }
     }
 
     fn filter(&mut self, event: &Doc) -> Option<Vec<Doc>> {
-        let (kind, object) = (event.text(TYPE), event.get(self.object_key)?);
+        let (kind, whole) = (event.text(TYPE), event.get(self.told.object_key)?);
         if self.leg == Leg::Silent {
             (self.leg, self.owed) = (Leg::Heard, Owed::Comparisons(1));
         } else if self.owed == Owed::Baseline && self.only.is_some() {
             self.owed = Owed::Nothing;
         }
-        let is_resumed = self.leg != Leg::First;
+        let (is_resumed, object) = (self.leg != Leg::First, Observed::whole(&whole));
         if kind == DELETED {
-            let was_known = self.forget(&object).is_some();
+            let was_known = self.told.forget(&object);
             return (is_resumed && !was_known).then(Vec::new);
         }
         // The snapshot is read from a cache that can be ahead of the events that follow it.
-        let is_newer = |known: &Known| known.source != KnownFrom::Baseline && known.version > keys::version(&object);
-        let goes_back = self.known.get(&name_of(&object.at(&[METADATA]))).is_some_and(is_newer);
-        let (deletion, told) = self.learn(&object, true);
+        let goes_back = self.told.is_ahead_of(&object);
+        let (deletion, told) = self.told.learn(&object, true);
         if (!is_resumed && !goes_back) || (deletion.is_none() && told == Some(&kind)) {
             return None;
         }
-        Some(deletion.into_iter().chain(told.map(|kind| self.event(kind, &object))).collect())
+        Some(deletion.into_iter().chain(told.map(|kind| self.told.event(kind, &whole))).collect())
     }
 
     fn awaits_snapshot(&self) -> bool {
-        self.object_key == APPLICATION
-            && match self.leg {
-                Leg::First => self.owed == Owed::Nothing && self.floor == 0 && self.known.is_empty(),
-                Leg::Silent => true,
-                Leg::Heard => self.only.is_none(),
-                Leg::Listed => false,
-            }
+        self.told.object_key == APPLICATION && (self.leg == Leg::Silent || self.awaits_first_message())
     }
 
-    fn needed_read(&mut self) -> Option<ReadRequest> {
-        self.known.values_mut().for_each(|known| known.is_newer_than_list = false);
+    fn reads_at_once(&self) -> bool {
+        self.is_many_applications() && (self.search.is_some() || self.owed == Owed::Baseline)
+    }
+
+    fn needed_read(&mut self) -> Option<CatchUp> {
+        if self.search.is_some() {
+            return self.next_sweep();
+        }
+        self.told.note_new_list();
         if self.leg == Leg::Heard {
             self.leg = Leg::Listed;
         }
-        (self.owed != Owed::Nothing).then(|| self.list.clone())
+        let filters = self.filters.clone();
+        (self.owed != Owed::Nothing).then(|| match self.told.object_key {
+            _ if self.is_many_applications() => CatchUp::Names(filters),
+            APPLICATION => CatchUp::List(ReadRequest::list_applications(filters)),
+            _ => CatchUp::List(ReadRequest::list_application_sets(filters)),
+        })
     }
 
-    fn absence_in(&self, list: &Doc, _: &str) -> Option<Absence> {
+    fn absence_in(&self, list: &Listing) -> Option<Absence> {
         let Owed::Comparisons(_) = self.owed else { return None };
-        let listed: HashSet<_> = list.all(ITEMS).iter().map(|object| name_of(&object.at(&[METADATA]))).collect();
-        let version = keys::list_version(list);
-        let ((namespace, name), _) =
-            self.known.iter().find(|(name, known)| !listed.contains(name) && known.is_older_than_list(version))?;
+        let (namespace, name) = self.told.any_unlisted(list)?.clone();
         // Only a Get that names the project tells absence from a refusal (`getAppEnforceRBAC` in
         // server/application/application.go).
-        let project = self.last_object.as_ref().map(|last| last.at(&[SPEC]).text(PROJECT)).filter(|it| !it.is_empty());
+        let project = self.told.last_object.as_ref().map(|last| last.at(&[SPEC]).text(PROJECT));
         let application =
-            AppRef { name: name.clone(), namespace: namespace.clone(), project: project.unwrap_or("default".into()) };
+            AppRef { name, namespace, project: project.filter(|it| !it.is_empty()).unwrap_or("default".into()) };
         Some(Absence { proof: self.is_one_application().then(|| application.get()) })
     }
 
-    fn catch_up(&mut self, list: &Doc, home: &str) -> Vec<Doc> {
-        let items = list.all(ITEMS).into_iter().map(|object| (name_of(&object.at(&[METADATA])), object));
-        let items: Vec<_> = items.filter(|(name, _)| self.is_watched(name, home)).collect();
-        let Owed::Comparisons(left) = self.owed else {
-            self.seed(&items);
-            self.owed = Owed::Nothing;
-            return Vec::new();
-        };
-        let mut events = Vec::new();
-        for (_, object) in &items {
-            let (deletion, told) = self.learn(object, false);
-            events.extend(deletion.into_iter().chain(told.map(|kind| self.event(kind, object))));
+    fn catch_up(&mut self, finding: &Finding, home: &str) -> Vec<Doc> {
+        match finding {
+            Finding::Object(object) => self.on_object(object),
+            Finding::List(list) => self.on_list(list, home),
+            Finding::Message(_) => Vec::new(),
         }
-        // An object is gone only if a List that has caught up with it lacks it. Otherwise the replica lags.
-        let (listed, version): (HashSet<_>, _) =
-            (items.iter().map(|(name, _)| name).collect(), keys::list_version(list));
-        let gone: Vec<_> =
-            self.known.extract_if(|name, known| !listed.contains(name) && known.is_older_than_list(version)).collect();
-        events.extend(gone.iter().map(|(name, known)| self.deletion(name, known, list)));
-        let lags = self.known.iter().any(|(name, known)| !listed.contains(name) && !known.is_confirmed);
-        self.owed = if left > 1 || lags || self.leg == Leg::Heard { Owed::Comparisons(1) } else { Owed::Nothing };
-        events
+    }
+
+    fn next_read(&mut self) -> Option<CatchUp> {
+        let search = self.search.as_mut()?;
+        match search.stale.len() {
+            0 => self.search.take().and(None),
+            1..=GET_LIMIT => Some(CatchUp::Get(std::mem::take(&mut search.stale).into_iter().collect())),
+            _ if search.has_swept_whole_objects => None,
+            _ => self.next_sweep(),
+        }
     }
 }

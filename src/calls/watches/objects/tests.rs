@@ -1,7 +1,13 @@
+use std::sync::Arc;
+
 use serde_json::{Value, json};
 
 use super::*;
-use crate::argo::Encoding;
+use crate::argo::{
+    Encoding,
+    event::{ADDED, MODIFIED},
+    keys::METADATA,
+};
 
 fn doc(value: &Value) -> Doc {
     Doc::new(Encoding::Json, value.to_string())
@@ -22,10 +28,35 @@ impl Objects {
         summary(&self.filter(&event).unwrap_or(vec![event]))
     }
 
-    fn lists(&mut self, version: u64, items: &[Value]) -> Vec<String> {
-        assert!(self.needed_read().is_some(), "no List was asked for");
+    fn gets_list(&mut self, version: u64, items: &[Value]) -> Vec<String> {
         let list = json!({ "metadata": { "resourceVersion": version.to_string() }, "items": items });
-        summary(&self.catch_up(&doc(&list), "argocd"))
+        let list = Listing::of(&doc(&list), !self.is_many_applications());
+        summary(&self.catch_up(&Finding::List(Arc::new(list)), "argocd"))
+    }
+
+    fn finds(&mut self, object: Observed) -> Vec<String> {
+        summary(&self.catch_up(&Finding::Object(Arc::new(object)), "argocd"))
+    }
+
+    /// Answers the needed read, and those that follow it, as a server with these objects would.
+    fn lists(&mut self, version: u64, items: &[Value]) -> Vec<String> {
+        let (mut next, mut told) = (Some(self.needed_read().expect("no read was asked for")), Vec::new());
+        while let Some(read) = next {
+            for object in items.iter().map(|item| Observed::whole(&doc(item))) {
+                told.extend(match &read {
+                    CatchUp::Sweep(_, SweepForm::Versions) => {
+                        self.finds(Observed { uid: String::new(), created: None, whole: None, ..object })
+                    }
+                    CatchUp::Get(names) if names.contains(&object.name) => self.finds(object),
+                    _ => Vec::new(),
+                });
+            }
+            if !matches!(read, CatchUp::Get(_)) {
+                told.extend(self.gets_list(version, items));
+            }
+            next = self.next_read();
+        }
+        told
     }
 
     fn breaks(&mut self) {
@@ -52,9 +83,8 @@ fn after_a_gap_only_what_changed_is_told() {
         object("replaced", "anew", 6),
         object("new", "new", 7),
     ];
-    let told: Vec<_> = now.iter().flat_map(|object| watch.hears(ADDED, object)).collect();
-    assert_eq!(told, ["MODIFIED changed", "DELETED replaced", "ADDED anew", "ADDED new"]);
-    assert_eq!(watch.lists(8, &now), ["DELETED deleted"]);
+    let told = ["DELETED deleted", "MODIFIED changed", "DELETED replaced", "ADDED anew", "ADDED new"];
+    assert_eq!(watch.lists(8, &now), told);
     assert!(watch.needed_read().is_none());
 }
 
@@ -76,7 +106,6 @@ fn a_watch_from_a_version_learns_what_its_client_listed() {
     let mut watch = Objects::applications(&doc(&json!({ "resourceVersion": "4" })));
     assert!(watch.lists(4, &[object("kept", "kept", 4), object("deleted", "deleted", 2)]).is_empty());
     watch.breaks();
-    assert!(watch.hears(ADDED, &object("kept", "kept", 4)).is_empty());
     assert_eq!(watch.lists(6, &[object("kept", "kept", 4)]), ["DELETED deleted"]);
 }
 
@@ -91,32 +120,63 @@ fn a_named_watch_ignores_its_namesake_in_another_namespace() {
 }
 
 #[test]
-fn what_is_created_while_the_list_is_on_its_way_is_not_taken_for_deleted() {
+fn what_is_known_only_by_name_is_told_as_replaced_if_it_was_created_anew() {
+    let created = |name, uid, version, day| {
+        let mut object = object(name, uid, version);
+        object["metadata"]["creationTimestamp"] = format!("2026-01-0{day}T00:00:00Z").into();
+        object
+    };
+    let mut watch = Objects::applications(&doc(&json!({ "resourceVersion": "4" })));
+    watch.lists(
+        4,
+        &[created("changed", "", 0, 1), created("replaced", "", 0, 1)].map(|mut listed| {
+            listed["metadata"]["resourceVersion"].take();
+            listed
+        }),
+    );
+    watch.breaks();
+    let now = [created("changed", "changed", 5, 1), created("replaced", "anew", 7, 2)];
+    assert_eq!(watch.lists(7, &now), ["MODIFIED changed", "DELETED ", "ADDED anew"]);
+}
+
+#[test]
+fn what_a_sweep_did_not_show_is_fetched_unless_the_stream_has_shown_it() {
     let mut watch = Objects::applications(&doc(&json!({})));
+    watch.hears(ADDED, &object("missed", "missed", 1));
     watch.breaks();
     assert!(watch.needed_read().is_some());
     watch.hears(ADDED, &object("young", "young", 5));
-    assert!(watch.catch_up(&doc(&json!({ "metadata": { "resourceVersion": "5" } })), "argocd").is_empty());
+    for name in ["missed", "young"] {
+        watch.finds(Observed { version: None, whole: None, ..Observed::whole(&doc(&object(name, "", 0))) });
+    }
+    assert!(watch.next_read() == Some(CatchUp::Get(vec![("argocd".into(), "missed".into())])));
+}
+
+#[test]
+fn what_is_created_while_the_list_is_on_its_way_is_not_taken_for_deleted() {
+    let mut watch = Objects::applications(&doc(&json!({ "resourceVersion": "1" })));
+    watch.breaks();
+    assert!(watch.needed_read().is_some());
+    watch.hears(ADDED, &object("young", "young", 5));
+    assert!(watch.gets_list(5, &[]).is_empty());
 }
 
 #[test]
 fn a_list_from_before_the_snapshot_is_never_the_last() {
-    let (kept, doomed) = (object("kept", "kept", 1), object("doomed", "doomed", 2));
-    let early = doc(&json!({ "metadata": { "resourceVersion": "2" }, "items": [kept, doomed] }));
+    let doomed = [object("doomed", "doomed", 2)];
     for answered_while_silent in 0..3 {
-        let mut watch = Objects::applications(&doc(&json!({})));
-        watch.hears(ADDED, &kept);
-        watch.hears(ADDED, &doomed);
+        let mut watch = Objects::applications(&doc(&json!({ "name": "doomed" })));
+        watch.hears(ADDED, &doomed[0]);
         watch.breaks();
         for _ in 0..answered_while_silent {
-            watch.lists(2, &[kept.clone(), doomed.clone()]);
+            watch.lists(2, &doomed);
         }
         let is_on_its_way = watch.needed_read().is_some();
-        watch.hears(ADDED, &kept);
+        watch.hears(ADDED, &doomed[0]);
         if is_on_its_way {
-            assert!(watch.catch_up(&early, "argocd").is_empty());
+            assert!(watch.gets_list(2, &doomed).is_empty());
         }
-        assert_eq!(watch.lists(3, std::slice::from_ref(&kept)), ["DELETED doomed"]);
+        assert_eq!(watch.lists(3, &[]), ["DELETED doomed"]);
         assert!(watch.needed_read().is_none());
     }
 }
@@ -144,7 +204,7 @@ fn a_version_from_a_list_is_told_again_only_if_the_watch_has_more_of_it() {
     for (listed, watched, told) in
         [(&plain, &plain, 0), (&plain, &with_kind, 0), (&plain, &fuller, 1), (&fuller, &fuller, 0)]
     {
-        let mut watch = Objects::applications(&doc(&json!({})));
+        let mut watch = Objects::applications(&doc(&json!({ "name": "shop" })));
         watch.breaks();
         assert_eq!(watch.lists(5, std::slice::from_ref(listed)), ["ADDED shop"]);
         assert_eq!(watch.hears(ADDED, watched).len(), told);

@@ -10,7 +10,7 @@ use http_body_util::BodyExt;
 use super::{
     Store,
     accounts::Role,
-    compression,
+    compression, fields,
     store::denied,
     wire::{Wire, status},
 };
@@ -25,12 +25,12 @@ use crate::{
 
 /// Answers one request, as an argocd-server with this root path.
 pub async fn handle(store: Arc<Store>, root_path: String, request: Request<Body>) -> Response<Body> {
-    let (headers, path) = (request.headers().clone(), request.uri().path().to_owned());
+    let (headers, uri) = (request.headers().clone(), request.uri().clone());
     if headers.contains_key("grpc-encoding") && store.lacks_grpc_gzip.load(Relaxed) {
         let message = "grpc: Decompressor is not installed for grpc-encoding \"gzip\"";
         return Wire::Grpc.failure(&Failure::new(12, message));
     }
-    compression::as_asked(&headers, &path, answer(store, root_path, request).await)
+    compression::as_asked(&headers, uri.path(), fields::as_asked(&uri, answer(store, root_path, request).await))
 }
 
 async fn answer(store: Arc<Store>, root_path: String, request: Request<Body>) -> Response<Body> {

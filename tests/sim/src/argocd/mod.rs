@@ -4,6 +4,7 @@ mod accounts;
 mod api;
 mod compression;
 mod controller;
+mod fields;
 mod store;
 mod wire;
 

@@ -1,0 +1,101 @@
+//! Carries out one [`CatchUp`], in whichever protocol makes it cheapest.
+
+use std::sync::Arc;
+
+use super::{CatchUp, Filters, Finding, Listing, Observed, SweepForm, shared::Members, sweep::Sweep};
+use crate::{
+    argo::{Doc, Key, Protocol, caller},
+    backend::Connection,
+    base,
+    calls::{
+        Call,
+        client::{ArgoClient, ReadError},
+        read_request::{AppRef, ReadRequest},
+    },
+};
+
+const FIELDS: Key = Key(0, "fields");
+/// List offers no UID or version this way (`appFields` in `pkg/apiclient/application/forwarder_overwrite.go`).
+const NAME_FIELDS: &str =
+    "metadata.resourceVersion,items.metadata.name,items.metadata.namespace,items.metadata.creationTimestamp";
+const VERSION_FIELDS: &str = "result.type,result.application.metadata.name,result.application.metadata.namespace,\
+                              result.application.metadata.resourceVersion";
+
+pub struct CatchUpReader {
+    client: ArgoClient,
+    connection: Arc<dyn Connection>,
+    /// Nothing of the call but its protocol and its credentials.
+    pub caller: Call,
+    pub speaks_any_protocol: bool,
+}
+
+impl CatchUpReader {
+    pub fn new(client: ArgoClient, connection: Arc<dyn Connection>, call: &Call) -> Self {
+        let portable = caller::portable_credentials(call.protocol, &call.headers);
+        let (mut caller, speaks_any_protocol) = (call.reading(&ReadRequest::user_info()), portable.is_some());
+        // Its members have deadlines of their own.
+        caller.deadline = None;
+        caller.headers = portable.unwrap_or_else(|| caller::credentials(&call.headers));
+        Self { client, connection, caller, speaks_any_protocol }
+    }
+
+    fn caller_in(&self, protocol: Protocol) -> Option<Call> {
+        let mut caller = self.caller.clone();
+        caller.protocol = protocol;
+        (self.speaks_any_protocol || protocol == self.caller.protocol).then_some(caller)
+    }
+
+    pub async fn run(&self, read: CatchUp, members: &Members) -> Result<(), ReadError> {
+        let last = match read {
+            CatchUp::Read(request) => Finding::Message(self.client.read(&self.caller, &request).await?),
+            CatchUp::List(request) => {
+                Finding::List(listing(self.client.read(&self.caller, &request).await?, true).await)
+            }
+            CatchUp::Names(filters) => Finding::List(self.names(filters).await?),
+            CatchUp::Sweep(filters, form) => Finding::List(self.sweep(filters, form, members).await?),
+            CatchUp::Get(names) => {
+                for (namespace, name) in names {
+                    let get = AppRef { name, namespace, project: String::new() }.get();
+                    let object = self.client.read(&self.caller, &get).await?;
+                    members.tell(Finding::Object(Arc::new(Observed::whole(&object)))).await;
+                }
+                return Ok(());
+            }
+        };
+        members.tell(last).await;
+        Ok(())
+    }
+
+    async fn names(&self, filters: Filters) -> Result<Arc<Listing>, ReadError> {
+        if let Some(rest) = self.caller_in(Protocol::Rest) {
+            let request = ReadRequest::list_applications([&filters[..], &[(FIELDS, NAME_FIELDS.into())]].concat());
+            match self.client.read(&rest, &request).await {
+                // gRPC also works where the root path is unknown.
+                Err(ReadError::Refused(_)) if self.caller.protocol != Protocol::Rest => {}
+                answer => return Ok(listing(answer?, false).await),
+            }
+        }
+        Ok(listing(self.client.read(&self.caller, &ReadRequest::list_applications(filters)).await?, false).await)
+    }
+
+    async fn sweep(&self, filters: Filters, form: SweepForm, members: &Members) -> Result<Arc<Listing>, ReadError> {
+        // A watch never says that it has subscribed. Once a call that left after it has passed the same checks and
+        // come back, it is taken to have, so that what the snapshot is too early for arrives as an event.
+        if let Err(error @ ReadError::Undelivered(_)) = self.client.read(&self.caller, &ReadRequest::user_info()).await
+        {
+            return Err(error);
+        }
+        let in_protobuf = self.caller_in(Protocol::Grpc).filter(|_| form == SweepForm::Protobuf);
+        let in_rest = self.caller_in(Protocol::Rest).filter(|_| form != SweepForm::Own && in_protobuf.is_none());
+        let has_whole_objects = in_rest.is_none();
+        let fields = (!has_whole_objects).then(|| (FIELDS, VERSION_FIELDS.to_owned()));
+        let watch = ReadRequest::watch_applications(filters.iter().cloned().chain(fields).collect());
+        let call = in_protobuf.or(in_rest).as_ref().unwrap_or(&self.caller).reading(&watch);
+        let (framing, stream) = (call.framing(), self.client.open(self.connection.clone(), Arc::new(call)));
+        Sweep::new(stream, framing, has_whole_objects).run(Box::pin(self.names(filters)), members).await
+    }
+}
+
+async fn listing(list: Doc, has_whole_objects: bool) -> Arc<Listing> {
+    base::offload(list.bytes.len(), move || Arc::new(Listing::of(&list, has_whole_objects))).await
+}

@@ -1,0 +1,128 @@
+//! Reads a watch's snapshot to its end. A snapshot has no end marker, so a List of names tells what it should hold.
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use futures_util::future::{BoxFuture, OptionFuture};
+use tokio::time::Instant;
+
+use super::{Finding, Listing, Observed, shared::Members};
+use crate::{
+    argo::{
+        Code, Status,
+        event::{ADDED, APPLICATION, ObjectName, TYPE},
+        framing::{Content, Framing, Splitter},
+    },
+    base::{self, clock},
+    calls::client::{ReadError, ServerStream, StreamEvent},
+};
+
+/// The List may name a few that came or went while the snapshot was taken. They are waited for only briefly.
+const FEW: usize = 16;
+const PATIENCE_FOR_FEW: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct Sweep {
+    stream: ServerStream,
+    framing: Framing,
+    splitter: Splitter,
+    has_whole_objects: bool,
+    seen: HashSet<ObjectName>,
+    /// What the List has and the snapshot has not shown, once there is a List.
+    unseen: Option<HashSet<ObjectName>>,
+    progress_at: Instant,
+    is_past_snapshot: bool,
+}
+
+impl Sweep {
+    pub fn new(stream: ServerStream, framing: Framing, has_whole_objects: bool) -> Self {
+        Self {
+            stream,
+            framing,
+            splitter: Splitter::new(framing),
+            has_whole_objects,
+            seen: HashSet::new(),
+            unseen: None,
+            progress_at: Instant::now(),
+            is_past_snapshot: false,
+        }
+    }
+
+    /// Tells of every listed application. One that the snapshot did not show is told with no version.
+    pub async fn run(
+        mut self,
+        names: BoxFuture<'_, Result<Arc<Listing>, ReadError>>,
+        members: &Members,
+    ) -> Result<Arc<Listing>, ReadError> {
+        let (mut names, mut listing) = (Some(names), None);
+        let listing = loop {
+            let gives_up_at = self.gives_up_at();
+            if let Some(listing) = listing.take_if(|_| gives_up_at.is_some_and(|at| at <= Instant::now())) {
+                break listing;
+            }
+            tokio::select! {
+                biased;
+                Some(answer) = OptionFuture::from(names.as_mut()) => {
+                    names = None;
+                    let listed: &Arc<Listing> = listing.insert(answer?);
+                    self.unseen = Some(listed.names.difference(&self.seen).cloned().collect());
+                }
+                event = self.stream.next(), if !self.is_past_snapshot => self.on_event(event, members).await?,
+                () = clock::until(gives_up_at) => {}
+            }
+        };
+        drop(self.stream);
+        for name in self.unseen.unwrap_or_default() {
+            let unknown = Observed { name, uid: String::new(), version: None, created: None, whole: None };
+            members.tell(Finding::Object(Arc::new(unknown))).await;
+        }
+        Ok(listing)
+    }
+
+    fn gives_up_at(&self) -> Option<Instant> {
+        let patience = match self.unseen.as_ref()?.len() {
+            count if count == 0 || self.is_past_snapshot => Duration::ZERO,
+            ..=FEW => PATIENCE_FOR_FEW + self.stream.connection.round_trip() * 4,
+            _ => PATIENCE,
+        };
+        Some(self.progress_at + patience)
+    }
+
+    async fn on_event(&mut self, event: StreamEvent, members: &Members) -> Result<(), ReadError> {
+        match event {
+            StreamEvent::Head(_) => return Ok(()),
+            StreamEvent::Data(bytes) => self.splitter.push(&bytes),
+            StreamEvent::End(end) => return Err(ended(end.status)),
+            StreamEvent::Lost(fault) => return Err(ReadError::Undelivered(fault)),
+        }
+        let too_large = |error| ReadError::Refused(Status::ours(Code::Internal, error));
+        while !self.is_past_snapshot
+            && let Some(raw) = self.splitter.next_raw().map_err(too_large)?
+        {
+            let (framing, observe) =
+                (self.framing, if self.has_whole_objects { Observed::whole } else { Observed::partial });
+            let read = move |raw| match framing.read(raw).content {
+                Content::Message(event) => Ok(Some((event.text(TYPE) == ADDED, observe(&event.at(&[APPLICATION]))))),
+                Content::End(status) => Err(ended(status)),
+                Content::Other => Ok(None),
+            };
+            match base::offload(raw.len(), move || read(raw)).await? {
+                Some((true, object)) => {
+                    self.progress_at = Instant::now();
+                    match &mut self.unseen {
+                        Some(unseen) => unseen.remove(&object.name),
+                        None => self.seen.insert(object.name.clone()),
+                    };
+                    members.tell(Finding::Object(Arc::new(object))).await;
+                }
+                Some((false, _)) => self.is_past_snapshot = true,
+                None => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+fn ended(status: Status) -> ReadError {
+    let early = || Status::ours(Code::Unavailable, "argocd-server ended a snapshot early");
+    ReadError::Refused(if status.is_ok() { early() } else { status })
+}
