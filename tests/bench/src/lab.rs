@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use argotether_sim::daemon::{Finished, User};
+use argotether_sim::{
+    daemon::{Finished, User},
+    estate,
+};
 use serde_json::{Value, json};
 
 pub const SERVICE: &str = "10.96.0.10:443";
@@ -26,29 +29,80 @@ pub fn setting(name: &str, default: usize) -> usize {
 
 /// Someone whose way to the API server has this round trip. With none, it does not cross the lab's link at all.
 pub async fn user(round_trip_ms: u64) -> User {
-    admin(&format!("curl -fsS -X POST http://127.0.0.1:7444/delay/{round_trip_ms}ms")).await;
+    link(&format!("delay/{round_trip_ms}ms")).await;
+    link("rate/0").await;
     let kubeconfig = format!("{}/kubeconfig{}", folder(), if round_trip_ms > 0 { "-link" } else { "" });
     User::new(program()).with("KUBECONFIG", kubeconfig).with("ARGOCD_AUTH_TOKEN", token())
+}
+
+/// 20 Mbit/s and 50 ms, as behind a VPN.
+pub async fn user_behind_slow_link() -> User {
+    let user = user(50).await;
+    link("rate/20000").await;
+    user
+}
+
+/// Sets a condition or causes a fault on the lab's link.
+pub async fn link(order: &str) -> String {
+    admin(&format!("curl -fsS -X POST http://127.0.0.1:7444/{order}")).await
+}
+
+/// All that has come back over the lab's link, TLS and pings included.
+pub async fn bytes_received() -> usize {
+    link("received").await.trim().parse().unwrap()
+}
+
+pub fn free_address() -> String {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
 }
 
 pub async fn admin(script: &str) -> String {
     Finished::of(tokio::process::Command::new("bash").args(["-euo", "pipefail", "-c", script])).await.ok()
 }
 
-/// Creates copies of the application `quick`, status and all, with the label `bench=LABEL`. The controller is stopped
-/// until they are removed, since comparing thousands of applications would take most of a small machine.
+/// Creates copies of the application `quick`, status and all, with the label `bench=LABEL`.
 pub async fn add_applications(label: &str, numbers: std::ops::Range<usize>, info: &Value) {
     admin("kubectl wait --for jsonpath={.status.sync.status} application/quick").await;
-    admin(&format!("kubectl scale {CONTROLLER} --replicas 0")).await;
     let mut model: Value = serde_json::from_str(&admin("kubectl get application quick -o json").await).unwrap();
     model["spec"]["info"] = info.clone();
     let copy = |number| {
         model["metadata"] = json!({ "name": format!("{label}-{number}"), "labels": { "bench": label } });
         model.to_string()
     };
-    let file = format!("{}/{label}.json", folder());
-    std::fs::write(&file, numbers.map(copy).collect::<String>()).unwrap();
+    create(numbers.map(copy).collect()).await;
+}
+
+/// Applications of 30 kB, with the label `bench=estate`. Returns once argocd-server has them all.
+pub async fn add_estate(numbers: std::ops::Range<usize>) {
+    let (size, labels) = (numbers.end, json!({ "bench": "estate" }));
+    create(numbers.map(|number| estate::application(number, &labels).to_string()).collect()).await;
+    until_listed("bench=estate", size).await;
+}
+
+/// The controller is stopped until they are removed, since comparing thousands of applications would take most of a
+/// small machine.
+async fn create(manifests: String) {
+    admin("kubectl wait --for jsonpath={.status.sync.status} application/quick").await;
+    admin(&format!("kubectl scale {CONTROLLER} --replicas 0")).await;
+    admin("kubectl wait --for delete pod/argocd-application-controller-0").await;
+    let file = format!("{}/applications.json", folder());
+    std::fs::write(&file, manifests).unwrap();
     admin(&format!("kubectl create --validate=false -f {file}")).await;
+}
+
+async fn names(selector: &str) -> Value {
+    let url = format!("https://{SERVICE}/api/v1/applications?selector={selector}&fields=items.metadata.name");
+    serde_json::from_str(&admin(&format!("curl -fsSk -H 'Authorization: Bearer {}' '{url}'", token())).await).unwrap()
+}
+
+pub async fn until_listed(selector: &str, count: usize) {
+    let has_all = async || names(selector).await["items"].as_array().map(Vec::len) == Some(count);
+    argotether_sim::eventually("argocd-server has them all", has_all).await;
+}
+
+/// The version from which the UI would watch.
+pub async fn list_version() -> String {
+    names("bench=none").await["metadata"]["resourceVersion"].as_str().unwrap().to_owned()
 }
 
 pub async fn remove_applications(label: &str) {

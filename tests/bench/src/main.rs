@@ -5,13 +5,16 @@ mod idle;
 mod lab;
 mod limits;
 mod peers;
+mod rounds;
 mod scale;
+mod slow_link;
 mod table;
+mod watchers;
 mod wire;
 
 use std::process::ExitCode;
 
-const PARTS: [&str; 4] = ["peers", "idle", "scale", "limits"];
+const PARTS: [&str; 6] = ["peers", "slow-link", "watchers", "idle", "scale", "limits"];
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
@@ -25,6 +28,8 @@ async fn main() -> ExitCode {
         println!("\n## {part}\n");
         match part {
             "peers" => Box::pin(peers::run(&mut table)).await,
+            "slow-link" => Box::pin(slow_link::run(&mut table)).await,
+            "watchers" => watchers::run(&mut table).await,
             "idle" => idle::run(&mut table).await,
             "scale" => scale::run(&mut table).await,
             _ => Box::pin(limits::run(&mut table)).await,

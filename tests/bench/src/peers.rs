@@ -1,17 +1,15 @@
-//! argotether beside the other ways to reach Argo CD. They take turns within each round, in a shuffled order.
+//! argotether beside the other ways to reach Argo CD.
 
-use std::{process::Stdio, time::Duration};
+use std::time::Duration;
 
-use argotether_sim::daemon::{Finished, User};
+use argotether_sim::daemon::Finished;
 use futures_util::future::join_all;
 use serde_json::json;
-use tokio::{
-    process::Child,
-    time::{Instant, sleep},
-};
+use tokio::time::{Instant, sleep};
 
 use crate::{
     lab,
+    rounds::{Tunnel, compare, milliseconds, rounds},
     table::{Samples, Table},
     wire::Connection,
 };
@@ -23,80 +21,6 @@ const LONG_LINK_MS: u64 = 50;
 const CLIENTS: usize = 16;
 const BURST: Duration = Duration::from_secs(2);
 const LARGE_MIB: usize = 20;
-
-/// argotether or `kubectl port-forward`, running.
-struct Tunnel {
-    process: Child,
-    address: String,
-}
-
-impl Tunnel {
-    /// Returns with its first reply. The first way is argotether's.
-    async fn start(user: &User, way: usize) -> Self {
-        let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-        let address = format!("127.0.0.1:{port}");
-        let mut command = if way == 0 { user.command(&["run", "--listen", &address]) } else { user.program("kubectl") };
-        if way != 0 {
-            command.args(["port-forward", "svc/argocd-server", "-n", "argocd", &format!("{port}:443")]);
-        }
-        let process = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-        for _ in 0..30_000 {
-            if let Ok(mut connection) = Connection::open(&address, false).await {
-                connection.version().await;
-                return Self { process, address };
-            }
-            sleep(Duration::from_millis(1)).await;
-        }
-        panic!("nothing listens on {address}");
-    }
-
-    async fn pair(user: &User) -> [Self; 2] {
-        [Self::start(user, 0).await, Self::start(user, 1).await]
-    }
-
-    fn id(&self) -> u32 {
-        self.process.id().unwrap()
-    }
-}
-
-/// A first round warms every way's caches, and is not counted.
-async fn rounds<const WAYS: usize>(count: usize, mut measure: impl AsyncFnMut(usize) -> f64) -> [Samples; WAYS] {
-    let mut samples = std::array::from_fn(|_| Samples::default());
-    // A fixed rotation would fall into step with the server's garbage collector.
-    let mut random = fastrand::Rng::with_seed(1);
-    for round in 0..=lab::setting("BENCH_ROUNDS", count) {
-        let mut order: Vec<_> = (0..WAYS).collect();
-        random.shuffle(&mut order);
-        for way in order {
-            let value = measure(way).await;
-            samples[way].0.extend((round > 0).then_some(value));
-        }
-    }
-    samples
-}
-
-async fn milliseconds<T>(work: impl Future<Output = T>) -> f64 {
-    let began = Instant::now();
-    let _kept_until_timed = work.await;
-    began.elapsed().as_secs_f64() * 1e3
-}
-
-/// One row. The ratio is how many times better we are, and more of a rate is better.
-fn compare(
-    table: &mut Table,
-    work: &str,
-    unit: &str,
-    ours: &Samples,
-    (peer, theirs): (&str, &Samples),
-    goal: Option<f64>,
-) {
-    let ratios = if unit == "/s" { ours.over(theirs) } else { theirs.over(ours) };
-    let shown = |samples: &Samples| format!("{:.1$} {unit}", samples.median(), usize::from(samples.median() < 100.0));
-    let spread = format!("{:.2} ({:.2} to {:.2})", ratios.median(), ratios.quantile(25), ratios.quantile(75));
-    let cells = [work.to_owned(), shown(ours), format!("{peer}: {}", shown(theirs)), spread];
-    let goal_text = goal.map_or("none".to_owned(), |goal| goal.to_string());
-    table.row(&cells, &goal_text, goal.is_none_or(|goal| ratios.median() >= goal));
-}
 
 pub async fn run(table: &mut Table) {
     Table::head(&["Work", "argotether", "Peer", "Times better (quartiles)"]);
@@ -202,10 +126,7 @@ async fn large_replies(table: &mut Table) {
     let filler = json!([{ "name": "filler", "value": "x".repeat(1 << 20) }]);
     lab::add_applications("large", 0..LARGE_MIB, &filler).await;
     let token = lab::token();
-    let has_all = async || {
-        Connection::open(lab::SERVICE, true).await.unwrap().list("bench=large", &token).await.0 > LARGE_MIB << 20
-    };
-    argotether_sim::eventually("argocd-server has them all", has_all).await;
+    lab::until_listed("bench=large", LARGE_MIB).await;
     for round_trip in [0, LONG_LINK_MS] {
         let tunnels = Tunnel::pair(&lab::user(round_trip).await).await;
         for (protocol, is_grpc) in [("gRPC", true), ("REST", false)] {

@@ -3,9 +3,12 @@
 use std::time::Duration;
 
 use argotether_sim::{Body, full, messages::frame, pki};
-use http::Request;
+use http::{Request, Response};
 use http_body_util::BodyExt;
-use hyper::client::conn::{http1, http2};
+use hyper::{
+    body::Incoming,
+    client::conn::{http1, http2},
+};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::{io::BufReader, net::TcpStream, time::Instant};
 
@@ -13,6 +16,7 @@ use tokio::{io::BufReader, net::TcpStream, time::Instant};
 const WINDOW: u32 = 16 << 20;
 /// Left to itself, rustls makes a system call for every 4 KiB.
 const READ_SIZE: usize = 64 << 10;
+const LIST: &str = "application.ApplicationService/List";
 
 pub enum Connection {
     Grpc(http2::SendRequest<Body>),
@@ -40,21 +44,42 @@ impl Connection {
         Ok(Self::Grpc(sender))
     }
 
+    /// Another caller on the same gRPC connection.
+    pub fn share(&self) -> Self {
+        let Self::Grpc(sender) = self else { panic!("an HTTP/1.1 connection cannot be shared") };
+        Self::Grpc(sender.clone())
+    }
+
     pub async fn version(&mut self) {
         self.call("version.VersionService/Version", &[], "/api/version", None).await;
     }
 
     /// Returns the size of the reply, and the time from its first byte to its last.
     pub async fn list(&mut self, selector: &str, token: &str) -> (usize, Duration) {
-        let query = [&[5 << 3 | 2, selector.len().try_into().unwrap()], selector.as_bytes()].concat();
         let rest = format!("/api/v1/applications?selector={selector}");
-        self.call("application.ApplicationService/List", &query, &rest, Some(token)).await
+        self.call(LIST, &text_field(5, selector), &rest, Some(token)).await
     }
 
-    async fn call(&mut self, grpc: &str, message: &[u8], rest: &str, token: Option<&str>) -> (usize, Duration) {
+    /// Returns the size of the reply.
+    pub async fn list_one(&mut self, name: &str, token: &str) -> usize {
+        self.call(LIST, &text_field(1, name), &format!("/api/v1/applications?name={name}"), Some(token)).await.0
+    }
+
+    /// Every application: over gRPC with a snapshot, and over REST as server-sent events from this path.
+    pub async fn watch(&mut self, rest: &str, token: &str) -> Incoming {
+        self.send("application.ApplicationService/Watch", &[], rest, Some(token)).await.into_body()
+    }
+
+    async fn send(&mut self, grpc: &str, message: &[u8], rest: &str, token: Option<&str>) -> Response<Incoming> {
         let mut request = Request::builder();
         if let Some(token) = token {
-            request = request.header("authorization", format!("Bearer {token}"));
+            request = match self {
+                Self::Grpc(_) => request.header("token", token),
+                Self::Rest(_) => request.header("cookie", format!("argocd.token={token}")),
+            };
+        }
+        if rest.starts_with("/api/v1/stream/") {
+            request = request.header("accept", "text/event-stream");
         }
         let response = match self {
             Self::Grpc(sender) => {
@@ -67,7 +92,11 @@ impl Connection {
                 sender.send_request(request.uri(rest).header("host", "localhost").body(full("")).unwrap()).await
             }
         };
-        let (head, mut body) = response.unwrap().into_parts();
+        response.unwrap()
+    }
+
+    async fn call(&mut self, grpc: &str, message: &[u8], rest: &str, token: Option<&str>) -> (usize, Duration) {
+        let (head, mut body) = self.send(grpc, message, rest, token).await.into_parts();
         let first_byte = Instant::now();
         let (mut size, mut is_ok) = (0, head.status == 200 && matches!(self, Self::Rest(_)));
         while let Some(frame) = body.frame().await.transpose().unwrap() {
@@ -77,4 +106,8 @@ impl Connection {
         assert!(is_ok, "{grpc} failed: {head:?}");
         (size, first_byte.elapsed())
     }
+}
+
+fn text_field(number: u8, text: &str) -> Vec<u8> {
+    [&[number << 3 | 2, text.len().try_into().unwrap()], text.as_bytes()].concat()
 }

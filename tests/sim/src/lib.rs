@@ -7,6 +7,7 @@ pub mod argocd;
 pub mod client;
 pub mod clock;
 pub mod daemon;
+pub mod estate;
 pub mod history;
 pub mod kubernetes;
 pub mod link;
