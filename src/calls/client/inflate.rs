@@ -210,6 +210,15 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_message_that_inflates_past_the_limit_is_a_lasting_fault() {
+        let mut bomb = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        std::io::copy(&mut std::io::Read::take(std::io::repeat(0), MESSAGE_LIMIT as u64 + 1), &mut bomb).unwrap();
+        let error = inflated(grpc_body, &frame(1, &bomb.finish().unwrap()), BLOCK).await.unwrap_err();
+        let fault: &Fault = error.downcast_ref().unwrap();
+        assert!(fault.is_lasting() && fault.cause.contains("inflates to more than 256 MiB"), "{fault}");
+    }
+
+    #[tokio::test]
     async fn all_that_a_stream_has_flushed_comes_out_before_it_sends_more() {
         let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
         std::io::Write::write_all(&mut encoder, &vec![b'x'; 2 * BLOCK + 1]).unwrap();

@@ -107,7 +107,9 @@ pub async fn list_version() -> String {
 
 pub async fn remove_applications(label: &str) {
     let path = "/apis/argoproj.io/v1alpha1/namespaces/argocd/applications";
-    admin(&format!("kubectl delete --raw '{path}?labelSelector=bench%3D{label}' >/dev/null")).await;
+    // The API server gives one request a minute, which is not enough for thousands.
+    let delete = format!("kubectl delete --raw '{path}?labelSelector=bench%3D{label}' >/dev/null");
+    admin(&format!("for _ in {{1..9}}; do {delete} && exit; done; exit 1")).await;
     admin(&format!("kubectl scale {CONTROLLER} --replicas 1")).await;
 }
 

@@ -72,14 +72,17 @@ pub async fn run(table: &mut Table) {
         lab::add_estate(std::mem::replace(&mut applications, size)..size).await;
         runs.push(Box::pin(measure(size)).await);
     }
+    report(table, &runs);
     lab::remove_applications("estate").await;
+}
+
+fn report(table: &mut Table, runs: &[Figures]) {
     Table::head(&["Applications", "500", "2,000", "5,000"]);
     let cells = |name: &str, unit: &str, value: fn(&Figures) -> f64| -> Vec<_> {
         [name.to_owned()].into_iter().chain(runs.iter().map(|run| format!("{:.2} {unit}", value(run)))).collect()
     };
     table.row(&cells("The server's floor: one snapshot with no tunnel", "s", |run| run.direct_snapshot), "none", true);
     for (name, unit, value, limit) in ROWS {
-        // The small estate is swept in another way, and a health check does not depend on the estate.
         let must_scale = matches!(unit, "s" | "MiB");
         let goals = [limit.map(|limit| format!("{limit} {unit} at 2,000")), must_scale.then(|| "10 times".into())];
         let goal = goals.into_iter().flatten().collect::<Vec<_>>().join("; ");

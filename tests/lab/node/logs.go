@@ -26,8 +26,15 @@ func (j *journal) Write(output []byte) (int, error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	for text := range strings.Lines(string(output)) {
+		// A line that begins like "72h ago: " is dated back, so that a test need not wait for days.
+		at := time.Now()
+		if prefix, _, found := strings.Cut(text, " ago: "); found {
+			if age, err := time.ParseDuration(prefix); err == nil {
+				at = at.Add(-age)
+			}
+		}
 		if len(j.lines) < journalLimit {
-			j.lines = append(j.lines, logLine{time.Now(), strings.TrimSuffix(text, "\n")})
+			j.lines = append(j.lines, logLine{at, strings.TrimSuffix(text, "\n")})
 		}
 	}
 	return len(output), nil

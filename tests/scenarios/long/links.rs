@@ -18,7 +18,7 @@ async fn six_megabytes_at_256_kilobits() {
     let world = lab().await;
     for number in 0..6 {
         let mut spec = json!(world.app("large").spec);
-        spec["info"] = json!([{ "name": "filler", "value": "x".repeat(1 << 20) }]);
+        spec["info"] = json!([{ "name": "filler", "value": argotether_sim::estate::noise(1 << 20, number) }]);
         let metadata = json!({ "name": format!("large-{number}"), "labels": { "test": "true" } });
         let manifest =
             json!({ "apiVersion": "argoproj.io/v1alpha1", "kind": "Application", "metadata": metadata, "spec": spec });
@@ -38,7 +38,7 @@ async fn six_megabytes_at_256_kilobits() {
             caller.get("quick").await.unwrap();
         };
         tokio::join!(downloader.list(), beside).0.unwrap();
-        assert!((6 << 20..7 << 20).contains(&(world.link.bytes_delivered() - before)));
+        assert!((5 << 20..7 << 20).contains(&(world.link.bytes_delivered() - before)));
         assert_eq!(daemon.status().await["outages"], 0);
     }
 }

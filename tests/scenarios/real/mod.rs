@@ -4,6 +4,7 @@ mod cli;
 pub mod core;
 pub mod deploy;
 pub mod doctor;
+mod estates;
 mod examples;
 pub mod history;
 mod lending;

@@ -54,6 +54,55 @@ async fn followed_logs_lose_and_repeat_no_line() {
 
 #[tokio::test]
 #[ignore = "needs the lab"]
+async fn a_quiet_pod_costs_none_of_its_neighbours_old_lines_and_loses_none_of_its_own() {
+    let world = lab().await;
+    let daemon = world.user.start(&[]).await;
+    let script = r#"rm -f "$LAB_DIR/speak"
+        argocd app create uneven --upsert --label test=true --repo "file://$LAB_DIR/repo" --path uneven --dest-server https://kubernetes.default.svc --dest-namespace default
+        argocd app sync uneven; argocd app wait uneven --health"#;
+    user_of(&world, &daemon).shell(script).await.ok();
+    let has_spoken = async || world.admin("kubectl logs -n default busy --tail 1").await.trim().parse::<u64>().is_ok();
+    eventually("the busy pod has written its past", has_spoken).await;
+    let rpc = || Rpc {
+        grpc: "application.ApplicationService/PodLogs",
+        message: LogQuery { name: "uneven".into(), tail_lines: 1, follow: true },
+        rest: "GET /api/v1/applications/uneven/logs?follow=true&tailLines=1".into(),
+        json: None,
+    };
+    let follow = async |protocol| {
+        let mut stream = world.client(&daemon, protocol).await.stream::<LogEntry>(rpc()).await.unwrap();
+        let (mut has_quiet, mut count) = (false, None::<u64>);
+        while !has_quiet || count.is_none() {
+            let line = stream.next().await.unwrap().unwrap().content;
+            (has_quiet, count) = (has_quiet || line == "72h ago: started", line.parse().ok().or(count));
+        }
+        (stream, count.unwrap())
+    };
+    let mut streams = join_all(Protocol::ALL.map(follow)).await;
+    in_a_gap(&world, &daemon, async {
+        world.admin(r#"touch "$LAB_DIR/speak""#).await;
+        eventually("it has spoken", async || world.admin("kubectl logs -n default quiet").await.contains("late")).await;
+    })
+    .await;
+    let before = world.link.bytes_delivered();
+    let latest: u64 = world.admin("kubectl logs -n default busy --tail 1").await.trim().parse().unwrap();
+    for (stream, count) in &mut streams {
+        let mut others = Vec::new();
+        while *count < latest + 10 {
+            match stream.next().await.unwrap().unwrap().content {
+                line if line == (*count + 1).to_string() => *count += 1,
+                line => others.push(line),
+            }
+        }
+        assert_eq!(others, ["48h ago: late"]);
+    }
+    let bytes = world.link.bytes_delivered() - before;
+    assert!(bytes < 2_000_000, "resuming took {bytes} bytes, and the busy pod's past is 4 MB for each stream");
+    world.admin("kubectl delete pods -n default busy quiet").await;
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
 async fn a_tree_that_changed_in_a_gap_is_delivered() {
     let world = lab().await;
     let daemon = world.user.start(&[]).await;

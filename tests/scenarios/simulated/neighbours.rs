@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use argotether_sim::{full, pattern};
+use argotether_sim::{full, messages::App, pattern};
 use futures_util::future::join_all;
 use http::Request;
 use http_body_util::BodyExt;
 
 use super::{world, world_without_pods};
-use crate::support::{Client, Protocol, assert_mentions, eventually};
+use crate::support::{Client, Protocol, Query, assert_mentions, eventually};
 
 async fn is_whole_pattern(mut body: argotether_sim::Body, mebibytes: usize) -> bool {
     let mut length = 0;
@@ -75,6 +75,45 @@ async fn a_download_that_fills_a_slow_link_kills_no_tunnel() {
     let body = download(&mut downloader, "/download", 3).await;
     let (is_whole, listed) = tokio::join!(is_whole_pattern(body, 3), caller.list());
     assert!(is_whole && listed.is_ok() && daemon.status().await["outages"] == 0);
+}
+
+#[tokio::test]
+async fn small_calls_pass_a_download_whether_or_not_it_was_expected() {
+    for path in ["/download", "/api/v1/large"] {
+        let world = world().await;
+        let daemon = world.user.start(&[]).await;
+        world.link.set(|link| (link.bytes_per_second, link.queue_limit) = (Some(200_000), Some(Duration::ZERO)));
+        let (mut downloader, began) = (world.client(&daemon, Protocol::Rest).await, world.link.bytes_delivered());
+        let calls = async {
+            eventually("it is under way", async || world.link.bytes_delivered() > began + 200_000).await;
+            for protocol in Protocol::ALL {
+                let mut client = world.client(&daemon, protocol).await;
+                let before = world.link.bytes_delivered();
+                client.get("quick").await.unwrap();
+                let passed = world.link.bytes_delivered() - before;
+                assert!(passed < 600_000, "{protocol:?} waited for {passed} bytes of {path}");
+            }
+            world.link.set(|link| link.bytes_per_second = None);
+        };
+        let whole = async { is_whole_pattern(download(&mut downloader, path, 40).await, 40).await };
+        assert!(tokio::join!(whole, calls).0);
+    }
+}
+
+#[tokio::test]
+async fn a_read_of_our_own_that_cannot_be_kept_is_made_once_and_the_watch_says_why_at_its_next_gap() {
+    let world = world().await;
+    let size = 26 << 20;
+    let version = world.cluster().apps.create(App::new("large", &"x".repeat(size))).version();
+    let daemon = world.user.clone().with("TMPDIR", "/nonexistent").start(&[]).await;
+    let mut client = world.client(&daemon, Protocol::Grpc).await;
+    let watch = client.watch(Query { resource_version: Some((version + 1).to_string()), ..Query::named("large") });
+    let cut = async {
+        daemon.until_logged(&["cannot be resumed after a fault"]).await;
+        world.link.cut();
+    };
+    assert_mentions(&tokio::join!(watch, cut).0.err().unwrap().message, &["set TMPDIR to a writable folder"]);
+    assert!(world.link.bytes_delivered() < size * 3 / 2);
 }
 
 #[tokio::test]

@@ -19,6 +19,8 @@ pub struct Conditions {
     pub round_trip: Duration,
     /// Shared by all connections on the way back, with one queue before it.
     pub bytes_per_second: Option<u32>,
+    /// How long that queue may be. Senders wait while it is full, as TCP makes them.
+    pub queue_limit: Option<Duration>,
     /// A connection on which nothing passes for this long is silently lost.
     pub idle_limit: Option<Duration>,
     pub refuses: bool,
@@ -132,7 +134,12 @@ impl Connection {
         let read = async move {
             let mut buffer = vec![0; 32 << 10];
             while let Ok(length @ 1..) = from.read(&mut buffer).await {
-                let _ = packets.send((Instant::now(), self.arrival(length, is_reply), buffer[..length].to_vec())).await;
+                let due = self.arrival(length, is_reply);
+                let _ = packets.send((Instant::now(), due, buffer[..length].to_vec())).await;
+                let Conditions { queue_limit, round_trip, .. } = self.state.lock().unwrap().conditions;
+                if let Some(limit) = queue_limit {
+                    sleep_until(due - round_trip / 2 - limit).await;
+                }
             }
         };
         let write = async {
