@@ -122,7 +122,7 @@ async fn a_watch_from_a_version_opens_for_the_price_of_the_names() {
 #[tokio::test(start_paused = true)]
 async fn watchers_share_one_sweep_and_are_told_only_what_changed() {
     // Few and many changes, in an estate that is swept for its versions and in one that is swept in protobuf.
-    for (size, changes, sweeps) in [(100, 10, 1), (100, 70, 3), (610, 10, 1), (610, 70, 2)] {
+    for (size, changes, sweeps) in [(100, 10, 1), (100, 70, 3), (560, 10, 1), (560, 70, 2)] {
         let rig = estate(size);
         let path = rig.path(QUEUE, ROUND_TRIP, None).await;
         let mut mirrors = mirrors(&rig, &path).await;

@@ -69,7 +69,12 @@ pub trait ResumeState: Send + Sync {
         Vec::new()
     }
 
-    /// Notes that the read is complete, and returns one that has to follow it at once.
+    /// A read that the findings so far call for, to be made beside those under way.
+    fn side_read(&mut self) -> Option<CatchUp> {
+        None
+    }
+
+    /// Notes that all reads are complete, and returns one that has to follow them at once.
     fn next_read(&mut self) -> Option<CatchUp> {
         None
     }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt, future::OptionFuture};
+use futures_util::{StreamExt, TryStreamExt, stream::SelectAll};
 use tokio::{
     sync::OwnedSemaphorePermit,
     time::{Instant, timeout},
@@ -45,7 +45,7 @@ struct UpstreamLeg {
     stream: ServerStream,
     splitter: Splitter,
     dispatched: Dispatched,
-    read: Option<Findings>,
+    reads: SelectAll<Findings>,
     /// The pacer's permit, and when it has to be given back.
     permit: Option<(OwnedSemaphorePermit, Instant)>,
     probe_at: Option<Instant>,
@@ -114,7 +114,7 @@ impl StreamRelay {
                 stream: self.watches.client.open(connection, Arc::new(request)),
                 splitter: Splitter::new(self.call.framing()),
                 dispatched,
-                read: None,
+                reads: SelectAll::new(),
                 permit: permit.map(|permit| (permit, now + pacer::PERMIT_LIMIT)),
                 probe_at: Some(now + PROBE_AFTER),
             });
@@ -126,7 +126,7 @@ impl StreamRelay {
         leg.permit.take_if(|_| !lock(&self.encoder).state.awaits_snapshot());
         tokio::select! {
             biased;
-            Some(found) = OptionFuture::from(leg.read.as_mut().map(TryStreamExt::try_next)) => {
+            found = leg.reads.try_next(), if matches!(self.machine.phase, StreamPhase::CatchingUp(_)) => {
                 leg.permit = None;
                 self.catch_up(found, leg, sink).await?;
             }
@@ -184,8 +184,8 @@ impl StreamRelay {
             self.last_failure = cannot_catch_up(Code::Unavailable, "argocd-server's list stays behind");
         }
         self.on(StreamInput::ReadDue { is_needed: read.is_some() });
-        leg.read =
-            read.filter(|_| matches!(self.machine.phase, StreamPhase::CatchingUp(_))).map(|it| self.join(it, leg));
+        let read = read.filter(|_| matches!(self.machine.phase, StreamPhase::CatchingUp(_)));
+        leg.reads.extend(read.map(|read| self.join(read, leg)));
     }
 
     /// A List comes out only when what it lacks has been confirmed.
@@ -218,13 +218,15 @@ impl StreamRelay {
                 let pieces = base::offload(size, move || lock(&encoder).catch_up(&finding, &home)).await;
                 let size = if pieces.is_empty() { 0 } else { size };
                 sink.send(pieces).await?;
+                let side_read = lock(&self.encoder).state.side_read();
+                leg.reads.extend(side_read.map(|read| self.join(read, leg)));
                 self.share_thread(size).await;
                 return Ok(());
             }
             Ok(None) => {
                 let next = lock(&self.encoder).state.next_read();
-                leg.read = next.map(|read| self.join(read, leg));
-                if leg.read.is_none() {
+                leg.reads.extend(next.map(|read| self.join(read, leg)));
+                if leg.reads.is_empty() {
                     debug!("caught up with {}", self.call.describe());
                     self.on(StreamInput::ReadAnswered { is_ok: true });
                 }
@@ -232,7 +234,7 @@ impl StreamRelay {
             }
             Err(failure) => failure,
         };
-        leg.read = None;
+        leg.reads.clear();
         let failed = StreamInput::ReadAnswered { is_ok: false };
         let (input, cause) = match failure {
             ReadError::Refused(status) if status.code == Code::Unauthenticated && self.machine.is_resumed => {

@@ -9,6 +9,7 @@ use argotether_sim::{
 use serde_json::{Value, json};
 
 pub const SERVICE: &str = "10.96.0.10:443";
+pub const SLOW_LINK_KILOBITS: f64 = 20_000.0;
 const CONTROLLER: &str = "statefulset/argocd-application-controller";
 
 pub fn folder() -> String {
@@ -38,7 +39,7 @@ pub async fn user(round_trip_ms: u64) -> User {
 /// 20 Mbit/s and 50 ms, as behind a VPN.
 pub async fn user_behind_slow_link() -> User {
     let user = user(50).await;
-    link("rate/20000").await;
+    link(&format!("rate/{SLOW_LINK_KILOBITS}")).await;
     user
 }
 

@@ -53,9 +53,7 @@ struct Figures {
 /// Its name, its unit, its value, and the limit on that at 2,000 applications.
 type Row = (&'static str, &'static str, fn(&Figures) -> f64, Option<f64>);
 
-const ROWS: [Row; 10] = [
-    ("Until ten gRPC watchers have their snapshots", "s", |run| run.opening.seconds, None),
-    ("Bytes for those", "MB", |run| run.opening.megabytes, None),
+const ROWS: [Row; 8] = [
     ("From a reset until all are current", "s", |run| run.reset.seconds, Some(3.0)),
     ("Bytes for that", "MB", |run| run.reset.megabytes, None),
     ("From the switch to a new pod until all are current", "s", |run| run.rollout.seconds, Some(3.0)),
@@ -82,6 +80,15 @@ fn report(table: &mut Table, runs: &[Figures]) {
         [name.to_owned()].into_iter().chain(runs.iter().map(|run| format!("{:.2} {unit}", value(run)))).collect()
     };
     table.row(&cells("The server's floor: one snapshot with no tunnel", "s", |run| run.direct_snapshot), "none", true);
+    let on_the_link = |run: &Figures| run.opening.megabytes * 8e3 / lab::SLOW_LINK_KILOBITS;
+    table.row(
+        &cells("Bytes for the snapshots of the ten gRPC watchers", "MB", |run| run.opening.megabytes),
+        "none",
+        true,
+    );
+    table.row(&cells("The link's floor for those", "s", on_the_link), "none", true);
+    let is_at_floor = runs.iter().all(|run| run.opening.seconds < 1.2 * on_the_link(run));
+    table.row(&cells("Until they have them", "s", |run| run.opening.seconds), "1.2 times that floor", is_at_floor);
     for (name, unit, value, limit) in ROWS {
         let must_scale = matches!(unit, "s" | "MiB");
         let goals = [limit.map(|limit| format!("{limit} {unit} at 2,000")), must_scale.then(|| "10 times".into())];

@@ -29,16 +29,16 @@ pub enum CatchUp {
     Names(Filters),
     /// Finds a [`Finding::Object`] for every application, and then their names.
     Sweep(Filters, SweepForm),
-    /// Finds a whole [`Finding::Object`] for each of these applications.
-    Get(Vec<ObjectName>),
+    /// Finds one application, as a whole [`Finding::Object`].
+    Get(ObjectName),
 }
 
 /// Only a watch's snapshot and a full List show each application's version. The figures are for one of 30 kB.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum SweepForm {
-    /// A REST snapshot of the versions alone: 0.1 kB, but 2 ms of argocd-server's time.
+    /// A REST snapshot of the versions alone: 0.2 kB, but 2 to 3 ms of argocd-server's time.
     Versions,
-    /// A gRPC snapshot: 1.8 kB compressed, and 0.5 ms.
+    /// A gRPC snapshot: 2.4 kB compressed, and 0.3 ms.
     Protobuf,
     /// A snapshot in the watcher's own encoding, whose objects it can pass on.
     Own,

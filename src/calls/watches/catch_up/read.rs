@@ -53,13 +53,10 @@ impl CatchUpReader {
             }
             CatchUp::Names(filters) => Finding::List(self.names(filters).await?),
             CatchUp::Sweep(filters, form) => Finding::List(self.sweep(filters, form, members).await?),
-            CatchUp::Get(names) => {
-                for (namespace, name) in names {
-                    let get = AppRef { name, namespace, project: String::new() }.get();
-                    let object = self.client.read(&self.caller, &get).await?;
-                    members.tell(Finding::Object(Arc::new(Observed::whole(&object)))).await;
-                }
-                return Ok(());
+            CatchUp::Get((namespace, name)) => {
+                let get = AppRef { name, namespace, project: String::new() }.get();
+                let object = self.client.read(&self.caller, &get).await?;
+                Finding::Object(base::offload(object.bytes.len(), move || Arc::new(Observed::whole(&object))).await)
             }
         };
         members.tell(last).await;

@@ -104,12 +104,6 @@ impl SharedReads {
         stream: &Dispatched,
         read: CatchUp,
     ) -> Findings {
-        if let CatchUp::Get(names) = &read
-            && names.len() > 1
-        {
-            let join_one = |name: &_| self.join(caller, connection, stream, CatchUp::Get(vec![Clone::clone(name)]));
-            return stream::select_all(names.iter().map(join_one)).boxed();
-        }
         let reader = CatchUpReader::new(self.client.clone(), connection.clone(), caller);
         let is_alike = matches!(read, CatchUp::Names(_) | CatchUp::Sweep(_, SweepForm::Versions | SweepForm::Protobuf));
         let key = ReadKey {

@@ -9,8 +9,6 @@
 mod tests;
 mod told;
 
-use std::collections::BTreeSet;
-
 use self::told::Told;
 use super::{
     Absence, ResumeState,
@@ -28,8 +26,8 @@ use crate::{
     },
 };
 
-/// Up to this many applications, the sweep that costs the fewest bytes takes argocd-server about a second.
-const SMALL_ESTATE: usize = 600;
+/// Up to this many applications, the sweep that costs the fewest bytes takes argocd-server under two seconds.
+const SMALL_ESTATE: usize = 550;
 /// Each Get is a request to Kubernetes, of which argocd-server may make 100 at once and then 50 a second.
 const GET_LIMIT: usize = 64;
 
@@ -56,10 +54,10 @@ enum Leg {
 /// The search for what changed among many applications, from a gap until the client has all of it.
 #[derive(Default)]
 struct ChangeSearch {
-    has_swept: bool,
-    has_swept_whole_objects: bool,
-    /// What the last sweep showed to have changed, in a form that the client cannot be given.
-    stale: BTreeSet<ObjectName>,
+    sweeps: u8,
+    gets: usize,
+    /// What the last sweep showed to have changed, in a form that the client cannot be given, until it is asked for.
+    stale: Vec<ObjectName>,
 }
 
 pub struct Objects {
@@ -131,11 +129,11 @@ impl Objects {
     fn next_sweep(&mut self) -> Option<CatchUp> {
         let search = self.search.as_mut()?;
         let form = match self.told.count() {
-            _ if search.has_swept => SweepForm::Own,
+            _ if search.sweeps > 0 => SweepForm::Own,
             ..=SMALL_ESTATE => SweepForm::Versions,
             _ => SweepForm::Protobuf,
         };
-        *search = ChangeSearch { has_swept: true, has_swept_whole_objects: search.has_swept, stale: BTreeSet::new() };
+        *search = ChangeSearch { sweeps: search.sweeps.saturating_add(1), ..ChangeSearch::default() };
         self.owed = Owed::Comparisons(1);
         self.told.note_new_list();
         Some(CatchUp::Sweep(self.filters.clone(), form))
@@ -144,7 +142,7 @@ impl Objects {
     fn on_object(&mut self, object: &Observed) -> Vec<Doc> {
         let can_be_told = object.whole.as_ref().is_some_and(|whole| whole.encoding == self.told.encoding);
         if !can_be_told && self.told.lacks(object) {
-            self.search.get_or_insert_default().stale.insert(object.name.clone());
+            self.search.get_or_insert_default().stale.push(object.name.clone());
             return Vec::new();
         }
         self.told.update(object, true)
@@ -258,13 +256,17 @@ impl ResumeState for Objects {
         }
     }
 
+    fn side_read(&mut self) -> Option<CatchUp> {
+        let search = self.search.as_mut().filter(|search| search.gets < GET_LIMIT)?;
+        let name = search.stale.pop()?;
+        search.gets += 1;
+        Some(CatchUp::Get(name))
+    }
+
+    /// More changes than the Gets could take call for a sweep of whole objects. If even that leaves some, the next
+    /// sweep waits its turn.
     fn next_read(&mut self) -> Option<CatchUp> {
-        let search = self.search.as_mut()?;
-        match search.stale.len() {
-            0 => self.search.take().and(None),
-            1..=GET_LIMIT => Some(CatchUp::Get(std::mem::take(&mut search.stale).into_iter().collect())),
-            _ if search.has_swept_whole_objects => None,
-            _ => self.next_sweep(),
-        }
+        self.search.take_if(|search| search.stale.is_empty());
+        if self.search.as_ref()?.sweeps == 1 { self.next_sweep() } else { None }
     }
 }

@@ -40,22 +40,16 @@ impl Objects {
 
     /// Answers the needed read, and those that follow it, as a server with these objects would.
     fn lists(&mut self, version: u64, items: &[Value]) -> Vec<String> {
-        let (mut next, mut told) = (Some(self.needed_read().expect("no read was asked for")), Vec::new());
-        while let Some(read) = next {
-            for object in items.iter().map(|item| Observed::whole(&doc(item))) {
-                told.extend(match &read {
-                    CatchUp::Sweep(_, SweepForm::Versions) => {
-                        self.finds(Observed { uid: String::new(), created: None, whole: None, ..object })
-                    }
-                    CatchUp::Get(names) if names.contains(&object.name) => self.finds(object),
-                    _ => Vec::new(),
-                });
+        let (read, mut told) = (self.needed_read().expect("no read was asked for"), Vec::new());
+        for item in items.iter().filter(|_| matches!(read, CatchUp::Sweep(..))) {
+            let object = || Observed::whole(&doc(item));
+            told.extend(self.finds(Observed { uid: String::new(), created: None, whole: None, ..object() }));
+            if self.side_read() == Some(CatchUp::Get(object().name)) {
+                told.extend(self.finds(object()));
             }
-            if !matches!(read, CatchUp::Get(_)) {
-                told.extend(self.gets_list(version, items));
-            }
-            next = self.next_read();
         }
+        told.extend(self.gets_list(version, items));
+        assert!(self.next_read().is_none());
         told
     }
 
@@ -83,7 +77,7 @@ fn after_a_gap_only_what_changed_is_told() {
         object("replaced", "anew", 6),
         object("new", "new", 7),
     ];
-    let told = ["DELETED deleted", "MODIFIED changed", "DELETED replaced", "ADDED anew", "ADDED new"];
+    let told = ["MODIFIED changed", "DELETED replaced", "ADDED anew", "ADDED new", "DELETED deleted"];
     assert_eq!(watch.lists(8, &now), told);
     assert!(watch.needed_read().is_none());
 }
@@ -149,7 +143,7 @@ fn what_a_sweep_did_not_show_is_fetched_unless_the_stream_has_shown_it() {
     for name in ["missed", "young"] {
         watch.finds(Observed { version: None, whole: None, ..Observed::whole(&doc(&object(name, "", 0))) });
     }
-    assert!(watch.next_read() == Some(CatchUp::Get(vec![("argocd".into(), "missed".into())])));
+    assert!(watch.side_read() == Some(CatchUp::Get(("argocd".into(), "missed".into()))) && watch.side_read().is_none());
 }
 
 #[test]
