@@ -4,6 +4,7 @@
 mod idle;
 mod lab;
 mod limits;
+mod loopback;
 mod peers;
 mod rounds;
 mod scale;

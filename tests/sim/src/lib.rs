@@ -85,7 +85,7 @@ fn accept_websocket<F: Future<Output = ()> + Send>(
 }
 
 /// Serves HTTP/1.1 or HTTP/2 until the connection ends, shutting it down gracefully once `draining` is cancelled.
-fn serve_http(
+pub fn serve_http(
     io: Box<dyn Io>,
     draining: tokio_util::sync::CancellationToken,
     handle: impl Fn(http::Request<hyper::body::Incoming>) -> futures_util::future::BoxFuture<'static, http::Response<Body>>
