@@ -22,7 +22,7 @@ const WARM: usize = 2;
 const IDLE_LIMIT: usize = 32;
 const IDLE_FOR: Duration = Duration::from_secs(30);
 /// A burst of calls opens connections this many at a time, and meanwhile shares those that come free.
-const OPENING_LIMIT: usize = 8;
+const OPENING_LIMIT: usize = 16;
 const OPEN_DEADLINE: Duration = Duration::from_secs(30);
 
 type Sender = SendRequest<Body>;
@@ -156,7 +156,9 @@ impl Connections {
 
 impl Http1Pool {
     fn open_more(self: &Arc<Self>, state: &mut Http1State) {
-        while state.opening < OPENING_LIMIT.min(state.waiting.len()) {
+        // Streams keep their connections, so one more is opened for the call that follows them.
+        let wanted = state.waiting.len() + usize::from(state.waiting.len() > 1);
+        while state.opening < OPENING_LIMIT.min(wanted) {
             state.opening += 1;
             let shared = self.clone();
             tokio::spawn(async move {
