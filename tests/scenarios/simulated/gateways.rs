@@ -61,9 +61,10 @@ async fn either_tunnel_is_replaced_when_only_the_gateway_still_answers_on_it() {
         let world = world().await;
         let daemon = world.user.start(&[]).await;
         world.cluster().state().severed_behind_gateway = Some(tunnel);
-        for protocol in [Protocol::Rest, Protocol::Grpc] {
-            world.client(&daemon, protocol).await.list().await.unwrap();
-        }
+        // A List goes through the tunnel for downloads, and a Get through the other.
+        let mut client = world.client(&daemon, Protocol::Rest).await;
+        client.list().await.unwrap();
+        client.get("quick").await.unwrap();
         assert_mentions(&daemon.status().await["last_fault"].to_string(), &["stopped answering"]);
     });
     futures_util::future::join_all(each).await;
