@@ -61,6 +61,9 @@ pub trait Connection: Send + Sync {
     /// Zero until it has been measured.
     fn round_trip(&self) -> Duration;
 
+    /// Of the network alone, without the server's time. `None` where that cannot be told.
+    fn shortest_round_trip(&self) -> Option<Duration>;
+
     fn speed(&self) -> &LinkSpeed;
 
     /// The Kubernetes cluster that Argo CD runs in, if this connection goes through it.

@@ -18,7 +18,6 @@ pub struct LinkSpeed(Mutex<SpeedReadings>);
 
 #[derive(Default)]
 struct SpeedReadings {
-    shortest_round_trip: Option<Duration>,
     /// By the last download that was timed.
     is_slow: Option<bool>,
     trials: u8,
@@ -26,13 +25,9 @@ struct SpeedReadings {
 }
 
 impl LinkSpeed {
-    /// `round_trip` is the present one, or zero if that is unknown. Only the shortest counts, as load lengthens it.
-    pub fn is_slow(&self, round_trip: Duration) -> bool {
-        let mut readings = lock(&self.0);
-        if !round_trip.is_zero() && readings.shortest_round_trip.is_none_or(|shortest| round_trip < shortest) {
-            readings.shortest_round_trip = Some(round_trip);
-        }
-        readings.is_slow.unwrap_or(readings.shortest_round_trip > Some(NEAR))
+    /// The shortest round trip counts, as load on either side lengthens the others.
+    pub fn is_slow(&self, shortest_round_trip: Option<Duration>) -> bool {
+        lock(&self.0).is_slow.unwrap_or(shortest_round_trip > Some(NEAR))
     }
 
     /// For a reply that the server had ready before it sent the first byte.
@@ -78,12 +73,12 @@ mod tests {
     #[test]
     fn distance_decides_until_a_large_download_has_been_timed() {
         let (near, far) = (LinkSpeed::default(), LinkSpeed::default());
-        assert!(!near.is_slow(Duration::ZERO) && !near.is_slow(MILLISECOND) && !near.is_slow(MILLISECOND * 80));
+        let (short, long) = (Some(MILLISECOND), Some(MILLISECOND * 50));
         far.note_download(1000, Duration::ZERO);
-        assert!(far.is_slow(MILLISECOND * 50));
+        assert!(!near.is_slow(None) && !near.is_slow(short) && far.is_slow(long));
         near.note_download(1 << 20, MILLISECOND * 400);
         far.note_download(1 << 20, MILLISECOND * 4);
-        assert!(near.is_slow(MILLISECOND) && !far.is_slow(MILLISECOND * 50));
+        assert!(near.is_slow(short) && !far.is_slow(long));
     }
 
     #[test]

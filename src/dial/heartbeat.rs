@@ -41,6 +41,7 @@ const SMALLEST_UPLOAD_WRITE: usize = 8 << 10;
 pub struct TunnelHealth {
     pub network: Arc<Network>,
     round_trip: Mutex<Option<Duration>>,
+    shortest_round_trip: Mutex<Option<Duration>>,
     request_ping: Notify,
     failure: OnceLock<Fault>,
     failed: CancellationToken,
@@ -48,8 +49,8 @@ pub struct TunnelHealth {
 
 impl TunnelHealth {
     pub(super) fn new(network: Arc<Network>) -> Self {
-        let (round_trip, request_ping, failure, failed) = Default::default();
-        Self { network, round_trip, request_ping, failure, failed }
+        let (round_trip, shortest_round_trip, request_ping, failure, failed) = Default::default();
+        Self { network, round_trip, shortest_round_trip, request_ping, failure, failed }
     }
 
     /// Asks every tunnel to ping now.
@@ -59,6 +60,10 @@ impl TunnelHealth {
 
     pub fn round_trip(&self) -> Option<Duration> {
         *lock(&self.round_trip)
+    }
+
+    pub fn shortest_round_trip(&self) -> Option<Duration> {
+        *lock(&self.shortest_round_trip)
     }
 
     /// Until a ping has been answered, the handshake tells how slow the link is.
@@ -166,6 +171,8 @@ impl Heartbeat {
         } else {
             let (sample, mut round_trip) = (now - asked.at, lock(&self.tunnel_health.round_trip));
             *round_trip = Some(round_trip.map_or(sample, |old| (old * 3 + sample) / 4));
+            let mut shortest = lock(&self.tunnel_health.shortest_round_trip);
+            *shortest = Some(shortest.map_or(sample, |old| old.min(sample)));
         }
     }
 

@@ -147,6 +147,10 @@ impl Connection for Link {
         self.measured_round_trip().unwrap_or_default()
     }
 
+    fn shortest_round_trip(&self) -> Option<Duration> {
+        self.monitor.tunnel_health.shortest_round_trip()
+    }
+
     fn speed(&self) -> &LinkSpeed {
         &self.speed
     }

@@ -31,6 +31,10 @@ const GZIP: HeaderValue = HeaderValue::from_static("gzip");
 /// About 300 kB, which argocd-server gives anyone and never compresses (`ServeSwaggerUI` in util/swagger/swagger.go).
 const TRIAL_PATH: &str = "/swagger.json";
 const TRIAL_SIZE_LIMIT: usize = 2 << 20;
+/// Up to this size, Go's server gives a reply a `Content-Length` (`bufferBeforeChunkingSize` in net/http/server.go).
+const UNCHUNKED_LIMIT: usize = 2048;
+/// The format of gzip allows no more.
+const LARGEST_RATIO: usize = 1032;
 
 #[derive(Clone)]
 pub struct Compress<S>(pub S);
@@ -79,7 +83,7 @@ where
     // grpc-go answers in the encoding that a request names, even if the request's own message is not compressed.
     let (asking, answering) =
         if is_rest { (ACCEPT_ENCODING, CONTENT_ENCODING) } else { (GRPC_ENCODING, GRPC_ENCODING) };
-    let asks = speed.is_slow(connection.round_trip()) && (is_rest || !speed.lacks_grpc_gzip());
+    let asks = speed.is_slow(connection.shortest_round_trip()) && (is_rest || !speed.lacks_grpc_gzip());
     if asks {
         attempt.request.headers_mut().insert(asking, GZIP);
     }
@@ -92,7 +96,13 @@ where
     let is_compressed = asks && head.headers.get(&answering) == Some(&GZIP);
     if is_compressed {
         head.headers.remove(answering);
-        head.headers.remove(CONTENT_LENGTH);
+        let length = head.headers.remove(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
+        if is_rest && length.is_some_and(|length| (1..=UNCHUNKED_LIMIT).contains(&length)) {
+            let plain = body::read(inflate::gzip_body(content), UNCHUNKED_LIMIT * LARGEST_RATIO).await;
+            let plain = plain.map_err(|error| Undelivered::lost(connection.explain(&*error)))?;
+            head.headers.extend((plain.len() <= UNCHUNKED_LIMIT).then(|| (CONTENT_LENGTH, plain.len().into())));
+            return Ok(Response::from_parts(head, body::full(plain)));
+        }
     }
     if http_body::Body::is_end_stream(&content) {
         return Ok(Response::from_parts(head, content));

@@ -83,10 +83,6 @@ impl MemoryBackend {
                 probe: Notify::new(),
                 this: this.clone(),
             });
-            // Compressing every message of thousands of histories would take long, so only a far link is slow.
-            if self.one_way * 2 < FAR {
-                connection.speed.note_download(1 << 20, Duration::ZERO);
-            }
             if self.link.read(|link| link.outages == 0) {
                 self.link.update(|link| link.connection = Some(connection.clone()));
                 connection.until_dead().await;
@@ -273,6 +269,11 @@ impl Connection for MemoryConnection {
 
     fn round_trip(&self) -> Duration {
         self.one_way * 2
+    }
+
+    /// Compressing every message of thousands of histories would take long, so only a far link tells.
+    fn shortest_round_trip(&self) -> Option<Duration> {
+        Some(self.round_trip()).filter(|round_trip| *round_trip >= FAR)
     }
 
     fn speed(&self) -> &LinkSpeed {

@@ -64,6 +64,14 @@ async fn every_transport_carries_the_cli_and_its_uploads() {
 #[ignore = "needs the lab"]
 async fn rest_replies_equal_those_from_the_service() {
     let world = lab().await;
+    // On the longer link, argotether has the replies compressed.
+    for round_trip in [0, 20] {
+        world.link.set(|link| link.round_trip = std::time::Duration::from_millis(round_trip));
+        compare_rest_replies(&world).await;
+    }
+}
+
+async fn compare_rest_replies(world: &World) {
     let daemon = world.user.start(&[]).await;
     let (mut ours, mut direct) =
         (world.client(&daemon, Protocol::Rest).await, world.direct_client(Protocol::Rest).await);
