@@ -2,6 +2,8 @@
 
 use std::{sync::Mutex, time::Duration};
 
+use tokio::time::Instant;
+
 use crate::base::lock;
 
 /// argocd-server compresses about twice this many bytes a second, so on a faster link it is the one to wait for.
@@ -20,6 +22,7 @@ pub struct LinkSpeed(Mutex<SpeedReadings>);
 struct SpeedReadings {
     /// By the last download that was timed.
     is_slow: Option<bool>,
+    timed_at: Option<Instant>,
     trials: u8,
     lacks_grpc_gzip: bool,
 }
@@ -34,17 +37,18 @@ impl LinkSpeed {
     pub fn note_download(&self, bytes: usize, took: Duration) {
         if bytes >= TELLING_SIZE {
             let (mut readings, is_slow) = (lock(&self.0), rate(bytes, took) < FAST);
-            readings.is_slow = Some(is_slow);
+            (readings.is_slow, readings.timed_at) = (Some(is_slow), Some(Instant::now()));
             readings.trials = if is_slow { readings.trials } else { 0 };
         }
     }
 
-    /// For a compressed reply that could not be timed. Returns whether to time another download, which is so if it
-    /// was large, and came so fast that the server may have been what held it back.
-    pub fn starts_trial(&self, inflated_bytes: usize, took: Duration) -> bool {
+    /// For a compressed reply that has just ended. Returns whether to time another download, which is so if the reply
+    /// was large, was not timed itself, and came so fast that the server may have been what held it back.
+    pub fn starts_trial(&self, inflated_bytes: usize, began: Instant) -> bool {
         let mut readings = lock(&self.0);
         let is_due = inflated_bytes >= 4 * TELLING_SIZE
-            && rate(inflated_bytes, took) >= FAST / 2.0
+            && rate(inflated_bytes, began.elapsed()) >= FAST / 2.0
+            && readings.timed_at < Some(began)
             && readings.is_slow != Some(false)
             && readings.trials < TRIAL_LIMIT;
         readings.trials += u8::from(is_due);
@@ -81,10 +85,19 @@ mod tests {
         assert!(near.is_slow(short) && !far.is_slow(long));
     }
 
-    #[test]
-    fn a_link_that_is_plainly_slow_is_spared_the_trials_and_any_other_gets_three() {
+    #[tokio::test(start_paused = true)]
+    async fn a_link_that_is_plainly_slow_or_was_just_timed_is_spared_the_trials_and_any_other_gets_three() {
         let speed = LinkSpeed::default();
-        assert!(!speed.starts_trial(10 << 20, MILLISECOND * 2000) && !speed.starts_trial(30_000, MILLISECOND));
-        assert_eq!([(); 4].map(|()| speed.starts_trial(10 << 20, MILLISECOND * 200)), [true, true, true, false]);
+        let starts_trial = async |bytes, milliseconds, timed_bytes| {
+            let began = Instant::now() + MILLISECOND;
+            tokio::time::sleep_until(began + MILLISECOND * milliseconds).await;
+            speed.note_download(timed_bytes, began.elapsed());
+            speed.starts_trial(bytes, began)
+        };
+        assert!(!starts_trial(10 << 20, 2000, 0).await && !starts_trial(30_000, 1, 0).await);
+        assert!(!starts_trial(10 << 20, 200, 1 << 20).await);
+        for is_due in [true, true, true, false] {
+            assert_eq!(starts_trial(10 << 20, 200, 0).await, is_due);
+        }
     }
 }

@@ -129,7 +129,7 @@ fn timed(content: Body, connection: Arc<dyn Connection>) -> Body {
 fn followed_by_trial(content: Body, connection: Arc<dyn Connection>) -> Body {
     let began = Instant::now();
     at_end(content, move |size| {
-        if connection.speed().starts_trial(size, began.elapsed()) {
+        if connection.speed().starts_trial(size, began) {
             tokio::spawn(async move {
                 let mut request = Request::new(Payload::Whole(Bytes::new()));
                 *request.uri_mut() = Uri::from_static(TRIAL_PATH);

@@ -18,7 +18,9 @@ use crate::{
 };
 
 const APPLICATIONS: usize = 500;
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 11;
+/// For what is far from its goal, and takes kubectl long.
+const FEW_ROUNDS: usize = 3;
 const NOISY_APPLICATIONS: usize = 10;
 /// Terraform's default parallelism.
 const PARALLEL_READS: usize = 10;
@@ -46,14 +48,15 @@ pub async fn run(table: &mut Table) {
 
 /// Each time through a tunnel that has just started, and so knows nothing of the link yet.
 async fn lists(table: &mut Table, user: &User) {
-    let [ours, kubectl] = rounds(ROUNDS, async |way| {
-        let (tunnel, mut command) = (Tunnel::start(user, way).await, user.program("argocd"));
-        command.args(["app", "list", "--insecure", "--server", &tunnel.address]);
+    let [ours, kubectl, direct] = rounds(ROUNDS, async |way| {
+        let (tunnel, mut command) = (Tunnel::start(user, way.min(1)).await, user.program("argocd"));
+        command.args(["app", "list", "--insecure", "--server", if way < 2 { &tunnel.address } else { lab::SERVICE }]);
         milliseconds(async { assert!(Finished::of(&mut command).await.ok().lines().count() > APPLICATIONS) }).await
     })
     .await;
     compare(table, "`argocd app list`", "ms", &ours, ("kubectl", &kubectl), Some(5.0));
-    let [ours, kubectl] = rounds(ROUNDS, async |way| {
+    compare(table, "`argocd app list`", "ms", &ours, ("no tunnel and no link", &direct), None);
+    let [ours, kubectl] = rounds(FEW_ROUNDS, async |way| {
         let tunnel = Tunnel::start(user, way).await;
         milliseconds(async {
             let mut connection = Connection::open(&tunnel.address, false).await.unwrap();
@@ -83,7 +86,7 @@ async fn terraform(table: &mut Table, tunnels: &[Tunnel; 2]) {
 
 async fn opening_a_watch(table: &mut Table, tunnels: &[Tunnel; 2]) {
     let (token, path) = (lab::token(), estate::ui_watch(&lab::list_version().await));
-    let [ours, kubectl] = rounds(ROUNDS, async |way| {
+    let [ours, kubectl] = rounds(FEW_ROUNDS, async |way| {
         let before = lab::bytes_received().await;
         let mut connection = Connection::open(&tunnels[way].address, false).await.unwrap();
         let answered = timeout(Duration::from_secs(2), connection.watch(&path, &token)).await;
@@ -98,7 +101,7 @@ async fn opening_a_watch(table: &mut Table, tunnels: &[Tunnel; 2]) {
 async fn beside_a_download(table: &mut Table, tunnels: &[Tunnel; 2], what: &str, selector: &str) {
     let token = lab::token();
     for (protocol, is_grpc) in [("REST", false), ("gRPC", true)] {
-        let [ours, kubectl] = rounds(ROUNDS.min(3), async |way| {
+        let [ours, kubectl] = rounds(FEW_ROUNDS, async |way| {
             let open = async |_| Connection::open(&tunnels[way].address, is_grpc).await.unwrap();
             let [mut downloader, mut caller] = join_all((0..2).map(open)).await.try_into().ok().unwrap();
             let (is_done, mut slowest) = (Cell::new(false), 0.0_f64);
