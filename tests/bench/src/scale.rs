@@ -22,6 +22,8 @@ use tokio::time::{Instant, sleep};
 use crate::{lab, table::Table};
 
 const SIZES: [usize; 2] = [100, 1000];
+/// The small size takes half a second, so one run of it would decide the growth by chance.
+const ROUNDS: usize = 5;
 /// Each client makes one call this often.
 const PACE: Duration = Duration::from_secs(5);
 const DEADLINE: Duration = Duration::from_secs(600);
@@ -61,7 +63,11 @@ pub async fn run(table: &mut Table) {
     for size in SIZES {
         lab::add_applications("scale", applications..2 * size, &json!([])).await;
         applications = 2 * size;
-        figures.push(rollout(size).await);
+        let mut runs = Vec::new();
+        for round in 0..ROUNDS {
+            runs.push(rollout(size, round).await);
+        }
+        figures.push(summarize(&runs));
     }
     lab::remove_applications("scale").await;
     let [small, large] = &figures[..] else { unreachable!() };
@@ -98,6 +104,23 @@ pub async fn run(table: &mut Table) {
     );
 }
 
+/// The median of each cost, every failure, and the worst of the rest.
+fn summarize(runs: &[Figures]) -> Figures {
+    let median = |value: &dyn Fn(&Figures) -> f64| {
+        let mut values: Vec<_> = runs.iter().map(value).collect();
+        values.sort_by(f64::total_cmp);
+        values[values.len() / 2]
+    };
+    Figures {
+        calls: runs.iter().map(|run| run.calls).sum(),
+        failures: runs.iter().map(|run| run.failures).sum(),
+        direct: median(&|run| run.direct),
+        costs: std::array::from_fn(|place| median(&|run| run.costs[place])),
+        tunnels: runs.iter().map(|run| run.tunnels).fold(0.0, f64::max),
+        busiest_second: runs.iter().map(|run| run.busiest_second).max().unwrap(),
+    }
+}
+
 /// The first few watch every application, as the UI does. The rest watch one, as the CLI does.
 fn watched_by(number: usize) -> Option<String> {
     (number >= lab::setting("BENCH_WHOLE_WATCHES", 10)).then(|| format!("scale-{}", number % 10))
@@ -124,10 +147,10 @@ async fn open_directly(size: usize) -> f64 {
     began.elapsed().as_secs_f64()
 }
 
-async fn rollout(size: usize) -> Figures {
+async fn rollout(size: usize, round: usize) -> Figures {
     let direct = open_directly(size).await;
     let (daemon, tally) = (lab::user(0).await.start(&[]).await, Tally::default());
-    let (token, mark, began) = (lab::token(), format!("rollout-{size}"), Instant::now());
+    let (token, mark, began) = (lab::token(), format!("rollout-{size}-{round}"), Instant::now());
     let connect = async |number: usize| Client::connect(&daemon.address, Protocol::ALL[number % 4], true, &token).await;
     let mut clients: Vec<_> = stream::iter(0..2 * size).map(connect).buffered(50).collect().await;
     let watches = clients
