@@ -33,6 +33,7 @@ pub struct Target {
     /// The listener's certificate as PEM, where it is our own.
     pub certificate: Mutex<Option<String>>,
     pub local: Option<Arc<LocalAccess>>,
+    pub kubeconfig: Option<PathBuf>,
 }
 
 /// What a client of a target needs. It holds a secret, so it goes only over the control socket.
@@ -44,6 +45,8 @@ pub struct Handout {
     /// The CLI's config folder for this target.
     pub logins: Option<PathBuf>,
     pub certificate: Option<String>,
+    /// The one that the target was given, if any.
+    pub kubeconfig: Option<PathBuf>,
 }
 
 impl Target {
@@ -54,6 +57,7 @@ impl Target {
             local_token: self.local.as_ref().map(|access| access.token.clone()),
             logins: self.calls.credentials.logins.get().map(|logins| logins.folder.clone()),
             certificate: lock(&self.certificate).clone(),
+            kubeconfig: self.kubeconfig.clone(),
         }
     }
 

@@ -1,9 +1,11 @@
 //! `argotether env`
 
+use std::ffi::OsString;
+
 use clap::{Args, ValueEnum};
 
-use super::{Failure, other_context, running::Which, variables};
-use crate::base::{Fault, text};
+use super::{Failure, exec, other_context, running::Which, variables};
+use crate::base::{Fault, platform, text};
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -11,8 +13,12 @@ Examples:
   eval \"$(argotether env)\"
   argotether env --format fish | source
   argotether env --format powershell | Invoke-Expression
-  argotether env --format github >> \"$GITHUB_ENV\"")]
+  argotether env --format github >> \"$GITHUB_ENV\"
+  argotether env --target prod -- argocd app list")]
 pub struct EnvArguments {
+    /// Run this command with the variables, instead of printing them
+    #[arg(last = true, value_name = "COMMAND", conflicts_with = "format")]
+    command: Vec<OsString>,
     /// The syntax to print
     #[arg(long, visible_alias = "shell", value_name = "FORMAT", default_value = "sh", ignore_case = true)]
     format: ShellFormat,
@@ -32,13 +38,26 @@ enum ShellFormat {
     Github,
 }
 
-pub async fn main(EnvArguments { format, which }: EnvArguments) -> Result<u8, Failure> {
+pub async fn main(EnvArguments { command, format, which }: EnvArguments) -> Result<u8, Failure> {
     let daemon = which.only_one().await?;
     let handout = daemon.handout().await?;
-    if let Some(warning) = other_context::warning(&daemon.status) {
+    if let Some(warning) = other_context::warning(&daemon.status)
+        && other_context::may_follow_kubeconfig(&command)
+    {
         eprintln!("argotether: warning: {}", text::one_line(&warning));
     }
     let variables = variables::for_clients(&handout, &variables::lasting_scratch()?)?;
+    if let Some((program, arguments)) = command.split_first() {
+        let mut command = std::process::Command::new(program);
+        for (name, value) in variables {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
+        let ended = platform::hand_over(command.args(arguments));
+        return ended.map(platform::exit_code).map_err(|error| exec::cannot_run(program, &error));
+    }
     let lines = variables.iter().map(|(name, value)| format.line(name, value.as_deref()));
     let text = lines.collect::<Result<String, _>>()?;
     if let Some(token) = handout.local_token.filter(|_| format == ShellFormat::Github) {

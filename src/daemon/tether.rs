@@ -123,8 +123,15 @@ impl Tether {
             calls: calls.clone(),
             progress: report,
         };
-        let target =
-            Arc::new(Target { address, status_store, calls, pool, certificate: Mutex::new(certificate), local });
+        let target = Arc::new(Target {
+            address,
+            status_store,
+            calls,
+            pool,
+            certificate: Mutex::new(certificate),
+            local,
+            kubeconfig: settings.cluster.kubeconfig.clone(),
+        });
         let (control_socket, controlling) = open_control_socket(&target.address, purpose == Purpose::Private)
             .map(|(path, listener)| (path, base::spawn(control::serve(listener, hub, Some(target.clone())))))
             .unzip();

@@ -1,6 +1,6 @@
 //! Reads Argo CD's REST API through a tether: a running one, or one of our own.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 use bytes::Bytes;
 use http::{Request, Response, StatusCode, header};
@@ -27,6 +27,8 @@ const REPLY_LIMIT: usize = 512 << 20;
 pub struct ArgoCd {
     address: Address,
     pub token: Option<CliToken>,
+    /// The one that the target was given, if any.
+    pub kubeconfig: Option<PathBuf>,
     turns: Semaphore,
     own: Option<Fleet>,
 }
@@ -37,6 +39,18 @@ pub struct DatedReply<T> {
     pub at: Timestamp,
 }
 
+pub struct ReadError {
+    pub fault: Fault,
+    /// Argo CD's own, if it answered. They can hold a secret.
+    pub words: String,
+}
+
+impl From<Fault> for ReadError {
+    fn from(fault: Fault) -> Self {
+        Self { fault, words: String::new() }
+    }
+}
+
 pub fn escaped(text: &str) -> String {
     utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
 }
@@ -45,7 +59,8 @@ impl ArgoCd {
     pub fn through(handout: Handout) -> Self {
         let lent = handout.local_token.map(|value| CliToken { value, origin: "the lent credentials".into() });
         let token = lent.or_else(|| cli_token(handout.logins.as_deref(), &handout.address.to_string()));
-        Self { address: handout.address, token, turns: Semaphore::new(CONCURRENCY), own: None }
+        let Handout { address, kubeconfig, .. } = handout;
+        Self { address, token, kubeconfig, turns: Semaphore::new(CONCURRENCY), own: None }
     }
 
     /// Returns once Argo CD has been found. The tether lasts as long as the result does.
@@ -71,6 +86,10 @@ impl ArgoCd {
 
     /// No fault quotes Argo CD or its reply, since either can hold a secret.
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<DatedReply<T>, Fault> {
+        self.try_get(path).await.map_err(|error| error.fault)
+    }
+
+    pub async fn try_get<T: DeserializeOwned>(&self, path: &str) -> Result<DatedReply<T>, ReadError> {
         let _turn = self.turns.acquire().await;
         let exchanged = timeout(DEADLINE, self.exchange(path)).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
         let (head, json) = exchanged
@@ -83,7 +102,9 @@ impl ArgoCd {
             })?
             .into_parts();
         if head.status != StatusCode::OK {
-            return Err(self.refusal(head.status, &Status::from_json(&Doc::new(Encoding::Json, json))));
+            let status = Status::from_json(&Doc::new(Encoding::Json, json));
+            let fault = self.refusal(head.status, &status);
+            return Err(ReadError { fault, words: if status.is_ours() { String::new() } else { status.message } });
         }
         let value = serde_json::from_slice(&json).map_err(|error| {
             let cause = format!("Argo CD's reply has an unknown form at byte {}", error.column());

@@ -143,6 +143,11 @@ pub fn exit_code(status: ExitStatus) -> u8 {
     code.and_then(|code| u8::try_from(code).ok()).unwrap_or(1)
 }
 
+/// Becomes the command, so that signals and the terminal are its own. It returns only if that cannot start.
+pub fn hand_over(command: &mut std::process::Command) -> io::Result<ExitStatus> {
+    Err(std::os::unix::process::CommandExt::exec(command))
+}
+
 pub fn exit_code_for(signal: Signal) -> u8 {
     128 + number(signal) as u8
 }

@@ -121,6 +121,10 @@ pub fn exit_code(status: ExitStatus) -> u8 {
     status.code().and_then(|code| u8::try_from(code).ok()).unwrap_or(1)
 }
 
+pub fn hand_over(command: &mut std::process::Command) -> io::Result<ExitStatus> {
+    command.status()
+}
+
 pub fn exit_code_for(_: Signal) -> u8 {
     130
 }

@@ -2,7 +2,10 @@
 
 pub mod witness;
 
-use std::{ffi::OsString, io};
+use std::{
+    ffi::{OsStr, OsString},
+    io,
+};
 
 use clap::Args;
 use futures_util::future::{join_all, try_join_all};
@@ -138,8 +141,10 @@ fn start(words: &[OsString], fleet: &Fleet, variables: Variables) -> Result<Chil
     }
     let sockets = std::env::join_paths(fleet.tethers().filter_map(|tether| tether.control_socket.as_ref()));
     command.envs(sockets.map(|paths| (control::VARIABLE, paths)));
-    command.spawn().map_err(|error| {
-        let code = if error.kind() == io::ErrorKind::NotFound { NO_SUCH_COMMAND } else { CANNOT_RUN };
-        Failure(Fault::config(format!("cannot run {}: {error}", program.display()), "check its name and PATH"), code)
-    })
+    command.spawn().map_err(|error| cannot_run(&program, &error))
+}
+
+pub fn cannot_run(program: &OsStr, error: &io::Error) -> Failure {
+    let code = if error.kind() == io::ErrorKind::NotFound { NO_SUCH_COMMAND } else { CANNOT_RUN };
+    Failure(Fault::config(format!("cannot run {}: {error}", program.display()), "check its name and PATH"), code)
 }

@@ -23,6 +23,8 @@ use crate::base::{Fault, files, text, yaml};
 /// Go does not mind unused bits that are set.
 const BASE64: GeneralPurpose =
     GeneralPurpose::new(&base64::alphabet::STANDARD, PAD.with_decode_allow_trailing_bits(true));
+/// What stands for the context where there is no kubeconfig.
+pub const IN_CLUSTER: &str = "in-cluster";
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /// What the user asked for.
@@ -153,7 +155,7 @@ impl Pinned {
         let cluster = KubeCluster { server: OrEmpty(address), certificate_authority, ..KubeCluster::default() };
         let user = KubeUser { token_file: OrEmpty("token".into()), ..KubeUser::default() };
         Ok(Self {
-            context: "in-cluster".into(),
+            context: IN_CLUSTER.into(),
             server,
             user_name: "service account".into(),
             namespace: files::read_token(&file.with_file_name("namespace")).ok(),

@@ -3,11 +3,10 @@
 //! Argo CD 3 spaces its self-heals up to five minutes apart, so they are counted, never waited for.
 
 use jiff::{SignedDuration, Timestamp};
-use serde::Deserialize;
 
 use super::{
     compare::{FieldPath, differing},
-    model::{Application, Deployment, Message},
+    model::{Application, Deployment, KubeEvent},
 };
 
 const WINDOW: SignedDuration = SignedDuration::from_mins(20);
@@ -15,14 +14,6 @@ const WINDOW: SignedDuration = SignedDuration::from_mins(20);
 const LEAST_SYNCS: usize = 3;
 /// How long a loop that is in sync at the moment is watched for its next turn.
 pub const WATCH: SignedDuration = SignedDuration::from_secs(12);
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct KubeEvent {
-    reason: String,
-    message: Message,
-    first_timestamp: Option<Timestamp>,
-}
 
 pub struct Loop {
     /// Full syncs follow changes of the spec. The others are self-heals.

@@ -23,9 +23,40 @@ pub struct Finding {
     pub rule: &'static str,
     pub severity: Severity,
     pub application: String,
+    /// `Application` or `ApplicationSet`.
+    pub kind: String,
     pub summary: String,
     pub evidence: Vec<String>,
     pub fix: String,
+    /// Only with `--show-messages`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub messages: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum PendingState {
+    /// It should end by itself.
+    UnderWay,
+    /// It stays so until someone acts, and that may be meant.
+    Waiting,
+}
+
+/// What is no fault, and yet not healthy and at rest.
+#[derive(Debug, Serialize)]
+pub struct Pending {
+    pub application: String,
+    pub kind: String,
+    pub state: PendingState,
+    pub summary: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub messages: Vec<String>,
+}
+
+#[derive(Debug, Default)]
+pub struct Conclusions {
+    pub findings: Vec<Finding>,
+    pub pending: Vec<Pending>,
 }
 
 #[derive(Serialize, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,6 +72,7 @@ pub struct AppReport {
     #[serde(skip)]
     tree: Vec<(String, String)>,
     pub findings: Vec<Finding>,
+    pub pending: Vec<Pending>,
     pub skipped: Vec<Skipped>,
 }
 
@@ -51,30 +83,51 @@ impl Skipped {
 }
 
 impl AppReport {
-    pub fn new(estate: &Estate, tree: &[Branch<'_>], findings: Vec<Finding>, mut skipped: Vec<Skipped>) -> Self {
+    pub fn new(estate: &Estate, tree: &[Branch<'_>], conclusions: Conclusions, mut skipped: Vec<Skipped>) -> Self {
+        let Conclusions { findings, mut pending } = conclusions;
         let line = |branch: &Branch<'_>| {
             let label = one_line(&estate.label(&branch.id));
-            let state = match branch.application.map(|app| &app.status) {
-                _ if branch.is_repeat => "(see above)".to_owned(),
-                None => "not among Argo CD's applications".to_owned(),
-                Some(status) if status.sync.status.is_empty() => "not compared yet".to_owned(),
-                Some(status) => {
-                    let phase = &status.operation_state.phase;
-                    let sync = if ["", "Succeeded"].contains(&phase.as_str()) {
-                        String::new()
-                    } else {
-                        format!(", sync {phase}")
-                    };
-                    format!("{}, {}{sync}", status.sync.status, status.health.status)
-                }
-            };
-            let rules = findings.iter().filter(|finding| finding.application == label && !branch.is_repeat);
-            let rules: String = rules.flat_map(|finding| [" <- ", finding.rule]).collect();
-            ("  ".repeat(branch.depth.min(INDENT_LIMIT)) + &label, one_line(&(state + &rules)))
+            let is_own = |it: &&Finding| it.application == label && it.kind == branch.id.kind && !branch.is_repeat;
+            let mut rules: Vec<_> = findings.iter().filter(is_own).map(|it| format!(" <- {}", it.rule)).collect();
+            rules.dedup();
+            ("  ".repeat(branch.depth.min(INDENT_LIMIT)) + &label, one_line(&(state(branch) + &rules.concat())))
         };
+        pending.sort_by(|a, b| a.application.cmp(&b.application));
         skipped.sort();
         skipped.dedup();
-        Self { tree: tree.iter().map(line).collect(), findings, skipped }
+        Self { tree: tree.iter().map(line).collect(), findings, pending, skipped }
+    }
+
+    fn verdict(&self) -> String {
+        let found = |severity| self.findings.iter().filter(|finding| finding.severity == severity).count();
+        let pending =
+            [(PendingState::UnderWay, " Under way"), (PendingState::Waiting, " Waiting")].map(|(state, word)| {
+                let count = self.pending.iter().filter(|pending| pending.state == state).count();
+                if count == 0 { String::new() } else { format!("{word}: {count}.") }
+            });
+        match (found(Severity::Error), found(Severity::Warning), self.skipped.len(), pending.concat()) {
+            (0, 0, 0, pending) if pending.is_empty() => "Nothing is wrong.".to_owned(),
+            (0, 0, 0, pending) => format!("No fault was found, but not all is settled.{pending}"),
+            (errors, warnings, skipped, pending) => {
+                format!("Errors: {errors}. Warnings: {warnings}. Skipped: {skipped}.{pending}")
+            }
+        }
+    }
+}
+
+fn state(branch: &Branch<'_>) -> String {
+    match branch.application {
+        _ if branch.is_repeat => "(see above)".to_owned(),
+        _ if branch.set.is_some() => "ApplicationSet".to_owned(),
+        None if branch.id.is_set() => "not among Argo CD's ApplicationSets".to_owned(),
+        None => "not among Argo CD's applications".to_owned(),
+        Some(app) if app.status.sync.status.is_empty() => "not compared yet".to_owned(),
+        Some(app) => {
+            let (status, phase) = (&app.status, app.status.operation_state.phase.as_str());
+            let sync = if ["", "Succeeded"].contains(&phase) { String::new() } else { format!(", sync {phase}") };
+            let deletion = if app.is_deleting() { ", being deleted" } else { "" };
+            format!("{}, {}{sync}{deletion}", status.sync.status, status.health.status)
+        }
     }
 }
 
@@ -85,22 +138,24 @@ impl fmt::Display for AppReport {
             writeln!(out, "{name:width$}  {state}")?;
         }
         let bold = Style::new().bold();
-        for Finding { rule, severity, application, summary, evidence, fix } in &self.findings {
+        for Finding { rule, severity, application, summary, evidence, fix, messages, .. } in &self.findings {
             let (word, colour) =
                 if *severity == Severity::Error { ("error", AnsiColor::Red) } else { ("warning", AnsiColor::Yellow) };
             let style = colour.on_default().bold();
             writeln!(out, "\n{style}{word}{style:#} {bold}{rule}{bold:#} in {application}\n  {summary}")?;
             evidence.iter().try_for_each(|line| writeln!(out, "  - {line}"))?;
+            messages.iter().try_for_each(|line| writeln!(out, "  > {line}"))?;
             writeln!(out, "  {bold}Fix:{bold:#} {fix}")?;
         }
         writeln!(out)?;
+        for Pending { application, state, summary, messages, .. } in &self.pending {
+            let word = if *state == PendingState::UnderWay { "under way" } else { "waiting" };
+            writeln!(out, "{word} in {application}: {summary}")?;
+            messages.iter().try_for_each(|line| writeln!(out, "  > {line}"))?;
+        }
         for Skipped { application, check, reason } in &self.skipped {
             writeln!(out, "skipped {} ({check}): {reason}", application.as_deref().unwrap_or("in general"))?;
         }
-        let count = |severity| self.findings.iter().filter(|finding| finding.severity == severity).count();
-        match (count(Severity::Error), count(Severity::Warning), self.skipped.len()) {
-            (0, 0, 0) => writeln!(out, "Nothing is wrong."),
-            (errors, warnings, skipped) => writeln!(out, "Errors: {errors}. Warnings: {warnings}. Skipped: {skipped}."),
-        }
+        writeln!(out, "{}", self.verdict())
     }
 }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 pub const SERVICE: &str = "10.96.0.10:443";
 pub const SLOW_LINK_KILOBITS: f64 = 20_000.0;
-const CONTROLLER: &str = "statefulset/argocd-application-controller";
+const CONTROLLERS: &str = "statefulset/argocd-application-controller deployment/argocd-applicationset-controller";
 
 pub fn folder() -> String {
     std::env::var("LAB_DIR").expect("this needs the lab: run it with tests/lab/bench")
@@ -80,11 +80,11 @@ pub async fn add_estate(numbers: std::ops::Range<usize>) {
     until_listed("bench=estate", size).await;
 }
 
-/// The controller is stopped until they are removed, since comparing thousands of applications would take most of a
+/// The controllers are stopped until they are removed, since comparing thousands of applications would take most of a
 /// small machine.
 async fn create(manifests: String) {
     admin("kubectl wait --for jsonpath={.status.sync.status} application/quick").await;
-    admin(&format!("kubectl scale {CONTROLLER} --replicas 0")).await;
+    admin(&format!("kubectl scale {CONTROLLERS} --replicas 0")).await;
     admin("kubectl wait --for delete pod/argocd-application-controller-0").await;
     let file = format!("{}/applications.json", folder());
     std::fs::write(&file, manifests).unwrap();
@@ -111,7 +111,7 @@ pub async fn remove_applications(label: &str) {
     // The API server gives one request a minute, which is not enough for thousands.
     let delete = format!("kubectl delete --raw '{path}?labelSelector=bench%3D{label}' >/dev/null");
     admin(&format!("for _ in {{1..9}}; do {delete} && exit; done; exit 1")).await;
-    admin(&format!("kubectl scale {CONTROLLER} --replicas 1")).await;
+    admin(&format!("kubectl scale {CONTROLLERS} --replicas 1")).await;
 }
 
 /// The time that all of its threads have spent on a processor.

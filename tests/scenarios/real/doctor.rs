@@ -1,11 +1,11 @@
 //! `doctor` against real RBAC, and `doctor app` against the cases in `tests/doctor`.
 
-use std::{collections::BTreeSet, path::Path, time::Duration};
+use std::{collections::BTreeSet, panic::AssertUnwindSafe, path::Path, time::Duration};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{core::core_install, lab, permissions::restrict};
 use crate::support::{User, World, assert_mentions, eventually};
@@ -14,6 +14,8 @@ const CASES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doctor/cases");
 const SECRET: &str = "placeholder-never-print-this";
 /// Only the repository's list of charts shows this one, and `role:readonly` may not read that.
 const NEEDS_ADMIN: &str = "directory-block-over-chart";
+/// argocd-server refreshes an application that it misses in Redis.
+const CAUSES_A_REFRESH: &str = "redis-has-restarted";
 
 async fn user_as(world: &World, account: &str) -> User {
     let direct = r#"--server 10.96.0.10:443 --insecure --auth-token "$(cat "$LAB_DIR/token")""#;
@@ -29,11 +31,6 @@ fn lines_of(name: &str, file: &str) -> BTreeSet<String> {
     std::fs::read_to_string(format!("{CASES}/{name}/{file}")).unwrap_or_default().lines().map(str::to_owned).collect()
 }
 
-fn rules_in(json: &str) -> BTreeSet<String> {
-    let report: Value = serde_json::from_str(json).unwrap();
-    report["findings"].as_array().unwrap().iter().map(|finding| finding["rule"].as_str().unwrap().to_owned()).collect()
-}
-
 /// How often argocd-server has asked the controller to refresh an application.
 async fn refreshes(world: &World, name: &str) -> String {
     world
@@ -42,47 +39,83 @@ async fn refreshes(world: &World, name: &str) -> String {
         .stdout
 }
 
-async fn check(world: &World, user: &User, name: &str) {
+/// The commands in the report's fixes.
+fn commands_in(report: &Value) -> Vec<&str> {
+    let fixes = report["findings"].as_array().unwrap().iter().map(|finding| finding["fix"].as_str().unwrap());
+    let is_command = |code: &&str| ["argo", "kubectl ", "helm ", "kustomize "].iter().any(|it| code.starts_with(it));
+    fixes.flat_map(|fix| fix.split('`').skip(1).step_by(2)).filter(is_command).collect()
+}
+
+async fn run_printed(admin: &User, command: &str) {
+    let finished =
+        timeout(Duration::from_secs(90), admin.shell(&format!(r#"argotether() {{ "$ARGOTETHER" "$@"; }}; {command}"#)))
+            .await
+            .expect(command);
+    assert_eq!(finished.code, Some(0), "{command}: {finished:?}");
+}
+
+async fn check(world: &World, user: &User, admin: &User, name: &str) {
     let root = case(world, "load", name).await;
+    let flags = std::fs::read_to_string(format!("{CASES}/{name}/FLAGS")).unwrap_or_default();
+    let doctor = [vec!["doctor", "app", &root], flags.lines().collect()].concat();
     let (expected, refreshed) = (lines_of(name, "EXPECT"), refreshes(world, &root).await);
-    let json = user.run(&["doctor", "app", &root, "--json", "--log-level", "debug"]).await;
-    let text = user.run(&["doctor", "app", &root]).await;
-    assert_eq!(rules_in(&json.stdout), expected, "{name}: {}", json.stdout);
+    let json = user.run(&[&doctor[..], &["--json", "--log-level", "debug"]].concat()).await;
+    let (text, report) = (user.run(&doctor).await, serde_json::from_str::<Value>(&json.stdout).unwrap());
+    println!("--- {name}\n{}", text.stdout);
+    let rules: Vec<_> = report["findings"].as_array().unwrap().iter().map(|it| it["rule"].as_str().unwrap()).collect();
+    assert_eq!(rules.iter().map(ToString::to_string).collect::<BTreeSet<_>>(), expected, "{name}: {report:#}");
+    assert!(lines_of(name, "COUNT").iter().all(|count| *count == rules.len().to_string()), "{name}: {report:#}");
     for finished in [&json, &text] {
         assert_eq!(finished.code, Some((!expected.is_empty()).into()), "{name}: {finished:?}");
         let all = format!("{finished:?}");
         assert!(!all.contains(SECRET) && !all.contains(&STANDARD.encode(&SECRET[..27])), "{name} leaks: {all}");
     }
-    assert_mentions(&text.stdout, &lines_of(name, "SAYS").iter().map(String::as_str).collect::<Vec<_>>());
-    assert_eq!(refreshes(world, &root).await, refreshed, "{name} was refreshed");
-    if !expected.is_empty() {
+    let computed = world.try_admin(&format!(r#"cat "$LAB_DIR/cases/team/{name}/SAYS""#)).await.stdout;
+    assert_mentions(
+        &text.stdout,
+        &lines_of(name, "SAYS").iter().map(String::as_str).chain(computed.lines()).collect::<Vec<_>>(),
+    );
+    assert!(name == CAUSES_A_REFRESH || refreshes(world, &root).await == refreshed, "{name} was refreshed");
+
+    let commands = commands_in(&report);
+    let only_reads = |command: &&&str| [" get ", " logs ", " list"].iter().any(|verb| command.contains(verb));
+    let (refreshing, reading): (Vec<&&str>, Vec<_>) =
+        commands.iter().filter(only_reads).partition(|it| it.contains("--refresh"));
+    stream::iter(reading).for_each(|command| run_printed(admin, command)).await;
+    if !expected.is_empty() || Path::new(CASES).join(name).join("fix").exists() {
         case(world, "fix", name).await;
+        for fragment in lines_of(name, "RUN") {
+            run_printed(admin, commands.iter().find(|command| command.contains(&fragment)).expect(&fragment)).await;
+        }
+        let is_deleting = text.stdout.contains("being deleted");
+        stream::iter(refreshing.into_iter().filter(|_| !is_deleting)).for_each(|it| run_printed(admin, it)).await;
         let began = Instant::now();
         loop {
-            let after = user.run(&["doctor", "app", &root]).await;
-            if after.code == Some(0) {
+            let after = user.run(&doctor).await;
+            let is_gone = is_deleting && after.stderr.contains("sees no application called");
+            if is_gone || (after.code == Some(0) && !after.stdout.contains("under way")) {
                 break;
             }
-            assert!(began.elapsed() < Duration::from_secs(120), "the fix does not clear {name}: {}", after.stdout);
+            assert!(began.elapsed() < Duration::from_secs(120), "the fix does not clear {name}: {after:?}");
             sleep(Duration::from_millis(500)).await;
         }
     }
     case(world, "unload", name).await;
-    println!("{name}: {expected:?}");
 }
 
 pub async fn check_cases(names: &[&str]) {
     let world = lab().await;
     let _daemon = world.user.start(&[]).await;
     let (viewer, admin) = (user_as(&world, "viewer").await, user_as(&world, "ci").await);
-    let check = async |name: &str| check(&world, if name == NEEDS_ADMIN { &admin } else { &viewer }, name).await;
-    // These restart Argo CD or add a cluster, which the others should not have to sit through.
-    let changes_the_lab = |name: &&str| {
-        ["watch_squad_namespaces", "add_edge_cluster"].iter().any(|call| lines_of(name, "setup").contains(*call))
+    let check = async |name: &str| {
+        let checked = check(&world, if name == NEEDS_ADMIN { &admin } else { &viewer }, &admin, name);
+        AssertUnwindSafe(checked).catch_unwind().await.err().map(|_| name.to_owned())
     };
-    let (alone, together): (Vec<_>, Vec<_>) = names.iter().copied().partition(changes_the_lab);
-    stream::iter(alone).for_each(check).await;
-    stream::iter(together).for_each_concurrent(3, check).await;
+    let is_alone = |name: &&str| Path::new(CASES).join(name).join("ALONE").exists();
+    let (alone, together): (Vec<_>, Vec<_>) = names.iter().copied().partition(is_alone);
+    let mut failed: Vec<_> = stream::iter(alone).then(check).collect().await;
+    failed.extend(stream::iter(together).map(check).buffer_unordered(3).collect::<Vec<_>>().await);
+    assert_eq!(failed.into_iter().flatten().collect::<Vec<_>>(), [""; 0], "these cases failed");
 }
 
 pub fn all_cases() -> BTreeSet<String> {
@@ -100,6 +133,13 @@ async fn a_case_of_each_family_gives_its_finding_and_the_fix_clears_it() {
         "child-inherits-workload-namespace",
         "children-fail-to-render",
         "healthy-live-edits",
+        "pods-cannot-run",
+        "hook-needs-later-object",
+        "deleting-waits-for-finalizer",
+        "set-repeats-a-name",
+        "window-holds-syncs",
+        "redis-has-restarted",
+        "healthy-hook-at-work",
     ])
     .await;
 }

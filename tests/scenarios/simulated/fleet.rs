@@ -89,6 +89,12 @@ async fn commands_never_guess_among_targets() {
         .await
         .failed(2, &["--context cannot apply to all 3"]);
     assert_mentions(&user.run(&["env", "--target", "prod"]).await.ok(), &[&clients[2].host]);
+    let script = "echo $ARGOCD_SERVER; exit 7";
+    let ran = user.run(&["env", "--target", "prod", "--", "sh", "-c", script]).await;
+    assert_eq!((ran.code, ran.stdout.trim()), (Some(7), clients[2].host.as_str()));
+    let refused = user.run(&["env", "--target", "prdo", "--", "sh", "-c", script]).await;
+    assert_eq!((refused.code, refused.stdout.as_str()), (Some(3), ""));
+    user.run(&["env", "--target", "prod", "--", "no-such-program"]).await.failed(127, &["cannot run"]);
 
     user.run(&["stop", "--target", "dev"]).await.ok();
     assert!(target(&user, "dev").await.is_null() && clients[2].get("prod").await.is_ok());

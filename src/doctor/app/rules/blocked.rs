@@ -1,16 +1,17 @@
-//! The last rule: any error that no other accounts for.
+//! The rule for any error that no earlier one accounts for.
 
 use std::collections::BTreeMap;
 
 use super::{Diagnosis, Subject, Topic, listed};
 use crate::doctor::app::model::{Message, without_login};
 
-/// A fragment of Argo CD's message, what it means, and what to do. `CLUSTER` stands for the destination.
+/// A fragment of Argo CD's message, what it means, and what to do. `CLUSTER` stands for the destination, and
+/// `CLUSTERS` for the command that lists them.
 const CAUSES: [(&[&str], &str, &str); 15] = [
     (
         &["could not find version"],
         "the cluster does not serve that version of the kind",
-        "Correct its apiVersion; `kubectl api-resources` lists what is served.",
+        "Correct its apiVersion to one that the destination cluster serves.",
     ),
     (
         &["Kubernetes API could not find"],
@@ -20,12 +21,12 @@ const CAUSES: [(&[&str], &str, &str); 15] = [
     (
         &["no clusters with this name"],
         "Argo CD has no cluster called CLUSTER",
-        "Correct spec.destination.name, or add the cluster with `argocd cluster add`.",
+        "Correct spec.destination.name, or add that cluster to Argo CD.",
     ),
     (
         &["cluster \"", "\" not found"],
         "Argo CD has no cluster at CLUSTER",
-        "Correct spec.destination.server, or add the cluster with `argocd cluster add`.",
+        "Correct spec.destination.server, or add that cluster to Argo CD.",
     ),
     (
         &["both name and server"],
@@ -52,7 +53,7 @@ const CAUSES: [(&[&str], &str, &str); 15] = [
     (
         &["admission webhook"],
         "an admission webhook denies it",
-        "Run `kubectl apply --dry-run=server` on its manifest, and correct what that reports.",
+        "Add --show-messages to read the cluster's reason, and correct the manifest.",
     ),
     (
         &["is forbidden"],
@@ -62,56 +63,89 @@ const CAUSES: [(&[&str], &str, &str); 15] = [
     (
         &["is invalid"],
         "the cluster rejects it as invalid",
-        "Run `kubectl apply --dry-run=server` on its manifest, and correct what that reports.",
+        "Add --show-messages to read the cluster's reason, and correct the manifest.",
     ),
     (
         &["cannot be handled as"],
         "a field has the wrong type",
-        "Run `kubectl apply --dry-run=server` on its manifest, and correct what that reports.",
+        "Add --show-messages to read the cluster's reason, and correct the manifest.",
     ),
     (
         &["Failed to load live state"],
         "Argo CD cannot read the cluster CLUSTER",
-        "Check its address and credentials with `argocd cluster list`.",
+        "Check its address and credentials; CLUSTERS shows its state.",
     ),
 ];
 
+pub const UNKNOWN_CAUSE: (&str, &str) = (
+    "the cause is not one that doctor knows",
+    "Add --show-messages to read Argo CD's reason; it is not shown here, as it may quote a secret.",
+);
+
 pub fn sync_blocked(subject: &Subject<'_>) -> Vec<Diagnosis> {
-    let app = subject.app;
-    let mut by_cause: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    let (app, operation) = (subject.app, &subject.app.status.operation_state);
+    let mut by_cause: BTreeMap<_, (Vec<_>, Vec<_>)> = BTreeMap::new();
     for (id, outcome) in app.failures().filter(|(id, _)| subject.is_object_open(id)) {
         let hook = || ("it is a hook, and failed".to_owned(), "Read its log, and correct it.".to_owned());
         let cause = if outcome.status == "SyncFailed" { cause_of(subject, &outcome.message) } else { hook() };
-        by_cause.entry(cause).or_default().push(id);
+        let (ids, messages) = by_cause.entry(cause).or_default();
+        ids.push(id);
+        messages.push(&outcome.message);
     }
-    let by_result = by_cause.into_iter().map(|((cause, fix), ids)| {
-        let seen = format!("it failed in the last sync, whose phase is {}", app.status.operation_state.phase);
+    let by_result = by_cause.into_iter().map(|((cause, fix), (ids, messages))| {
+        let seen = format!("it failed in the last sync, whose phase is {}", operation.phase);
         subject
             .diagnosis(format!("{} cannot be synced: {cause}.", listed(ids)), fix + &subject.after_a_failed_sync())
             .seen([seen])
+            .quoting(messages)
     });
-    // A SyncError only sums up the results, where there are any.
-    let errors = app.errors().filter(|condition| condition.kind != "SyncError" || app.failures().next().is_none());
+    // A SyncError only sums up the results, where there are any. A DeletionError has a rule of its own.
+    let errors = app.errors().filter(|condition| match condition.kind.as_str() {
+        "SyncError" => app.failures().next().is_none() && app.degraded_in_sync().next().is_none(),
+        kind => kind != "DeletionError" || !app.is_deleting(),
+    });
     let mut by_condition = BTreeMap::new();
     for condition in errors.filter(|condition| subject.is_open(Topic::Condition(condition.kind.clone()))) {
-        by_condition.insert(cause_of(subject, &condition.message), &condition.kind);
+        by_condition.insert(cause_of(subject, &condition.message), condition);
     }
-    let by_condition = by_condition.into_iter().map(|((cause, fix), kind)| {
-        subject.diagnosis(format!("It cannot be synced: {cause}."), fix).seen([format!("Argo CD reports it as {kind}")])
+    let by_condition = by_condition.into_iter().map(|((cause, fix), condition)| {
+        let found = subject.diagnosis(format!("It cannot be synced: {cause}."), fix);
+        found.seen([format!("Argo CD reports it as {}", condition.kind)]).quoting([&condition.message])
     });
-    by_result.chain(by_condition).collect()
+    by_result.chain(by_condition).chain(failed_as_a_whole(subject)).collect()
 }
 
-fn cause_of(subject: &Subject<'_>, message: &Message) -> (String, String) {
+/// A sync that was ended, or failed with no object to blame, leaves no condition under a manual policy.
+fn failed_as_a_whole(subject: &Subject<'_>) -> Option<Diagnosis> {
+    let (app, status, operation) = (subject.app, &subject.app.status, &subject.app.status.operation_state);
+    let degraded = listed(app.degraded_in_sync());
+    let has_sync_error = app.errors().any(|condition| condition.kind == "SyncError");
+    let has_failed = app.has_last_sync_failed()
+        && (has_sync_error || (operation.sync_result.at == status.sync.at && status.sync.status == "OutOfSync"))
+        && !operation.sync_result.resources.iter().any(|outcome| outcome.status == "SyncFailed");
+    // While the object is still Degraded, that is the finding.
+    let is_open = if degraded.is_empty() { subject.is_idle() } else { status.health.status != "Degraded" };
+    if !has_failed || !is_open || app.has_operation() || !subject.is_open(Topic::Operation) {
+        return None;
+    }
+    let (cause, fix) = if !degraded.is_empty() {
+        (format!("{degraded} was Degraded while it waited"), String::new())
+    } else if operation.message.has("terminated") {
+        ("it was ended before it was done".to_owned(), String::new())
+    } else {
+        cause_of(subject, &operation.message)
+    };
+    let summary = format!("Its last sync did not succeed: {cause}.");
+    let found = subject.diagnosis(summary, format!("{fix} To try again, run {}.", subject.argocd("sync")));
+    let found = found.seen([format!("its phase is {}", operation.phase)]);
+    Some(found.quoting([&operation.message]).explains(subject.app, Topic::Operation))
+}
+
+pub fn cause_of(subject: &Subject<'_>, message: &Message) -> (String, String) {
     let destination = &subject.app.spec.destination;
     let cluster =
         if destination.name.is_empty() { without_login(&destination.server) } else { destination.name.clone() };
     let known = CAUSES.iter().find(|(fragments, ..)| fragments.iter().all(|fragment| message.has(fragment)));
-    known.map_or_else(
-        || {
-            let fix = format!("Read the reason with `argocd app get {}`, and correct that; it is not shown here, as it may quote a secret.", subject.name());
-            ("the cause is not one that doctor knows".into(), fix)
-        },
-        |(_, cause, fix)| (cause.replace("CLUSTER", &cluster), (*fix).to_owned()),
-    )
+    let (cause, fix) = known.map_or(UNKNOWN_CAUSE, |(_, cause, fix)| (*cause, *fix));
+    (cause.replace("CLUSTER", &cluster), fix.replace("CLUSTERS", &subject.commands().argocd(&["cluster", "list"])))
 }

@@ -144,10 +144,9 @@ fn full_loop(subject: &Subject<'_>) -> Option<Diagnosis> {
     let is_over = !parents.is_empty() && parents.iter().all(holds_still) && subject.app.status.sync.status == "Synced";
     let turns = Loop::recent_syncs(subject.app, subject.facts.now);
     let changed = Loop::alternation(&turns).map_or("its spec".to_owned(), listed);
-    let fix = format!(
-        "Let only one tool write {changed}. `kubectl get application {} -o yaml --show-managed-fields` names the last that did.",
-        id.name
-    );
+    let show = ["get", "applications.argoproj.io", &id.name, "-o", "yaml", "--show-managed-fields"];
+    let show = subject.commands().kubectl(&id.namespace, &show);
+    let fix = format!("Let only one tool write {changed}. {show} names the last that did.");
     (!is_over).then(|| {
         subject.diagnosis(format!("Something changes {changed} back and forth, and each change starts a sync."), fix)
     })

@@ -12,10 +12,8 @@ use crate::doctor::app::{
 pub fn spec_contested(subject: &Subject<'_>) -> Vec<Diagnosis> {
     let (estate, own) = (subject.estate, subject.app.id());
     let children = estate.children(subject.app).filter(|child| **child != own && subject.is_object_open(child));
-    let is_own_open = estate
-        .parents(&own)
-        .iter()
-        .all(|parent| !subject.explained.contains(&(parent.id(), Topic::Object(own.clone()))));
+    let is_own_open =
+        estate.parents(&own).iter().all(|parent| !subject.scope.is_explained(&parent.id(), Topic::Object(own.clone())));
     let contested = |child: &ObjectId| wrapper_of_itself(subject, child).or_else(|| defined_twice(subject, child));
     children.chain(is_own_open.then_some(&own)).filter_map(contested).collect()
 }
@@ -40,7 +38,7 @@ fn defined_twice(subject: &Subject<'_>, child: &ObjectId) -> Option<Diagnosis> {
 fn wrapper_of_itself(subject: &Subject<'_>, child: &ObjectId) -> Option<Diagnosis> {
     let estate = subject.estate;
     let parent = estate.parents(child).into_iter().find(|parent| parent.id() != *child)?;
-    let facts = subject.evidence.get(&parent.id());
+    let facts = subject.scope.evidence.facts.get(&parent.id());
     let lists_itself =
         estate.get(child).is_some_and(|app| app.status.resources.iter().any(|object| object.id == *child));
     let rivalry = format!(
@@ -71,7 +69,7 @@ fn wrapper_of_itself(subject: &Subject<'_>, child: &ObjectId) -> Option<Diagnosi
     );
     let mut found = subject.diagnosis(summary, fix).about(child).seen(Some(seen).filter(|seen| !seen.is_empty())?);
     // While it has replaced its own spec, nothing else about it means anything.
-    found.explains.push((child.clone(), Topic::Source));
+    found.explains.extend([Topic::Source, Topic::Progress].map(|topic| (child.clone(), topic)));
     let found = found.seen(looping.map(|found| format!("{parent_name}: {}", found.describe())));
     Some(estate.parents(child).into_iter().fold(found, |found, parent| found.explains_objects(parent, [child])))
 }
@@ -80,7 +78,7 @@ pub fn shared_resource(subject: &Subject<'_>) -> Vec<Diagnosis> {
     let mut by_owners: BTreeMap<_, (Vec<_>, Vec<_>)> = BTreeMap::new();
     for object in subject.app.objects().filter(|object| subject.is_object_open(&object.id)) {
         let mut owners = subject.estate.owners(subject.app, &object.id);
-        owners.retain(|owner| !subject.explained.contains(&(owner.id(), Topic::Source)));
+        owners.retain(|owner| !subject.scope.is_explained(&owner.id(), Topic::Source));
         owners.dedup_by_key(|owner| owner.id());
         if owners.len() > 1 {
             by_owners.entry(labels(subject, &owners)).or_insert((owners, Vec::new())).1.push(&object.id);
@@ -105,7 +103,9 @@ fn labels(subject: &Subject<'_>, apps: &[&Application]) -> String {
 /// Over which fields these owners differ, and how often each has taken them back.
 fn fight(subject: &Subject<'_>, owners: &[&Application], ids: &[&ObjectId]) -> Vec<String> {
     let facts = || {
-        owners.iter().filter_map(|owner| Some((subject.estate.label(&owner.id()), subject.evidence.get(&owner.id())?)))
+        owners.iter().filter_map(|owner| {
+            Some((subject.estate.label(&owner.id()), subject.scope.evidence.facts.get(&owner.id())?))
+        })
     };
     let objects = facts().flat_map(|(_, facts)| &facts.compared).filter(|object| ids.contains(&&object.id));
     let (marks, fields): (Vec<_>, Vec<_>) = objects

@@ -7,12 +7,23 @@ use crate::doctor::app::model::{Condition, ObjectId, Source, without_login};
 
 pub fn forbids_app(subject: &Subject<'_>) -> Vec<Diagnosis> {
     let app = subject.app;
-    let by_condition = app.errors().filter_map(|condition| {
-        let (summary, fix) = forbidden_by_condition(subject, condition)?;
-        let seen = format!("Argo CD reports it as {}", condition.kind);
-        let fix =
-            format!("{fix} Argo CD notices at its next refresh, or at `argocd app get {} --refresh`.", subject.name());
-        Some(subject.diagnosis(summary, fix).seen([seen]).explains(app, Topic::Condition(condition.kind.clone())))
+    let mut by_cause = BTreeMap::new();
+    for condition in app.errors().filter(|condition| condition.kind != "DeletionError") {
+        by_cause.extend(forbidden_by_condition(subject, condition).map(|cause| (cause, condition)));
+    }
+    let by_condition = by_cause.into_iter().map(|((mut summary, fix), condition)| {
+        // Argo CD deletes nothing of an application that it cannot match with its project.
+        let holds_deletion = app.is_deleting() && app.errors().any(|it| it.kind == "DeletionError");
+        let mut fix = format!("{fix} Argo CD notices at its next refresh, or at {}.", subject.refresh());
+        if holds_deletion {
+            summary += " It is being deleted, and Argo CD cannot do that without the project.";
+            fix += " The deletion then goes on.";
+        } else if app.is_deleting() {
+            summary += " It is being deleted.";
+        }
+        let found = subject.diagnosis(summary, fix).seen([format!("Argo CD reports it as {}", condition.kind)]);
+        let found = found.quoting([&condition.message]).explains(app, Topic::Condition(condition.kind.clone()));
+        if holds_deletion { found.explains(app, Topic::Deletion) } else { found }
     });
     let mut by_fix: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (id, outcome) in app.failures().filter(|(id, _)| subject.is_object_open(id)) {

@@ -1,26 +1,31 @@
 //! Rules about what an application's sources render.
 
-use super::{Diagnosis, Subject, Topic, listed};
+use super::{Diagnosis, Subject, Topic, blocked::UNKNOWN_CAUSE, helm, listed};
 use crate::doctor::app::model::{Message, Source};
 
 const RENDERERS: [&str; 4] = ["helm", "kustomize", "directory", "plugin"];
-/// A fragment of the error, what it means, and what to do. `SOURCE` stands for the source's field.
+/// A fragment of the error, what it means, and what to do. `SOURCE` stands for the source's field, and
+/// `REFRESH` for the command that refreshes it.
 const RENDER_ERRORS: [(&str, &str, &str); 8] = [
     ("unable to resolve", "its revision does not exist", "Correct SOURCE.targetRevision."),
-    ("authentication required", "its repository wants a login", "Add credentials for it with `argocd repo add`."),
+    ("authentication required", "its repository wants a login", "Add credentials for it to Argo CD."),
     (
         "repository not found",
         "its repository is not found",
-        "Correct SOURCE.repoURL, or add credentials with `argocd repo add`.",
+        "Correct SOURCE.repoURL, or add credentials for it to Argo CD.",
+    ),
+    ("failed to list refs", "its repository cannot be read", "Check SOURCE.repoURL, and its credentials in Argo CD."),
+    (
+        "code = Unavailable",
+        "repo-server or a plugin did not answer at its last comparison",
+        "See that they run, then run REFRESH.",
     ),
     (
-        "failed to list refs",
-        "its repository cannot be read",
-        "Check SOURCE.repoURL, and its credentials with `argocd repo list`.",
+        "kustomize build",
+        "Kustomize fails",
+        "Add --show-messages to read its reason, and correct the kustomization in SOURCE.path.",
     ),
-    ("code = Unavailable", "repo-server does not answer", "Look at the pods of argocd-repo-server."),
-    ("kustomize build", "Kustomize fails", "Run `kustomize build` in SOURCE.path, and correct what it reports."),
-    ("helm template", "Helm fails", "Run `helm template` with the values in SOURCE.helm, and correct what it reports."),
+    ("helm template", "Helm fails", "Add --show-messages to read its reason, and correct the chart or SOURCE.helm."),
     ("plugin", "its plugin fails", "Read the log of the plugin's container in argocd-repo-server."),
 ];
 
@@ -64,18 +69,14 @@ pub fn render_failed(subject: &Subject<'_>) -> Vec<Diagnosis> {
     let Some(error) = subject.app.render_error().filter(|_| subject.is_open(Topic::Source)) else { return Vec::new() };
     let hydrated = Source { field: "spec.sourceHydrator".into(), value: &serde_json::Value::Null };
     let source = subject.app.failing_source().unwrap_or(hydrated);
-    let (cause, fix) = render_cause(error, &source).unwrap_or_else(|| {
-        let fix = format!(
-            "Read the reason with `argocd app get {}`; it is not shown here, as it may quote a secret.",
-            subject.name()
-        );
-        ("the cause is not one that doctor knows".into(), fix)
-    });
+    let (cause, fix) = render_cause(error, &source).unwrap_or((UNKNOWN_CAUSE.0.into(), UNKNOWN_CAUSE.1.into()));
+    let fix = fix.replace("REFRESH", &subject.refresh());
     let seen = format!("ComparisonError for {}, from {}", source.field, source.repository());
     vec![
         subject
             .diagnosis(format!("Its manifests cannot be rendered: {cause}."), fix)
             .seen([seen])
+            .quoting([error])
             .explains(subject.app, Topic::Source),
     ]
 }
@@ -110,6 +111,8 @@ fn render_cause(error: &Message, source: &Source<'_>) -> Option<(String, String)
             "Add {scheme} to helm.valuesFileSchemes in the ConfigMap argocd-cm, or give {field}.helm.valueFiles a plain path."
         );
         (format!("values files may not use the scheme {scheme}"), fix)
+    } else if let Some(found) = helm::cause(error, source) {
+        found
     } else {
         let (_, cause, fix) = RENDER_ERRORS.iter().find(|(fragment, ..)| error.has(fragment))?;
         ((*cause).to_owned(), fix.replace("SOURCE", field))

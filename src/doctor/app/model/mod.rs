@@ -1,19 +1,23 @@
 //! The parts of an Application that the rules read.
 
-use std::fmt;
+mod live;
+mod message;
+mod metadata;
+mod set;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 use serde_json::Value;
 
-#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[serde(default)]
-pub struct ObjectId {
-    pub group: String,
-    pub kind: String,
-    pub namespace: String,
-    pub name: String,
-}
+pub use self::{
+    live::{ContainerStatus, KubeEvent, LiveObject},
+    message::Message,
+    metadata::{Condition, Metadata, ObjectId},
+    set::ApplicationSet,
+};
+
+/// Argo CD compares every application about every three minutes, unless `timeout.reconciliation` says otherwise.
+const STALE_AFTER: SignedDuration = SignedDuration::from_mins(10);
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -21,16 +25,8 @@ pub struct Application {
     pub metadata: Metadata,
     pub spec: Spec,
     pub status: AppStatus,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Metadata {
-    pub name: String,
-    pub namespace: String,
-    pub creation_timestamp: Option<Timestamp>,
-    pub annotations: Value,
-    pub labels: Value,
+    /// What is asked for, until it has ended.
+    pub operation: Value,
 }
 
 #[derive(Default, Deserialize)]
@@ -71,19 +67,9 @@ pub struct AppResource {
     pub status: String,
     pub hook: bool,
     pub requires_pruning: bool,
+    pub requires_deletion_confirmation: bool,
+    pub sync_wave: i64,
 }
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct Condition {
-    #[serde(rename = "type")]
-    pub kind: String,
-    pub message: Message,
-}
-
-/// Argo CD's own words. They may quote a secret, so they can be searched, but neither printed nor logged.
-#[derive(Default, Deserialize)]
-pub struct Message(String);
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -108,10 +94,13 @@ pub struct SourceFields {
     sources: Vec<Value>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Health {
     pub status: String,
+    pub message: Message,
+    /// Argo CD 2.12 has none.
+    pub last_transition_time: Option<Timestamp>,
 }
 
 /// A full sync that succeeded.
@@ -132,7 +121,9 @@ pub struct LastOperation {
     pub phase: String,
     #[serde(rename = "operation")]
     pub request: Value,
+    pub message: Message,
     pub started_at: Option<Timestamp>,
+    pub finished_at: Option<Timestamp>,
     pub sync_result: SyncResult,
 }
 
@@ -159,45 +150,6 @@ pub struct ResourceResult {
 pub struct Source<'a> {
     pub field: String,
     pub value: &'a Value,
-}
-
-impl ObjectId {
-    pub fn is_application(&self) -> bool {
-        self.group == "argoproj.io" && self.kind == "Application"
-    }
-
-    /// A result gives even a cluster-wide object the destination's namespace, and a manifest may have none.
-    pub fn matches(&self, other: &Self) -> bool {
-        (&self.group, &self.kind, &self.name) == (&other.group, &other.kind, &other.name)
-            && (self.namespace == other.namespace || self.namespace.is_empty() || other.namespace.is_empty())
-    }
-}
-
-impl fmt::Display for ObjectId {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.namespace.as_str(), self.name.as_str()) {
-            (_, "") => write!(out, "a nameless {}", self.kind),
-            ("", name) => write!(out, "{} {name}", self.kind),
-            (namespace, name) => write!(out, "{} {namespace}/{name}", self.kind),
-        }
-    }
-}
-
-impl Message {
-    pub fn has(&self, fragment: &str) -> bool {
-        self.0.contains(fragment)
-    }
-
-    pub fn ends_with(&self, fragment: &str) -> bool {
-        self.0.ends_with(fragment)
-    }
-
-    /// What stands between two fragments, if that could be a file's name or a number and nothing more.
-    pub fn name_between(&self, before: &str, after: &str) -> Option<&str> {
-        let name = self.0.split_once(before)?.1.split_once(after)?.0;
-        let is_plain = name.len() <= 128 && name.chars().all(|c| c.is_alphanumeric() || "-_./+".contains(c));
-        is_plain.then_some(name)
-    }
 }
 
 impl SourceFields {
@@ -247,13 +199,86 @@ pub fn without_login(url: &str) -> String {
 
 impl Application {
     pub fn id(&self) -> ObjectId {
-        let Metadata { namespace, name, .. } = &self.metadata;
-        ObjectId {
-            group: "argoproj.io".into(),
-            kind: "Application".into(),
-            namespace: namespace.clone(),
-            name: name.clone(),
-        }
+        ObjectId::of_argocd("Application", &self.metadata.namespace, &self.metadata.name)
+    }
+
+    /// The `ApplicationSet` that generated it.
+    pub fn set(&self) -> Option<ObjectId> {
+        let owner = self.metadata.owner_references.iter().find(|owner| owner.kind == "ApplicationSet")?;
+        Some(ObjectId::of_argocd(&owner.kind, &self.metadata.namespace, &owner.name))
+    }
+
+    pub fn is_deleting(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some()
+    }
+
+    pub fn is_automated(&self) -> bool {
+        let automated = &self.spec.sync_policy["automated"];
+        automated.is_object() && automated["enabled"] != false
+    }
+
+    pub fn is_syncing(&self) -> bool {
+        ["Running", "Terminating"].contains(&self.status.operation_state.phase.as_str())
+    }
+
+    /// Whether an operation runs, or waits to start.
+    pub fn has_operation(&self) -> bool {
+        self.is_syncing() || !self.operation.is_null()
+    }
+
+    pub fn is_healthy_at_rest(&self) -> bool {
+        self.status.sync.status == "Synced"
+            && self.status.health.status == "Healthy"
+            && !self.has_operation()
+            && !self.is_deleting()
+    }
+
+    pub fn is_reconcile_skipped(&self) -> bool {
+        let value = self.metadata.annotations["argocd.argoproj.io/skip-reconcile"].as_str().unwrap_or_default();
+        ["true", "t", "1"].contains(&value.to_lowercase().as_str())
+    }
+
+    /// Whether its comparison is long overdue. An error or an operation postpones that.
+    pub fn is_stale(&self, now: Timestamp) -> bool {
+        let compared = self.status.reconciled_at.or(self.metadata.creation_timestamp);
+        compared.is_some_and(|at| now.duration_since(at) > STALE_AFTER)
+            && self.errors().next().is_none()
+            && !self.is_syncing()
+            && !self.is_reconcile_skipped()
+    }
+
+    /// Whether its policy asks for a sync now, as `autoSync` in Argo CD's `appcontroller.go` decides that.
+    pub fn wants_automated_sync(&self) -> bool {
+        let (policy, is_current) = (&self.spec.sync_policy["automated"], self.has_synced_as_it_is());
+        let prunes = policy["prune"] == true && !is_current;
+        let is_wanted = |it: &AppResource| it.status == "OutOfSync" && (prunes || !it.requires_pruning);
+        self.is_automated()
+            && !self.is_deleting()
+            && self.status.resources.iter().any(is_wanted)
+            && (policy["selfHeal"] == true || !is_current)
+    }
+
+    pub fn is_blocked_by_window(&self) -> bool {
+        self.is_syncing() && self.status.operation_state.message.has("blocked by sync window")
+    }
+
+    /// The hooks that its running sync waits to end, and the objects that it waits to become healthy. Between two
+    /// tries a sync is Running and has a time of finishing, and waits for neither.
+    pub fn awaited(&self) -> impl Iterator<Item = &ResourceResult> {
+        let operation = &self.status.operation_state;
+        let is_waiting = self.is_syncing() && operation.finished_at.is_none() && !self.is_blocked_by_window();
+        operation.sync_result.resources.iter().filter(move |outcome| is_waiting && outcome.hook_phase == "Running")
+    }
+
+    /// The objects that its last sync applied, and gave up on as they became Degraded.
+    pub fn degraded_in_sync(&self) -> impl Iterator<Item = &ObjectId> {
+        let results = self.status.operation_state.sync_result.resources.iter();
+        let failed = results.filter(|it| it.hook_phase == "Failed" && it.hook_type.is_empty() && it.status == "Synced");
+        failed.map(|outcome| &outcome.id)
+    }
+
+    pub fn has_last_sync_failed(&self) -> bool {
+        ["Failed", "Error"].contains(&self.status.operation_state.phase.as_str())
     }
 
     pub fn sources(&self) -> Vec<Source<'_>> {

@@ -1,0 +1,61 @@
+//! Reads what the controller keeps in Redis of one application, and notices when that is lost.
+//!
+//! On a miss argocd-server refreshes the application and waits for that (`getCachedAppState` in its
+//! `application.go`). So nothing is read that has probably expired, or once a miss has been seen.
+
+use jiff::SignedDuration;
+use serde::de::DeserializeOwned;
+
+use super::visit::Visit;
+use crate::doctor::{app::model::Message, argocd::ReadError};
+
+/// Also the most refreshes that a lost cache can cost.
+pub const CONCURRENCY: usize = 16;
+/// Argo CD drops a comparison from its cache after an hour.
+const COMPARISON_LIFETIME: SignedDuration = SignedDuration::from_mins(55);
+/// How Go's Redis client fails when it has no server to talk to.
+const REDIS_AWAY: [&str; 7] = ["dial tcp", "read tcp", "write tcp", "i/o timeout", ": EOF", "redis: ", "WRONGPASS"];
+
+impl Visit<'_> {
+    /// Why reading would start a refresh, or wait for one in vain.
+    pub fn cache_obstacle(&self) -> Option<&'static str> {
+        let (components, now) = (self.collector.components.borrow(), self.collector.now());
+        let age = self.app.status.reconciled_at.map(|at| now.duration_since(at));
+        if components.redis_error.is_some() || !components.uncached.is_empty() {
+            Some("Argo CD's cache is lost or away")
+        } else if components.silent_clusters.contains_key(self.estate.cluster(self.app)) {
+            Some("the controller is not running, so its cache is out of date")
+        } else if age.is_none_or(|age| age > COMPARISON_LIFETIME) {
+            Some("its last comparison is too old to read without causing a refresh; is the controller running?")
+        } else {
+            None
+        }
+    }
+
+    pub async fn read_cached<T: DeserializeOwned>(&self, part: &'static str) -> Option<T> {
+        let (collector, _turn) = (self.collector, self.collector.cache_turns.acquire().await);
+        if let Some(reason) = self.cache_obstacle() {
+            collector.skip(Some(&self.label()), part, reason);
+            return None;
+        }
+        let ReadError { fault, words } = match collector.argocd.try_get(&self.path(part)).await {
+            Ok(reply) => return Some(reply.value),
+            Err(error) => error,
+        };
+        let (words, mut components) = (Message::from(words), collector.components.borrow_mut());
+        let is_missing = words.has("cache: key is missing");
+        // The controller drops it from the cache on its last step, and it may have gone since the List.
+        if self.app.is_deleting() && (is_missing || words.has("permission denied")) {
+            return None;
+        }
+        // For an application with errors, the reply quotes those instead, and they may speak of other connections.
+        if is_missing {
+            components.uncached.insert(self.app.id(), words);
+        } else if self.app.errors().next().is_none() && REDIS_AWAY.iter().any(|sign| words.has(sign)) {
+            components.redis_error = Some(words);
+        } else {
+            collector.skip(Some(&self.label()), part, fault);
+        }
+        None
+    }
+}

@@ -1,0 +1,179 @@
+//! Reads what the rules need to know of one application's sources and syncs.
+
+use std::time::Duration;
+
+use jiff::{SignedDuration, Timestamp};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::time::sleep;
+
+use super::{Collector, List};
+use crate::doctor::{
+    app::{
+        compare::{Compared, Presence, States},
+        estate::Estate,
+        evidence::{Facts, Rendered},
+        loops::{self, Loop},
+        model::{Application, KubeEvent, ObjectId, Source},
+        workloads::suspect_workloads,
+    },
+    argocd::escaped,
+};
+
+const LOOK_EVERY: Duration = Duration::from_millis(300);
+const UNTRUSTED_AFTER: SignedDuration = SignedDuration::from_hours(1);
+
+pub struct Visit<'a> {
+    pub collector: &'a Collector<'a>,
+    pub estate: &'a Estate,
+    pub app: &'a Application,
+}
+
+impl Visit<'_> {
+    pub fn label(&self) -> String {
+        self.estate.label(&self.app.id())
+    }
+
+    pub fn path(&self, part: &str) -> String {
+        let ObjectId { namespace, name, .. } = self.app.id();
+        format!("applications/{}/{part}?appNamespace={}", escaped(&name), escaped(&namespace))
+    }
+
+    pub async fn list<T: DeserializeOwned>(&self, part: &'static str) -> Option<Vec<T>> {
+        self.collector.list(Some(&self.label()), part, &self.path(part)).await
+    }
+
+    pub async fn facts(&self) -> Facts {
+        let (app, mut facts) = (self.app, Facts { now: self.collector.now(), ..Facts::default() });
+        if app.status.sync.status.is_empty() {
+            let reason = "Argo CD has not compared it yet; is its controller running?";
+            self.collector.skip(Some(&self.label()), "all", reason);
+            return facts;
+        }
+        if app.looks_empty() || !suspect_workloads(self.estate, app).is_empty() {
+            facts.rendered =
+                self.list::<String>("manifests").await.map(|all| all.iter().map(|json| rendered(json)).collect());
+        }
+        let is_unreadable = app.render_error().is_some_and(|error| error.has("Failed to unmarshal"));
+        if is_unreadable || facts.rendered.as_ref().is_some_and(Vec::is_empty) {
+            for source in app.sources().into_iter().filter(|source| source.has("directory")) {
+                if self.is_chart(&source).await {
+                    facts.hidden_charts.push(source.field);
+                }
+            }
+        }
+        if app.failures().any(|(_, outcome)| outcome.message.has("is not permitted in project")) {
+            let path = format!("projects/{}", escaped(&app.spec.project));
+            let project = self.collector.read::<Value>(Some(&self.label()), "project", &path).await;
+            facts.project = project.unwrap_or_default()["spec"].clone();
+        }
+        if app.status.sync.status != "Unknown" {
+            self.compare(&mut facts).await;
+        }
+        if app.has_operation() && !app.is_syncing() {
+            facts.operation_asked_at = self.operation_asked_at().await;
+        }
+        let age = app.status.reconciled_at.map(|at| facts.now.duration_since(at));
+        if app.is_stale(facts.now) && age > Some(UNTRUSTED_AFTER) {
+            let reason = "Argo CD last compared it over an hour ago, so its state is not known; refresh it";
+            self.collector.skip(Some(&self.label()), "comparison", reason);
+        }
+        self.inspect(&mut facts).await;
+        facts.closure = self.closure().await;
+        facts
+    }
+
+    /// An operation carries no time until it starts. One that is written with kubectl has no Event either, and the
+    /// controller's own record is renewed with every status that it writes.
+    async fn operation_asked_at(&self) -> Option<Timestamp> {
+        let (app, events) = (self.app, self.list::<KubeEvent>("events").await?);
+        let last_ended = app.status.operation_state.finished_at.or(app.metadata.creation_timestamp);
+        let requests = events.iter().filter(|event| event.reason == "OperationStarted");
+        let asked = requests.filter_map(|event| event.first_timestamp).max().filter(|at| Some(*at) >= last_ended);
+        let is_automated = app.operation["initiatedBy"]["automated"] == true;
+        asked.or(if is_automated { last_ended } else { app.metadata.operation_written_at() })
+    }
+
+    async fn is_chart(&self, source: &Source<'_>) -> bool {
+        let query = [
+            ("revision", source.text("targetRevision")),
+            ("appName", &self.label()),
+            ("appProject", &self.app.spec.project),
+        ];
+        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
+        let path = format!("repositories/{}/apps?{query}", escaped(source.text("repoURL")));
+        let found = self.collector.list::<Value>(Some(&self.label()), "repository", &path).await.unwrap_or_default();
+        found.iter().any(|folder| folder["type"] == "Helm" && folder["path"] == source.folder())
+    }
+
+    async fn compare(&self, facts: &mut Facts) {
+        let (app, now) = (self.app, facts.now);
+        let events = if Loop::may_be_healing(app, now) { self.list::<KubeEvent>("events").await } else { None };
+        let heals = events.and_then(|events| Loop::of_heals(app, &events, now));
+        let unlisted: Vec<_> = self.estate.children(app).filter(|child| self.estate.get(child).is_none()).collect();
+        let has_drifted = app.objects().any(|object| object.status == "OutOfSync") && !app.status.history.is_empty();
+        if heals.is_some() || has_drifted || !unlisted.is_empty() {
+            let Some(compared) = self.compared().await else { return };
+            facts.compared = compared;
+        }
+        facts.looping = match heals {
+            Some(heals) => self.is_still_turning(&heals, facts).await.then_some(heals),
+            None => Loop::of_full_syncs(app, now).filter(|found| now < found.due_by()),
+        };
+        let is_hidden = |object: &&Compared| match object.presence {
+            Presence::Live { has_status, .. } => has_status || object.id.namespace == self.estate.home,
+            Presence::Missing => false,
+        };
+        // In a loop, a child that is not listed has more likely just been deleted.
+        let hidden = facts.compared.iter().filter(|object| unlisted.contains(&&object.id) && facts.looping.is_none());
+        for child in hidden.filter(is_hidden) {
+            self.collector.skip(
+                Some(&self.estate.label(&child.id)),
+                "all",
+                "it exists, but this token may not read it",
+            );
+        }
+    }
+
+    async fn compared(&self) -> Option<Vec<Compared>> {
+        let states = self.read_cached::<List<States>>("managed-resources").await?.items.unwrap_or_default();
+        Some(states.into_iter().map(Compared::of).collect())
+    }
+
+    /// Each sync takes a field back and erases its rival's name, so that shows only while the object differs.
+    async fn is_still_turning(&self, found: &Loop, facts: &mut Facts) -> bool {
+        let until = found.due_by().min(facts.now.checked_add(loops::WATCH).unwrap_or(facts.now));
+        // Where another application lists the same object, the rival is known already.
+        let is_shared = self.app.objects().any(|object| self.estate.owners(self.app, &object.id).len() > 1);
+        let mut has_told = false;
+        while !facts.compared.iter().any(Compared::differs) {
+            if is_shared || self.collector.now() >= until {
+                return self.collector.now() < found.due_by();
+            }
+            if !std::mem::replace(&mut has_told, true) {
+                (self.collector.tell)(&format!("watching {} for its next turn", self.label()));
+            }
+            sleep(LOOK_EVERY).await;
+            let Some(compared) = self.compared().await else { break };
+            facts.compared = compared;
+        }
+        true
+    }
+}
+
+fn rendered(json: &str) -> Rendered {
+    let object: Value = serde_json::from_str(json).unwrap_or_default();
+    let (text, metadata) = (|value: &Value| value.as_str().unwrap_or_default().to_owned(), &object["metadata"]);
+    let group = text(&object["apiVersion"]).rsplit_once('/').map(|(group, _)| group.to_owned()).unwrap_or_default();
+    let labels = &metadata["labels"];
+    Rendered {
+        id: ObjectId {
+            group,
+            kind: text(&object["kind"]),
+            namespace: text(&metadata["namespace"]),
+            name: text(&metadata["name"]),
+        },
+        configures_argocd: labels["app.kubernetes.io/part-of"] == "argocd"
+            || labels["argocd.argoproj.io/secret-type"].is_string(),
+    }
+}

@@ -1,0 +1,56 @@
+//! The parts of an `ApplicationSet` that the rules read.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{Condition, Metadata, ObjectId};
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct ApplicationSet {
+    pub metadata: Metadata,
+    pub spec: Value,
+    pub status: SetStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct SetStatus {
+    pub conditions: Vec<Condition>,
+    /// The applications that it has generated.
+    pub resources: Vec<ObjectId>,
+}
+
+impl ApplicationSet {
+    pub fn id(&self) -> ObjectId {
+        ObjectId::of_argocd("ApplicationSet", &self.metadata.namespace, &self.metadata.name)
+    }
+
+    pub fn error(&self) -> Option<&Condition> {
+        self.status.conditions.iter().find(|it| it.kind == "ErrorOccurred" && it.status == "True")
+    }
+
+    pub fn is_rolling_out(&self) -> bool {
+        self.status.conditions.iter().any(|it| it.kind == "RolloutProgressing" && it.status == "True")
+    }
+
+    /// The kind and the field of each generator, with those inside a matrix or a merge in place of that.
+    pub fn generators(&self) -> Vec<(&str, String)> {
+        fn descend<'a>(parent: &'a Value, field: &str, found: &mut Vec<(&'a str, String)>) {
+            for (place, generator) in parent["generators"].as_array().into_iter().flatten().enumerate() {
+                let members = generator.as_object().into_iter().flatten();
+                for (kind, block) in members.filter(|(kind, _)| *kind != "selector") {
+                    let field = format!("{field}.generators[{place}].{kind}");
+                    if block["generators"].is_array() {
+                        descend(block, &field, found);
+                    } else {
+                        found.push((kind, field));
+                    }
+                }
+            }
+        }
+        let mut found = Vec::new();
+        descend(&self.spec, "spec", &mut found);
+        found
+    }
+}

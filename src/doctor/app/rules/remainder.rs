@@ -1,0 +1,104 @@
+//! The last rule. It sees to it that no application passes in silence unless it is healthy and at rest.
+
+use jiff::SignedDuration;
+
+use super::{Diagnosis, Subject, Topic, diagnosis::between, listed};
+use crate::doctor::app::{
+    compare::Presence,
+    model::{AppResource, ObjectId},
+};
+
+/// Argo CD 3 waits up to five minutes between two self-heals.
+const LONGEST_BACKOFF: SignedDuration = SignedDuration::from_mins(6);
+const WARNINGS: [(&str, &str, &str); 2] = [
+    (
+        "ExcludedResourceWarning",
+        "Its source has an object of a kind that Argo CD is set to leave alone, so that is never deployed.",
+        "Remove the object, or change resource.exclusions in the ConfigMap argocd-cm. --show-messages names it.",
+    ),
+    (
+        "OrphanedResourceWarning",
+        "Its namespace has objects that no application owns, and its project asks to be warned of that.",
+        "Delete or adopt them, or list them in spec.orphanedResources.ignore of the project.",
+    ),
+];
+
+pub fn unexplained(subject: &Subject<'_>) -> Vec<Diagnosis> {
+    let app = subject.app;
+    let warnings = app.status.conditions.iter().filter_map(|condition| {
+        let (_, summary, fix) = WARNINGS.iter().find(|(kind, ..)| *kind == condition.kind)?;
+        let seen = format!("Argo CD reports it as {}", condition.kind);
+        Some(subject.diagnosis(*summary, *fix).seen([seen]).quoting([&condition.message]))
+    });
+    let mut found: Vec<_> = warnings.collect();
+    found.dedup_by(|a, b| a.summary == b.summary);
+    if subject.is_explained(Topic::Progress) || app.status.sync.status.is_empty() {
+        return found;
+    }
+    found.extend([out_of_sync(subject), out_of_date(subject), absent_children(subject)].into_iter().flatten());
+    if found.is_empty() && app.has_last_sync_failed() && !subject.is_explained(Topic::Mention) {
+        let summary =
+            format!("Its last sync did not succeed, so its later hooks may not have run: {}.", subject.argocd("sync"));
+        found.push(subject.waiting(summary).quoting([&app.status.operation_state.message]));
+    }
+    if found.is_empty() && !app.is_healthy_at_rest() && !subject.is_explained_in_tree(&app.id(), &Topic::Mention) {
+        let (sync, health) = (&app.status.sync.status, &app.status.health.status);
+        let fix = format!("Have Argo CD judge it anew, and read what it says: {}.", subject.refresh());
+        let summary = format!("It is {sync} and {health}, and no rule explains why.");
+        found.push(subject.diagnosis(summary, fix).quoting(app.status.conditions.iter().map(|it| &it.message)));
+    }
+    found
+}
+
+fn out_of_sync(subject: &Subject<'_>) -> Option<Diagnosis> {
+    let (app, operation) = (subject.app, &subject.app.status.operation_state);
+    let differs = |resource: &&AppResource| resource.status == "OutOfSync" && subject.is_object_open(&resource.id);
+    let differing: Vec<_> = app.status.resources.iter().filter(differs).collect();
+    if differing.is_empty() || !subject.is_idle() || subject.facts.looping.is_some() {
+        return None;
+    }
+    let names = listed(differing.iter().map(|resource| &resource.id));
+    let last_activity = operation.finished_at.or(app.metadata.creation_timestamp);
+    let idle_for = last_activity.map(|at| subject.facts.now.duration_since(at)).unwrap_or_default();
+    let is_unjudged = operation.finished_at.is_some() && app.status.reconciled_at < operation.finished_at;
+    Some(if subject.awaits_rolling_sync() {
+        subject.waiting("It waits for its turn in its set's rolling sync.")
+    } else if app.wants_automated_sync() {
+        if is_unjudged || idle_for <= subject.scope.options.stuck_after.max(LONGEST_BACKOFF) {
+            subject.under_way(format!("Its automated sync is due, for {names}."))
+        } else {
+            let summary = format!("It is OutOfSync over {names} and has an automated policy, yet no sync starts.");
+            subject.diagnosis(summary, format!("Run {}, and read what that says.", subject.argocd("sync")))
+        }
+    } else if differing.iter().all(|resource| resource.requires_pruning) {
+        subject.waiting(format!("Its source no longer has {names}, and only a manual sync prunes that."))
+    } else {
+        subject.waiting(format!("It is OutOfSync over {names}, and waits for a manual sync."))
+    })
+}
+
+fn out_of_date(subject: &Subject<'_>) -> Option<Diagnosis> {
+    let (app, now) = (subject.app, subject.facts.now);
+    if app.is_reconcile_skipped() {
+        return Some(
+            subject.waiting("Its annotation skip-reconcile has the controller leave it, so its state may be old."),
+        );
+    }
+    if app.metadata.annotations["argocd.argoproj.io/refresh"].is_string() && app.errors().next().is_none() {
+        return Some(subject.under_way("It is being refreshed."));
+    }
+    let age = between(app.status.reconciled_at.filter(|_| app.is_stale(now))?, now);
+    Some(
+        subject.waiting(format!(
+            "The controller runs, but last compared it {age} ago. To be sure: {}.",
+            subject.refresh()
+        )),
+    )
+}
+
+fn absent_children(subject: &Subject<'_>) -> Option<Diagnosis> {
+    let is_applied = |id: &ObjectId| subject.app.objects().any(|object| object.id == *id && object.status == "Synced");
+    let gone = subject.facts.compared.iter().filter(|object| object.presence == Presence::Missing).map(|it| &it.id);
+    let gone = listed(gone.filter(|id| id.is_application() && is_applied(id) && subject.is_object_open(id)));
+    (!gone.is_empty()).then(|| subject.under_way(format!("{gone} has just gone.")))
+}

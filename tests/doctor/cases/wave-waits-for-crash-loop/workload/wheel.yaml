@@ -1,0 +1,13 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: wheel, annotations: {argocd.argoproj.io/sync-wave: "2"}}
+spec:
+  selector: {matchLabels: {app: wheel}}
+  template:
+    metadata: {labels: {app: wheel}}
+    spec:
+      containers:
+        - name: main
+          image: none
+          command: [sh, -c, "exit 7"]
+          readinessProbe: {tcpSocket: {port: 9000}}
