@@ -41,19 +41,13 @@ impl Estate {
         servers: HashMap<String, String>,
     ) -> Self {
         let applications: BTreeMap<_, _> = applications.into_iter().map(|app| (app.id(), app)).collect();
-        let sets: BTreeMap<_, _> = sets.into_iter().map(|set| (set.id(), set)).collect();
         let mut generated: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
-        for (id, set) in &sets {
-            let named =
-                set.status.resources.iter().map(|it| ObjectId::of_argocd("Application", &id.namespace, &it.name));
-            generated.insert(id.clone(), named.collect());
-        }
         for (id, app) in &applications {
             if let Some(set) = app.set() {
                 generated.entry(set).or_default().insert(id.clone());
             }
         }
-        let estate = Self { home, applications, sets, generated, servers, listers: HashMap::new() };
+        let estate = Self { home, applications, sets: BTreeMap::new(), generated, servers, listers: HashMap::new() };
         let mut listers: HashMap<_, BTreeMap<_, Vec<_>>> = HashMap::new();
         for (id, app) in &estate.applications {
             for resource in app.objects() {
@@ -61,7 +55,18 @@ impl Estate {
                 by_cluster.entry(estate.cluster(app).to_owned()).or_default().push(id.clone());
             }
         }
-        Self { listers, ..estate }
+        Self { listers, ..estate }.with_sets(sets)
+    }
+
+    pub fn with_sets(mut self, sets: Vec<ApplicationSet>) -> Self {
+        for set in sets {
+            let id = set.id();
+            let named =
+                set.status.resources.iter().map(|it| ObjectId::of_argocd("Application", &id.namespace, &it.name));
+            self.generated.entry(id.clone()).or_default().extend(named);
+            self.sets.insert(id, set);
+        }
+        self
     }
 
     pub fn get(&self, id: &ObjectId) -> Option<&Application> {

@@ -28,6 +28,8 @@ pub async fn diagnose(
     let collector = Collector::new(argocd, tell);
     let estate = collector.estate(name.is_none()).await?;
     let roots = name.map_or_else(|| Ok(estate.roots()), |name| estate.named(name))?;
+    let unlisted = collector.unlisted_sets(&estate, &roots).await;
+    let estate = estate.with_sets(unlisted);
     let tree = estate.tree(&roots);
     let (evidence, skipped) = collector.evidence(&estate, &tree).await;
     Ok(AppReport::new(&estate, &tree, rules::run(&estate, &tree, &evidence, options), skipped))

@@ -14,6 +14,8 @@ const CASES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doctor/cases");
 const SECRET: &str = "placeholder-never-print-this";
 /// Only the repository's list of charts shows this one, and `role:readonly` may not read that.
 const NEEDS_ADMIN: &str = "directory-block-over-chart";
+/// On Argo CD 2, `role:readonly` can read a set only through its parent.
+const SET_AS_ROOT: [&str; 2] = ["healthy-set", "set-generator-fails"];
 /// argocd-server refreshes an application that it misses in Redis.
 const CAUSES_A_REFRESH: &str = "redis-has-restarted";
 
@@ -108,7 +110,9 @@ pub async fn check_cases(names: &[&str]) {
     let _daemon = world.user.start(&[]).await;
     let (viewer, admin) = (user_as(&world, "viewer").await, user_as(&world, "ci").await);
     let check = async |name: &str| {
-        let checked = check(&world, if name == NEEDS_ADMIN { &admin } else { &viewer }, &admin, name);
+        let is_argocd_2 = std::env::var("LAB_ARGOCD").is_ok_and(|version| version.starts_with("2."));
+        let needs_admin = name == NEEDS_ADMIN || (is_argocd_2 && SET_AS_ROOT.contains(&name));
+        let checked = check(&world, if needs_admin { &admin } else { &viewer }, &admin, name);
         AssertUnwindSafe(checked).catch_unwind().await.err().map(|_| name.to_owned())
     };
     let is_alone = |name: &&str| Path::new(CASES).join(name).join("ALONE").exists();
@@ -203,7 +207,7 @@ async fn core_mode_is_used_but_never_started_for_the_first_time() {
     assert_eq!(written, "");
 }
 
-/// Every application was synced once and has drifted, so each costs a call of its own.
+/// Every application was synced once, has drifted and is Missing, so each costs two calls of its own.
 pub async fn a_thousand_applications() {
     let world = lab().await;
     let manifest = |number| {
@@ -227,7 +231,7 @@ pub async fn a_thousand_applications() {
     for round_trip in [0, 50] {
         world.link.set(|link| link.round_trip = Duration::from_millis(round_trip));
         let began = Instant::now();
-        let finished = viewer.run(&["doctor", "app", "--all"]).await;
+        let finished = viewer.run(&["doctor", "app", "--all", "--stuck-after", "1h"]).await;
         println!("{round_trip} ms round trip: {:.1?}", began.elapsed());
         assert_mentions(&finished.stderr, &["examined 1003 of 1003"]);
         finished.ok();

@@ -6,6 +6,7 @@
 mod cache;
 mod components;
 mod objects;
+mod sets;
 mod sync_windows;
 mod visit;
 
@@ -24,7 +25,7 @@ use self::{components::ClusterReport, sync_windows::WindowReads, visit::Visit};
 use super::{
     estate::{Branch, Estate},
     evidence::{Components, Evidence},
-    model::{Application, ObjectId},
+    model::Application,
     report::Skipped,
 };
 use crate::{base::Fault, doctor::ArgoCd};
@@ -84,10 +85,15 @@ impl<'a> Collector<'a> {
             async { Ok(self.list::<ClusterReport>(None, "clusters", "clusters").await.unwrap_or_default()) },
         )?;
         self.began.set((list.at, Instant::now()));
-        for kind in ["applications", "applicationsets"].into_iter().filter(|_| wants_all) {
-            let answer = self.read::<Value>(None, kind, &format!("account/can-i/{kind}/get/*%2F*")).await;
-            if answer.is_some_and(|answer| answer["value"] != "yes") {
-                self.skip(None, kind, "this token may not read all of them, so some may be left out");
+        if wants_all {
+            if self.is_restricted("applications").await {
+                self.skip(None, "applications", "this token may not read all of them, so some may be left out");
+            }
+            // Argo CD 2 lets no read-only token list them. Any that has generated an application is noticed by that.
+            if self.is_restricted("applicationsets").await {
+                (self.tell)(
+                    "this token may not list all ApplicationSets, so one that generates nothing may be left out",
+                );
             }
         }
         let servers = clusters.iter().map(|cluster| (cluster.name.clone(), cluster.server.clone())).collect();
@@ -119,22 +125,9 @@ impl<'a> Collector<'a> {
         (Evidence { now: self.now(), facts, components: self.components.into_inner() }, self.skipped.into_inner())
     }
 
-    /// The sets that exist and are not listed, and the applications of a set that are not.
-    fn skip_hidden(&self, estate: &Estate, tree: &[Branch<'_>]) {
-        let is_applied = |id: &ObjectId| {
-            let mut resources = estate.parents(id).into_iter().flat_map(Application::objects);
-            resources.any(|object| object.id == *id && object.status == "Synced")
-        };
-        let reason = "Argo CD does not list it: this token may not read it, or it has just been made or deleted";
-        for branch in tree.iter().filter(|branch| branch.id.is_set()) {
-            let below = estate.below(&branch.id);
-            if branch.set.is_none() && (!below.is_empty() || is_applied(&branch.id)) {
-                self.skip(Some(&estate.label(&branch.id)), "applicationset", reason);
-            }
-            for child in below.into_iter().filter(|child| estate.get(child).is_none()) {
-                self.skip(Some(&estate.label(child)), "all", reason);
-            }
-        }
+    async fn is_restricted(&self, kind: &'static str) -> bool {
+        let answer = self.read::<Value>(None, kind, &format!("account/can-i/{kind}/get/*%2F*")).await;
+        answer.is_some_and(|answer| answer["value"] != "yes")
     }
 
     async fn read<T: DeserializeOwned>(&self, label: Option<&str>, check: &'static str, path: &str) -> Option<T> {

@@ -95,15 +95,27 @@ impl Visit<'_> {
         }
     }
 
-    async fn object(&self, Node { id, version, .. }: &Node) -> Option<LiveObject> {
-        let ObjectId { group, kind, namespace, name } = id;
-        let query =
-            [("group", group), ("version", version), ("kind", kind), ("namespace", namespace), ("resourceName", name)];
-        LiveObject::parse(&self.read_of_object::<Manifest>("resource", &query).await?.manifest)
+    async fn object(&self, node: &Node) -> Option<LiveObject> {
+        LiveObject::parse(&self.manifest(&node.id, &node.version).await?)
+    }
+
+    pub async fn manifest(
+        &self,
+        ObjectId { group, kind, namespace, name }: &ObjectId,
+        version: &str,
+    ) -> Option<String> {
+        let query = [
+            ("group", &**group),
+            ("version", version),
+            ("kind", kind),
+            ("namespace", namespace),
+            ("resourceName", name),
+        ];
+        Some(self.read_of_object::<Manifest>("resource", &query).await?.manifest)
     }
 
     async fn events_of(&self, Node { id, uid, .. }: &Node) -> Vec<KubeEvent> {
-        let query = [("resourceNamespace", &id.namespace), ("resourceName", &id.name), ("resourceUID", uid)];
+        let query = [("resourceNamespace", &*id.namespace), ("resourceName", &id.name), ("resourceUID", uid)];
         self.read_of_object::<List<_>>("events", &query).await.and_then(|list| list.items).unwrap_or_default()
     }
 
@@ -111,7 +123,7 @@ impl Visit<'_> {
     async fn read_of_object<T: serde::de::DeserializeOwned>(
         &self,
         part: &'static str,
-        query: &[(&str, &String)],
+        query: &[(&str, &str)],
     ) -> Option<T> {
         let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
         match self.collector.argocd.try_get(&format!("{}&{query}", self.path(part))).await {

@@ -67,6 +67,11 @@ impl Visit<'_> {
             let project = self.collector.read::<Value>(Some(&self.label()), "project", &path).await;
             facts.project = project.unwrap_or_default()["spec"].clone();
         }
+        if app.is_project_missing() {
+            let path = format!("projects/{}", escaped(&app.spec.project));
+            facts.project =
+                self.collector.argocd.get::<Value>(&path).await.map(|it| it.value["spec"].clone()).unwrap_or_default();
+        }
         if app.status.sync.status != "Unknown" {
             self.compare(&mut facts).await;
         }

@@ -302,6 +302,11 @@ impl Application {
         self.status.conditions.iter().filter(|condition| condition.kind.ends_with("Error"))
     }
 
+    /// By its last comparison.
+    pub fn is_project_missing(&self) -> bool {
+        self.condition("referencing project").is_some_and(|found| found.message.has("does not exist"))
+    }
+
     pub fn render_error(&self) -> Option<&Message> {
         let found = self.condition("failed to generate manifest");
         found.filter(|condition| condition.kind == "ComparisonError").map(|condition| &condition.message)

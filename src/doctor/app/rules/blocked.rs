@@ -6,8 +6,13 @@ use super::{Diagnosis, Subject, Topic, listed};
 use crate::doctor::app::model::{Message, without_login};
 
 /// A fragment of Argo CD's message, what it means, and what to do. `CLUSTER` stands for the destination, and
-/// `CLUSTERS` for the command that lists them.
-const CAUSES: [(&[&str], &str, &str); 15] = [
+/// `CLUSTERS` and `SYNC` for commands.
+const CAUSES: [(&[&str], &str, &str); 16] = [
+    (
+        &["Operation terminated"],
+        "its sync was ended before it was done, and Argo CD does not try that commit again by itself",
+        "Commit, or run SYNC.",
+    ),
     (
         &["could not find version"],
         "the cluster does not serve that version of the kind",
@@ -147,5 +152,9 @@ pub fn cause_of(subject: &Subject<'_>, message: &Message) -> (String, String) {
         if destination.name.is_empty() { without_login(&destination.server) } else { destination.name.clone() };
     let known = CAUSES.iter().find(|(fragments, ..)| fragments.iter().all(|fragment| message.has(fragment)));
     let (cause, fix) = known.map_or(UNKNOWN_CAUSE, |(_, cause, fix)| (*cause, *fix));
-    (cause.replace("CLUSTER", &cluster), fix.replace("CLUSTERS", &subject.commands().argocd(&["cluster", "list"])))
+    let fix = match fix.split_once("SYNC") {
+        Some((before, after)) => format!("{before}{}{after}", subject.argocd("sync")),
+        None => fix.replace("CLUSTERS", &subject.commands().argocd(&["cluster", "list"])),
+    };
+    (cause.replace("CLUSTER", &cluster), fix)
 }

@@ -43,7 +43,14 @@ pub fn forbids_app(subject: &Subject<'_>) -> Vec<Diagnosis> {
 
 fn forbidden_by_condition(subject: &Subject<'_>, Condition { message, .. }: &Condition) -> Option<(String, String)> {
     let (app, project) = (subject.app, &subject.app.spec.project);
-    Some(if message.has("referencing project") && message.has("does not exist") {
+    let is_missing = message.has("referencing project") && message.has("does not exist");
+    // The project has been made since, or a controller of Argo CD 2.12 looked before it had loaded the projects.
+    Some(if is_missing && subject.facts.project.is_object() {
+        (
+            format!("Argo CD did not find its project, {project}, at its last comparison, but it exists now."),
+            String::new(),
+        )
+    } else if is_missing {
         let fix =
             format!("Create the project {project} in namespace {}, or correct spec.project.", subject.estate.home);
         (format!("Its project, {project}, does not exist."), fix)

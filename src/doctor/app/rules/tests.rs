@@ -94,6 +94,7 @@ fn neither_a_message_nor_a_login_in_a_url_is_repeated() {
         ("ComparisonError", "failed to generate manifest: something new --set a=hunter2"),
         ("ComparisonError", "failed to generate manifest: Failed to unmarshal \"password: hunter2\""),
         ("InvalidSpecError", "application repo https://ci:hunter2@git.test/a is not permitted in project 'p'"),
+        ("SyncError", "Failed last sync attempt to [hunter2]: Operation terminated"),
         ("SyncError", "error: hunter2\u{1b}[2J"),
     ] {
         let status = json!({ "conditions": [{ "type": kind, "message": message }] });

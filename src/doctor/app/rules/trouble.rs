@@ -210,7 +210,8 @@ impl Inquiry<'_> {
         };
         let predicate = format!("{how}: its container {name} ends with exit code {code}{why}");
         // A Job tries again, and says so itself once it has given up.
-        Some(Trouble { is_lasting: !has_failed, ..Trouble::new(predicate, fix).from(&end.message) })
+        let message = &state.waiting.as_ref().unwrap_or(end).message;
+        Some(Trouble { is_lasting: !has_failed, ..Trouble::new(predicate, fix).from(message) })
     }
 
     fn not_ready(&self) -> Option<Trouble> {
