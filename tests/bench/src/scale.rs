@@ -48,14 +48,23 @@ struct Figures {
     busiest_second: usize,
 }
 
-/// argocd-server's own work grows faster than the load, so what waits for it is judged by that growth. Our CPU time
-/// does too, since the clients keep calling for as long as the run lasts.
-const COSTS: [(&str, &str, bool); 5] = [
-    ("Until every watch has its snapshot", "s", true),
-    ("From the old pod's leaving until every watch has caught up", "s", true),
-    ("The longest call", "s", false),
-    ("argotether's CPU time", "s", true),
-    ("argotether's peak memory", "MiB", false),
+enum Goal {
+    /// Ten times the load may cost ten times as much.
+    Linear,
+    /// argocd-server's own work grows faster than the load, so what waits for it is judged by its time with no tunnel.
+    /// The margin is for the tunnel's processes, which share its cores.
+    NearFloor,
+    /// The clients keep calling for as long as argocd-server takes.
+    GrowsAsFloor,
+}
+
+const FLOOR_MARGIN: f64 = 1.5;
+const COSTS: [(&str, &str, Goal); 5] = [
+    ("Until every watch has its snapshot", "s", Goal::NearFloor),
+    ("From the old pod's leaving until every watch has caught up", "s", Goal::NearFloor),
+    ("The longest call", "s", Goal::Linear),
+    ("argotether's CPU time", "s", Goal::GrowsAsFloor),
+    ("argotether's peak memory", "MiB", Goal::Linear),
 ];
 
 pub async fn run(table: &mut Table) {
@@ -82,18 +91,15 @@ pub async fn run(table: &mut Table) {
         small.failures + large.failures == 0,
     );
     row("Opening those watches with no tunnel, eight at a time", &|run| format!("{:.2} s", run.direct), "none", true);
-    for (place, (name, unit, waits_for_server)) in COSTS.into_iter().enumerate() {
-        let (goal, growth) = if waits_for_server {
-            ("As with no tunnel", (large.direct / small.direct).max(10.0))
-        } else {
-            ("10 times", 10.0)
+    for (place, (name, unit, goal)) in COSTS.into_iter().enumerate() {
+        let growth = large.costs[place] / small.costs[place];
+        let is_near_floor = figures.iter().all(|run| run.costs[place] <= FLOOR_MARGIN * run.direct);
+        let (goal, is_met) = match goal {
+            Goal::Linear => ("10 times".to_owned(), growth <= 10.0),
+            Goal::NearFloor => (format!("{FLOOR_MARGIN} times no tunnel"), is_near_floor),
+            Goal::GrowsAsFloor => ("Grows as no tunnel".to_owned(), growth <= (large.direct / small.direct).max(10.0)),
         };
-        row(
-            name,
-            &|run| format!("{:.2} {unit}", run.costs[place]),
-            goal,
-            large.costs[place] <= growth * small.costs[place],
-        );
+        row(name, &|run| format!("{:.2} {unit}", run.costs[place]), &goal, is_met);
     }
     row("Tunnels opened", &|run| run.tunnels.to_string(), "No more", large.tunnels <= small.tunnels);
     row(
@@ -126,16 +132,15 @@ fn watched_by(number: usize) -> Option<String> {
     (number >= lab::setting("BENCH_WHOLE_WATCHES", 10)).then(|| format!("scale-{}", number % 10))
 }
 
+/// The other clients connect and keep calling here too, since their calls take their share of the server's time.
 async fn open_directly(size: usize) -> f64 {
-    let (token, began) = (lab::token(), Instant::now());
+    let (token, tally, began) = (lab::token(), Tally::default(), Instant::now());
+    let protocol = |number: usize| [Protocol::Grpc, Protocol::GrpcWeb, Protocol::Rest, Protocol::Rest][number % 4];
+    let connect = async |number: usize| Client::connect(lab::SERVICE, protocol(number), true, &token).await;
+    let callers: Vec<_> = stream::iter(0..size).map(connect).buffered(50).collect().await;
+    let calls = callers.into_iter().enumerate().map(|(number, client)| keep_calling(client, number, size, &tally));
     let open = async |number: usize| {
-        let mut client = Client::connect(
-            lab::SERVICE,
-            [Protocol::Grpc, Protocol::GrpcWeb, Protocol::Rest, Protocol::Rest][number % 4],
-            true,
-            &token,
-        )
-        .await;
+        let mut client = connect(number).await;
         let name = watched_by(number);
         let snapshot = if name.is_some() { 1 } else { 2 * size };
         let mut events = client.watch(Query { name, resource_version: None }).await.unwrap();
@@ -143,7 +148,11 @@ async fn open_directly(size: usize) -> f64 {
             events.next().await.unwrap();
         }
     };
-    stream::iter(0..size).for_each_concurrent(8, open).await;
+    tokio::select! {
+        _ = calls.collect::<FuturesUnordered<_>>().count() => unreachable!("the calls never end"),
+        () = stream::iter(0..size).for_each_concurrent(8, open) => {}
+    }
+    assert_eq!(*tally.failures.borrow(), [""; 0]);
     began.elapsed().as_secs_f64()
 }
 
