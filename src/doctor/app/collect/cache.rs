@@ -13,8 +13,8 @@ use crate::doctor::{app::model::Message, argocd::ReadError};
 pub const CONCURRENCY: usize = 16;
 /// Argo CD drops a comparison from its cache after an hour.
 const COMPARISON_LIFETIME: SignedDuration = SignedDuration::from_mins(55);
-/// How Go's Redis client fails when it has no server to talk to.
-const REDIS_AWAY: [&str; 7] = ["dial tcp", "read tcp", "write tcp", "i/o timeout", ": EOF", "redis: ", "WRONGPASS"];
+/// The causes of "error getting cached app" that are not Redis's. A broken connection has too many wordings to list.
+const OTHER_CAUSES: [&str; 3] = ["error getting application by query", "decode", "gzip"];
 
 impl Visit<'_> {
     /// Why reading would start a refresh, or wait for one in vain.
@@ -51,7 +51,10 @@ impl Visit<'_> {
         // For an application with errors, the reply quotes those instead, and they may speak of other connections.
         if is_missing {
             components.uncached.insert(self.app.id(), words);
-        } else if self.app.errors().next().is_none() && REDIS_AWAY.iter().any(|sign| words.has(sign)) {
+        } else if self.app.errors().next().is_none()
+            && words.has("error getting cached app")
+            && !OTHER_CAUSES.iter().any(|cause| words.has(cause))
+        {
             components.redis_error = Some(words);
         } else {
             collector.skip(Some(&self.label()), part, fault);
