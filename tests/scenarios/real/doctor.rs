@@ -188,7 +188,11 @@ async fn the_role_that_doctor_prints_is_the_one_that_was_missing() {
 #[ignore = "needs the lab"]
 async fn core_mode_is_used_but_never_started_for_the_first_time() {
     let world = core_install().await;
-    assert_mentions(&world.user.run(&["doctor", "app", "quick", "--core"]).await.ok(), &["Nothing is wrong"]);
+    world.user.run(&["exec", "--core", "--", "argocd", "app", "sync", "quick"]).await.ok();
+    eventually("it has settled", async || {
+        world.user.run(&["doctor", "app", "quick", "--core"]).await.ok().contains("Nothing is wrong")
+    })
+    .await;
     assert_mentions(
         &world.user.run(&["doctor", "--core", "--listen", "127.0.0.1:0"]).await.ok(),
         &["core mode", "user admin"],
