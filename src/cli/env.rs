@@ -49,12 +49,7 @@ pub async fn main(EnvArguments { command, format, which }: EnvArguments) -> Resu
     let variables = variables::for_clients(&handout, &variables::lasting_scratch()?)?;
     if let Some((program, arguments)) = command.split_first() {
         let mut command = std::process::Command::new(program);
-        for (name, value) in variables {
-            match value {
-                Some(value) => command.env(name, value),
-                None => command.env_remove(name),
-            };
-        }
+        variables::apply(variables, &mut command);
         let ended = platform::hand_over(command.args(arguments));
         return ended.map(platform::exit_code).map_err(|error| exec::cannot_run(program, &error));
     }

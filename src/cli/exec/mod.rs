@@ -133,12 +133,7 @@ fn start(words: &[OsString], fleet: &Fleet, variables: Variables) -> Result<Chil
         words.split_first().map_or((OsString::new(), words), |(first, rest)| (first.clone(), rest));
     let mut command = Command::new(&program);
     command.args(arguments);
-    for (name, value) in variables {
-        match value {
-            Some(value) => command.env(name, value),
-            None => command.env_remove(name),
-        };
-    }
+    variables::apply(variables, command.as_std_mut());
     let sockets = std::env::join_paths(fleet.tethers().filter_map(|tether| tether.control_socket.as_ref()));
     command.envs(sockets.map(|paths| (control::VARIABLE, paths)));
     command.spawn().map_err(|error| cannot_run(&program, &error))

@@ -34,6 +34,15 @@ const PROXY_VARIABLES: [&str; 3] = ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY"];
 /// `None` means that the variable must be unset.
 pub type Variables = Vec<(&'static str, Option<String>)>;
 
+pub fn apply(variables: Variables, command: &mut std::process::Command) {
+    for (name, value) in variables {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
+}
+
 /// Where a client on this machine finds it.
 pub fn server(handout: &Handout) -> Result<String, Fault> {
     match &handout.address {

@@ -48,13 +48,13 @@ impl Visit<'_> {
         if self.app.is_deleting() && (is_missing || words.has("permission denied")) {
             return None;
         }
-        // For an application with errors, the reply quotes those instead, and they may speak of other connections.
         if is_missing {
             components.uncached.insert(self.app.id(), words);
         } else if self.app.errors().next().is_none()
             && words.has("error getting cached app")
             && !OTHER_CAUSES.iter().any(|cause| words.has(cause))
         {
+            // With errors, the reply would quote those instead, and they may speak of other connections.
             components.redis_error = Some(words);
         } else {
             collector.skip(Some(&self.label()), part, fault);

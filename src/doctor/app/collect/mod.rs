@@ -1,4 +1,5 @@
-//! Reads the evidence that the rules need, and no more: a quiet, healthy application costs no call of its own.
+//! Reads the evidence that the rules need, and no more: but for a sample of three, a quiet, healthy application costs
+//! no call of its own.
 //!
 //! Nothing here passes `refresh` or `noCache`. The second would replace the cached render, and a self-heal would
 //! then rotate whatever the chart makes at random.

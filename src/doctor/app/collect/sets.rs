@@ -5,7 +5,7 @@ use futures_util::future::join_all;
 use super::{Collector, visit::Visit};
 use crate::doctor::app::{
     estate::{Branch, Estate},
-    model::{Application, ApplicationSet, ObjectId},
+    model::{ApplicationSet, ObjectId},
 };
 
 impl Collector<'_> {
@@ -23,10 +23,7 @@ impl Collector<'_> {
 
     /// The sets that exist and could not be read, and the applications of a set that are not listed.
     pub(super) fn skip_hidden(&self, estate: &Estate, tree: &[Branch<'_>]) {
-        let is_applied = |id: &ObjectId| {
-            let mut resources = estate.parents(id).into_iter().flat_map(Application::objects);
-            resources.any(|object| object.id == *id && object.status == "Synced")
-        };
+        let is_applied = |id: &ObjectId| estate.parents(id).iter().any(|parent| parent.has_applied(id));
         for branch in tree.iter().filter(|branch| branch.id.is_set()) {
             let below = estate.below(&branch.id);
             if branch.set.is_none() && (!below.is_empty() || is_applied(&branch.id)) {

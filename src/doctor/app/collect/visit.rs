@@ -14,7 +14,7 @@ use crate::doctor::{
         estate::Estate,
         evidence::{Facts, Rendered},
         loops::{self, Loop},
-        model::{Application, KubeEvent, ObjectId, Source},
+        model::{Application, Condition, KubeEvent, ObjectId, Source},
         workloads::suspect_workloads,
     },
     argocd::escaped,
@@ -67,7 +67,7 @@ impl Visit<'_> {
             let project = self.collector.read::<Value>(Some(&self.label()), "project", &path).await;
             facts.project = project.unwrap_or_default()["spec"].clone();
         }
-        if app.is_project_missing() {
+        if app.errors().any(Condition::says_project_is_missing) {
             let path = format!("projects/{}", escaped(&app.spec.project));
             facts.project =
                 self.collector.argocd.get::<Value>(&path).await.map(|it| it.value["spec"].clone()).unwrap_or_default();

@@ -99,6 +99,12 @@ impl fmt::Display for ObjectId {
     }
 }
 
+impl Condition {
+    pub fn says_project_is_missing(&self) -> bool {
+        self.message.has("referencing project") && self.message.has("does not exist")
+    }
+}
+
 impl Metadata {
     /// The last write by whoever asked for its operation.
     pub fn operation_written_at(&self) -> Option<Timestamp> {

@@ -302,9 +302,9 @@ impl Application {
         self.status.conditions.iter().filter(|condition| condition.kind.ends_with("Error"))
     }
 
-    /// By its last comparison.
-    pub fn is_project_missing(&self) -> bool {
-        self.condition("referencing project").is_some_and(|found| found.message.has("does not exist"))
+    /// Whether this object of its source is in sync.
+    pub fn has_applied(&self, id: &ObjectId) -> bool {
+        self.objects().any(|object| object.id == *id && object.status == "Synced")
     }
 
     pub fn render_error(&self) -> Option<&Message> {

@@ -139,8 +139,7 @@ fn unseen_loop(subject: &Subject<'_>) -> Option<Diagnosis> {
 
 fn full_loop(subject: &Subject<'_>) -> Option<Diagnosis> {
     let (id, parents) = (subject.app.id(), subject.estate.parents(&subject.app.id()));
-    let holds_still =
-        |parent: &&Application| parent.objects().any(|object| object.id == id && object.status == "Synced");
+    let holds_still = |parent: &&Application| parent.has_applied(&id);
     let is_over = !parents.is_empty() && parents.iter().all(holds_still) && subject.app.status.sync.status == "Synced";
     let turns = Loop::recent_syncs(subject.app, subject.facts.now);
     let changed = Loop::alternation(&turns).map_or("its spec".to_owned(), listed);

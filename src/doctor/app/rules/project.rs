@@ -41,9 +41,9 @@ pub fn forbids_app(subject: &Subject<'_>) -> Vec<Diagnosis> {
     by_condition.chain(by_result).collect()
 }
 
-fn forbidden_by_condition(subject: &Subject<'_>, Condition { message, .. }: &Condition) -> Option<(String, String)> {
+fn forbidden_by_condition(subject: &Subject<'_>, condition: &Condition) -> Option<(String, String)> {
     let (app, project) = (subject.app, &subject.app.spec.project);
-    let is_missing = message.has("referencing project") && message.has("does not exist");
+    let (message, is_missing) = (&condition.message, condition.says_project_is_missing());
     // The project has been made since, or a controller of Argo CD 2.12 looked before it had loaded the projects.
     Some(if is_missing && subject.facts.project.is_object() {
         (

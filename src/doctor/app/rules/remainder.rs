@@ -3,10 +3,7 @@
 use jiff::SignedDuration;
 
 use super::{Diagnosis, Subject, Topic, diagnosis::between, listed};
-use crate::doctor::app::{
-    compare::Presence,
-    model::{AppResource, ObjectId},
-};
+use crate::doctor::app::{compare::Presence, model::AppResource};
 
 /// Argo CD 3 waits up to five minutes between two self-heals.
 const LONGEST_BACKOFF: SignedDuration = SignedDuration::from_mins(6);
@@ -97,8 +94,8 @@ fn out_of_date(subject: &Subject<'_>) -> Option<Diagnosis> {
 }
 
 fn absent_children(subject: &Subject<'_>) -> Option<Diagnosis> {
-    let is_applied = |id: &ObjectId| subject.app.objects().any(|object| object.id == *id && object.status == "Synced");
     let gone = subject.facts.compared.iter().filter(|object| object.presence == Presence::Missing).map(|it| &it.id);
-    let gone = listed(gone.filter(|id| id.is_application() && is_applied(id) && subject.is_object_open(id)));
+    let gone =
+        listed(gone.filter(|id| id.is_application() && subject.app.has_applied(id) && subject.is_object_open(id)));
     (!gone.is_empty()).then(|| subject.under_way(format!("{gone} has just gone.")))
 }
