@@ -83,6 +83,7 @@ async fn answer(hub: Arc<Hub>, target: Option<Arc<Target>>, request: String) -> 
             hub.order(AdminCommand::Stop(only.map(str::to_owned))).await.map(|summary| json!(summary))
         }
         "GET /handout" => started.map(|target| json!(target.handout())),
+        "GET /settings" => started.map(|target| json!(*base::lock(&target.settings))),
         "POST /retry" => started.map(|target| {
             target.pool.request_retry();
             json!("retrying")

@@ -1,14 +1,20 @@
-//! Prometheus metrics, read off the same snapshots as everything else. Their only label is the target's name.
+//! Prometheus metrics, read off the same snapshots as everything else.
 
 use std::sync::{Arc, atomic::AtomicU64};
 
 use prometheus_client::{
-    encoding::text::encode,
-    metrics::{counter::Counter, family::Family, gauge::Gauge},
+    collector::Collector,
+    encoding::{DescriptorEncoder, EncodeMetric, text::encode},
+    metrics::{
+        MetricType,
+        counter::{ConstCounter, Counter},
+        family::Family,
+        gauge::Gauge,
+    },
     registry::Registry,
 };
 
-use crate::telemetry::{Snapshot, StatusStore};
+use crate::telemetry::{Snapshot, StatusStore, Traffic};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -61,7 +67,47 @@ pub fn render(status_stores: &[Arc<StatusStore>]) -> String {
         round_trips.get_or_create(labels).set(milliseconds / 1000.0);
     }
     registry.register("round_trip_seconds", "The smoothed round trip to the pod's node", round_trips);
+    let traffic = targets.iter().zip(status_stores).map(|((_, target), store)| (target.name.clone(), store.traffic()));
+    registry.register_collector(Box::new(TrafficMetrics(traffic.collect())));
     let mut text = String::new();
     let _ = encode(&mut text, &registry);
     text
+}
+
+/// By the target's name.
+#[derive(Debug)]
+struct TrafficMetrics(Vec<(String, Traffic)>);
+
+impl Collector for TrafficMetrics {
+    fn encode(&self, mut out: DescriptorEncoder) -> std::fmt::Result {
+        let mut calls =
+            out.encode_descriptor("calls", "Calls that have been answered or abandoned", None, MetricType::Counter)?;
+        for (target, traffic) in &self.0 {
+            for ((kind, result), count) in &traffic.calls {
+                let labels = [("target", target.as_str()), ("kind", kind), ("result", result)];
+                ConstCounter::new(*count).encode(calls.encode_family(&labels)?)?;
+            }
+        }
+        let help = "From a call's arrival to its answer, with any time held and queued";
+        let mut latencies = out.encode_descriptor("call_duration_seconds", help, None, MetricType::Histogram)?;
+        for (target, traffic) in &self.0 {
+            for (kind, histogram) in &traffic.latencies {
+                histogram.encode(latencies.encode_family(&[("target", target.as_str()), ("kind", kind)])?)?;
+            }
+        }
+        let help = "How long syncs and rollbacks waited for their turn";
+        let mut waits = out.encode_descriptor("queue_wait_seconds", help, None, MetricType::Histogram)?;
+        for (target, traffic) in &self.0 {
+            traffic.queue_waits.encode(waits.encode_family(&[("target", target.as_str())])?)?;
+        }
+        let help = "Operations that the queue started and saw end";
+        let mut results = out.encode_descriptor("sync_results", help, None, MetricType::Counter)?;
+        for (target, traffic) in &self.0 {
+            for (result, count) in &traffic.sync_results {
+                let labels = [("target", target.as_str()), ("result", result)];
+                ConstCounter::new(*count).encode(results.encode_family(&labels)?)?;
+            }
+        }
+        Ok(())
+    }
 }

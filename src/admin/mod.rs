@@ -16,7 +16,7 @@ pub use self::hub::{AdminCommand, AdminRequest, Hub};
 use crate::{
     base::{Fault, lock},
     calls::Calls,
-    config::Address,
+    config::{Address, Settings},
     login::LocalAccess,
     pool::Pool,
     route::borrowers::INVITATION_PATH,
@@ -33,7 +33,7 @@ pub struct Target {
     /// The listener's certificate as PEM, where it is our own.
     pub certificate: Mutex<Option<String>>,
     pub local: Option<Arc<LocalAccess>>,
-    pub kubeconfig: Option<PathBuf>,
+    pub settings: Mutex<Settings>,
 }
 
 /// What a client of a target needs. It holds a secret, so it goes only over the control socket.
@@ -57,7 +57,7 @@ impl Target {
             local_token: self.local.as_ref().map(|access| access.token.clone()),
             logins: self.calls.credentials.logins.get().map(|logins| logins.folder.clone()),
             certificate: lock(&self.certificate).clone(),
-            kubeconfig: self.kubeconfig.clone(),
+            kubeconfig: lock(&self.settings).cluster.kubeconfig.clone(),
         }
     }
 

@@ -20,6 +20,7 @@ pub enum Rpc {
     Rollback,
     /// A write whose outcome can be read back.
     Change(Resource, Change),
+    PatchApplication,
     Write,
     /// Nothing is known, not even that it ends.
     Unknown,
@@ -74,6 +75,7 @@ pub fn of_grpc(path: &str) -> Rpc {
                 ("Update", Rpc::Change(Application, Update)),
                 ("UpdateSpec", Rpc::Change(Application, UpdateSpec)),
                 ("Delete", Rpc::Change(Application, Delete)),
+                ("Patch", Rpc::PatchApplication),
             ],
         ),
         "applicationset.ApplicationSetService" => (
@@ -153,6 +155,7 @@ pub fn of_rest(method: &Method, path: &str) -> (Rpc, Option<String>) {
         ("GET", ["applications", name]) => (Rpc::GetApplication, Some(name)),
         ("POST", ["applications", name, "sync"]) => (Rpc::Sync, Some(name)),
         ("POST", ["applications", name, "rollback"]) => (Rpc::Rollback, Some(name)),
+        ("PATCH", ["applications", name]) => (Rpc::PatchApplication, Some(name)),
         ("PUT", ["applications", name, "spec"]) => (Rpc::Change(Application, UpdateSpec), Some(name)),
         (
             "POST",
@@ -216,7 +219,7 @@ mod tests {
         for (grpc, verb, rest, expected) in [
             ("application.ApplicationService/List", "GET", "applications", Rpc::Read),
             ("application.ApplicationService/Sync", "POST", "applications/a/sync", Rpc::Sync),
-            ("application.ApplicationService/Patch", "PATCH", "applications/a", Rpc::Write),
+            ("application.ApplicationService/Patch", "PATCH", "applications/a", Rpc::PatchApplication),
             ("application.ApplicationService/TerminateOperation", "DELETE", "applications/a/operation", Rpc::Write),
             ("application.ApplicationService/PodLogs", "GET", "applications/a/pods/p/logs", Rpc::Stream(Stream::Logs)),
             ("applicationset.ApplicationSetService/Generate", "POST", "applicationsets/generate", Rpc::Read),

@@ -1,5 +1,6 @@
 //! What we know of Argo CD's API: which call does what, how messages are framed, and the few fields that we read.
 
+pub mod absence;
 pub mod caller;
 pub mod compare;
 mod doc;
@@ -11,6 +12,7 @@ pub mod operation;
 pub mod protobuf;
 pub mod selection;
 mod status;
+pub mod subject;
 pub mod unary;
 
 use http::{HeaderMap, Version, header::CONTENT_TYPE};

@@ -87,8 +87,14 @@ pub trait LeaseStore: Send + Sync {
 
     fn delete<'a>(&'a self, lease: &'a KubeLease) -> BoxFuture<'a, Result<bool, Fault>>;
 
-    /// Up to 20 of those with this label.
-    fn list<'a>(&'a self, selector: &'a str) -> BoxFuture<'a, Result<Vec<KubeLease>, Fault>>;
+    fn list<'a>(&'a self, selector: &'a str, limit: u32) -> BoxFuture<'a, Result<LeaseList, Fault>>;
+}
+
+#[derive(Default)]
+pub struct LeaseList {
+    pub items: Vec<KubeLease>,
+    /// Kubernetes calls it opaque, but it is etcd's revision, which only grows.
+    pub version: u64,
 }
 
 /// Where an Argo CD lives.

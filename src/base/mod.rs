@@ -1,10 +1,12 @@
 //! The few types and helpers that every other module shares.
 
 pub mod body;
+pub mod ci_job;
 pub mod clock;
 pub mod fault;
 pub mod files;
 pub mod http2;
+mod keyed_mutex;
 mod observable;
 pub mod platform;
 pub mod stderr;
@@ -23,6 +25,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 pub use self::{
     body::{Body, BoxError},
     fault::{Fault, Kind},
+    keyed_mutex::KeyedMutex,
     observable::Observable,
 };
 

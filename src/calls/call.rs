@@ -8,7 +8,7 @@ use serde_json::Value;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{buffer::Upload, client_connection::CallOrigin, read_request::ReadRequest};
+use super::{buffer::Upload, client_connection::CallOrigin, read_request::ReadRequest, waits::Waits};
 use crate::{
     argo::{
         Code, Doc, Encoding, Key, Protocol, Status, caller,
@@ -38,6 +38,7 @@ pub struct Call {
     /// Once this is cancelled, the call is not sent any more.
     pub withdrawn: Option<CancellationToken>,
     pub dispatched: Option<Dispatched>,
+    pub waits: Waits,
     upload: Upload,
     name_in_path: Option<String>,
 }
@@ -67,6 +68,7 @@ impl Call {
             origin,
             withdrawn: None,
             dispatched: None,
+            waits: if rpc.is_safe_to_repeat() { Waits::default() } else { Waits::tallied() },
             upload,
             name_in_path,
         })
@@ -112,6 +114,7 @@ impl Call {
             origin: CallOrigin::default(),
             withdrawn: None,
             dispatched: None,
+            waits: self.waits.clone(),
             upload,
             name_in_path,
         }
@@ -151,6 +154,11 @@ impl Call {
         self.protocol == Protocol::Rest && caller::is_browser(&self.headers)
     }
 
+    /// Whether it wants Argo CD's own answer at once, as the UI and our own commands do.
+    pub fn is_observer(&self) -> bool {
+        self.is_from_browser() || self.headers.contains_key(caller::OBSERVER)
+    }
+
     /// The size of its body, which is what reading its arguments costs.
     pub fn size(&self) -> usize {
         self.upload.bytes().map_or(0, Bytes::len)
@@ -163,7 +171,7 @@ impl Call {
             return Some(body);
         }
         let argument = match self.rpc {
-            Rpc::Sync | Rpc::Rollback => body,
+            Rpc::Sync | Rpc::Rollback | Rpc::PatchApplication => body,
             Rpc::Change(Resource::Project, Change::Create | Change::Update) => {
                 body.with(OBJECT, &body.get(Key(1, "project"))?)
             }

@@ -1,8 +1,18 @@
-//! The connection that a call came on. The queue reads from it whether a caller is still there.
+//! The connection that a call came on. It tells whether a caller is still there, and which specs it has read.
 
-use std::sync::Arc;
+use std::{
+    collections::VecDeque,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::Arc,
+};
 
-use crate::base::Observable;
+use crate::{
+    argo::Doc,
+    base::{Observable, push_within},
+};
+
+/// Of more applications that one connection has read, the oldest are forgotten.
+const SPEC_LIMIT: usize = 64;
 
 #[derive(Clone, Default)]
 pub struct ClientConnection(Arc<Observable<Usage>>);
@@ -11,6 +21,12 @@ pub struct ClientConnection(Arc<Observable<Usage>>);
 struct Usage {
     calls: u64,
     is_closed: bool,
+    /// Each application's `namespace/name`, and a hash of the spec that it was last shown with.
+    specs: VecDeque<(String, u64)>,
+}
+
+fn hash_of(spec: &Doc) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(spec)
 }
 
 /// One call's place on its connection.
@@ -54,6 +70,26 @@ impl Drop for OpenConnection {
 }
 
 impl CallOrigin {
+    pub fn note_spec(&self, application: String, spec: &Doc) {
+        self.connection.0.update(|usage| {
+            usage.specs.retain(|(name, _)| *name != application);
+            push_within(&mut usage.specs, (application, hash_of(spec)), SPEC_LIMIT);
+        });
+    }
+
+    /// For when the client may have learned of newer specs in another way.
+    pub fn forget_specs(&self, application: Option<&str>) {
+        self.connection.0.update(|usage| usage.specs.retain(|(name, _)| application.is_some_and(|it| it != name)));
+    }
+
+    pub fn has_read_spec(&self, application: &str) -> bool {
+        self.connection.0.read(|usage| usage.specs.iter().any(|(name, _)| name == application))
+    }
+
+    pub fn is_spec_as_read(&self, application: &str, spec: &Doc) -> bool {
+        self.connection.0.read(|usage| usage.specs.contains(&(application.to_owned(), hash_of(spec))))
+    }
+
     /// Returns the presence, once it is no longer `known`. Cancel safe.
     pub async fn changed_from(&self, known: CallerPresence) -> CallerPresence {
         let presence = |usage: &Usage| match usage {

@@ -4,15 +4,19 @@ mod buffer;
 mod call;
 mod client;
 mod client_connection;
+mod leases;
+mod locks;
 mod pacer;
 mod passthrough;
 mod queue;
 mod read_request;
+mod record;
 mod reply;
 mod shutdown;
 mod splice;
 #[cfg(test)]
 mod tests;
+mod waits;
 mod watches;
 mod writes;
 
@@ -21,27 +25,34 @@ use std::{sync::Arc, time::Duration};
 use http::{Response, StatusCode};
 use hyper::upgrade::OnUpgrade;
 
-pub use self::{call::Call, client::CredentialSet, client_connection::ClientConnection};
+pub use self::{
+    call::Call, client::CredentialSet, client_connection::ClientConnection, leases::HOLDERS_VARIABLE, locks::LockError,
+};
 use self::{
-    client::{ArgoClient, HoldDeadline, HoldPolicy},
+    client::{ArgoClient, HoldDeadline, HoldPolicy, WriteFence},
+    locks::Locks,
     pacer::Pacer,
     queue::SyncQueue,
+    record::CallRecord,
     reply::Answer,
     shutdown::{Awaited, Shutdown},
     watches::Watches,
-    writes::Writes,
+    writes::{SpecGuard, Writes},
 };
 use crate::{
     argo::{
         Key, Status,
-        methods::{Rpc, Stream},
+        methods::{self, Rpc, Stream},
     },
     backend::{Backend, Site},
     base::{Body, Fault},
-    config::QueueSettings,
+    config::{AppName, QueueSettings},
     login::Lender,
     telemetry::StatusStore,
 };
+
+/// How long a shutdown waits for Leases to be given back.
+const CLOSE_DEADLINE: Duration = Duration::from_secs(5);
 
 /// One target's call path.
 pub struct Calls {
@@ -51,6 +62,8 @@ pub struct Calls {
     writes: Writes,
     watches: Watches,
     queue: SyncQueue,
+    spec_guard: SpecGuard,
+    locks: Arc<Locks>,
     shutdown: Shutdown,
 }
 
@@ -66,10 +79,13 @@ impl Calls {
         let policy = Arc::new(HoldPolicy::new(backend, status_store.clone(), hold, shutdown.stopped.clone()));
         let credentials = Arc::new(CredentialSet { lender, ..CredentialSet::default() });
         let client = ArgoClient::new(policy.clone(), &credentials);
+        let locks = Arc::<Locks>::default();
         Arc::new(Self {
             writes: Writes::new(client.clone(), status_store.clone()),
             watches: Watches::new(client.clone(), pacer.clone(), status_store.clone(), shutdown.clone()),
-            queue: SyncQueue::new(client.clone(), pacer, status_store.clone(), shutdown.clone(), queue),
+            queue: SyncQueue::new(client.clone(), pacer, status_store.clone(), shutdown.clone(), queue, locks.clone()),
+            spec_guard: SpecGuard::new(client.clone(), locks.leases.clone()),
+            locks,
             credentials,
             policy,
             client,
@@ -79,25 +95,45 @@ impl Calls {
 
     /// Dropping the future abandons the call: if it has not been sent, it never will be.
     pub async fn handle(&self, call: Call, upgrade: Option<OnUpgrade>) -> Response<Body> {
-        let protocol = call.protocol;
+        let (protocol, mut record) = (call.protocol, CallRecord::begin(&self.policy.status_store, &call));
+        if call.rpc == Rpc::Stream(Stream::Applications)
+            || methods::lists_applications(call.uri.path()) && call.rpc == Rpc::Read
+        {
+            call.origin.forget_specs(None);
+        }
         let answered = match call.rpc {
-            Rpc::Stream(Stream::Applications) => return Box::pin(self.watch_applications(call)).await,
+            Rpc::Stream(Stream::Applications) => return opened(Box::pin(self.watch_applications(call)).await, record),
             _ if self.shutdown.stopped.is_cancelled() => Err(Status::undelivered(&Fault::shutting_down())),
             Rpc::Sync | Rpc::Rollback => Box::pin(self.queue.submit(call)).await,
-            Rpc::Change(..) | Rpc::Write => Box::pin(self.write(call)).await,
-            Rpc::GetApplication => match self.queue.reader_for(&call) {
-                Some(reader) => Box::pin(reader.get(&self.client, call)).await,
-                None => return self.forward(call, None).await,
-            },
-            Rpc::Stream(stream) => return Box::pin(self.stream(call, stream, None)).await,
-            Rpc::Read | Rpc::OpenRead | Rpc::Unknown => return self.forward(call, upgrade).await,
+            Rpc::Change(..) | Rpc::PatchApplication | Rpc::Write => Box::pin(self.write(call)).await,
+            Rpc::GetApplication => Box::pin(self.get_application(call)).await,
+            Rpc::Stream(stream) => return opened(Box::pin(self.stream(call, stream, None)).await, record),
+            Rpc::Read | Rpc::OpenRead | Rpc::Unknown => {
+                let (response, refusal) = self.forward(call, upgrade).await;
+                record.end(refusal);
+                return response;
+            }
         };
+        record.end(answered.as_ref().map_or_else(|status| Some(status.clone()), |it| it.message(protocol).err()));
         answered.map_or_else(|status| status.to_response(protocol), Answer::into_response)
+    }
+
+    async fn get_application(&self, call: Call) -> Result<Answer, Status> {
+        let call = Arc::new(call);
+        let answer = match self.queue.reader_for(&call) {
+            Some(reader) => reader.get(&self.client, Call::clone(&call)).await?,
+            None => self.client.fetch(call.clone()).await.map_err(|failure| call.undelivered(&failure.fault))?,
+        };
+        SpecGuard::note_read(&call, &answer);
+        Ok(answer)
     }
 
     async fn write(&self, call: Call) -> Result<Answer, Status> {
         let (protocol, is_login) = (call.protocol, call.uri.path() == "/session.SessionService/Create");
-        let answer = self.writes.write(call).await?;
+        let permit = self.spec_guard.admit(&call, self.queue.settings()).await?;
+        let answer = self.writes.write(call).await;
+        permit.release().await;
+        let answer = answer?;
         if let Some(logins) = self.credentials.logins.get().filter(|_| is_login)
             && let Ok(session) = answer.message(protocol)
         {
@@ -119,22 +155,27 @@ impl Calls {
     async fn stream(&self, call: Call, stream: Stream, awaited: Option<Awaited>) -> Response<Body> {
         match watches::resume_state_for(&call, stream) {
             Some(state) => self.watches.serve(call, state, awaited).await,
-            None => self.forward(call, None).await,
+            None => self.forward(call, None).await.0,
         }
     }
 
-    async fn forward(&self, call: Call, upgrade: Option<OnUpgrade>) -> Response<Body> {
+    /// Also returns the error in the response, if it is one.
+    async fn forward(&self, call: Call, upgrade: Option<OnUpgrade>) -> (Response<Body>, Option<Status>) {
         let (call, draining) = (Arc::new(call), &self.shutdown.draining);
-        match (self.client.send(call.clone()).await, upgrade) {
+        let status = match (self.client.send(call.clone()).await, upgrade) {
             (Ok(reply), Some(client)) if reply.head.status == StatusCode::SWITCHING_PROTOCOLS => {
-                splice::join(client, reply, draining.clone())
+                return (splice::join(client, reply, draining.clone()), None);
             }
-            (Ok(reply), _) => passthrough::pass_on(&call, reply, draining),
+            (Ok(mut reply), _) => {
+                let refusal = reply.refusal();
+                return (passthrough::pass_on(&call, reply, draining), refusal);
+            }
             (Err(failure), _) if failure.may_have_arrived && !call.rpc.is_safe_to_repeat() => {
-                writes::unknown(&call, &failure.fault).to_response(call.protocol)
+                writes::unknown(&call, &failure.fault)
             }
-            (Err(failure), _) => call.undelivered(&failure.fault).to_response(call.protocol),
-        }
+            (Err(failure), _) => call.undelivered(&failure.fault),
+        };
+        (status.to_response(call.protocol), Some(status))
     }
 
     /// Where Argo CD lives. With `may_wait`, it is held like a call until that is first known.
@@ -151,6 +192,24 @@ impl Calls {
             Some(lender) => lender.keep_fresh(self.client.backend()).await,
             None => std::future::pending().await,
         }
+    }
+
+    /// Holds these applications' turns until [`Self::stop`]. Every client counts as inside, so this is only for a
+    /// private tether. Returns the value for [`HOLDERS_VARIABLE`].
+    pub async fn lock(&self, names: &[AppName]) -> Result<String, LockError> {
+        let _ = self.policy.fence.set(self.locks.clone());
+        self.locks.take(&self.client, names, self.queue.settings()).await?;
+        Ok(self.locks.leases.holders())
+    }
+
+    /// Never returns unless there is a lock.
+    pub async fn until_lock_is_lost(&self) -> Fault {
+        self.locks.until_lost(self.policy.hold()).await
+    }
+
+    /// Whether every lock has been held up to now.
+    pub async fn confirm_locks(&self) -> Result<(), Fault> {
+        self.locks.confirm(self.policy.hold()).await
     }
 
     /// Calls and turns in progress go on.
@@ -172,6 +231,14 @@ impl Calls {
     pub async fn stop(&self) {
         self.shutdown.stopped.cancel();
         self.drain();
-        self.queue.closed().await;
+        let closed = async { tokio::join!(self.queue.closed(), self.locks.release()) };
+        let _ = tokio::time::timeout(CLOSE_DEADLINE, closed).await;
     }
+}
+
+/// A stream is counted by how it began.
+fn opened(response: Response<Body>, mut record: CallRecord<'_>) -> Response<Body> {
+    let refusal = (!response.status().is_success()).then(|| Status::from_http(response.status(), &bytes::Bytes::new()));
+    record.end(refusal.or_else(|| Status::from_headers(response.headers())));
+    response
 }

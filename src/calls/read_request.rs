@@ -100,6 +100,12 @@ impl AppRef {
         ReadRequest { grpc, rest: "applications/{}/events", arguments: self.arguments(keys) }
     }
 
+    pub fn sync_windows(&self) -> ReadRequest {
+        let keys = [query::NAME, Key(2, query::NAMESPACE.1), Key(3, query::PROJECT.1)];
+        let grpc = "/application.ApplicationService/GetApplicationSyncWindows";
+        ReadRequest { grpc, rest: "applications/{}/syncwindows", arguments: self.arguments(keys) }
+    }
+
     fn query(&self, grpc: &'static str, rest: &'static str) -> ReadRequest {
         ReadRequest { grpc, rest, arguments: self.arguments([query::NAME, query::NAMESPACE, query::PROJECT]) }
     }

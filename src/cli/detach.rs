@@ -90,6 +90,12 @@ pub async fn start(targets: &[Settings]) -> Result<u8, Failure> {
     };
     let found = outcome.inspect_err(|_| platform::send_signal(id, Signal::Terminate))?;
     let (_, path) = log.keep().map_err(|error| cannot(error.error))?;
+    for status in found.iter().map(|running| &running.status) {
+        let settings = targets.iter().find(|target| target.name == status.name);
+        if let Some(warning) = settings.and_then(|settings| settings.moved_to(&status.listen)) {
+            tracing::warn!("{warning}");
+        }
+    }
     let addresses: Vec<_> = found.iter().map(|running| running.status.listen.as_str()).collect();
     tracing::info!("ready on {}, as process {id}; its log is {}", addresses.join(", "), path.display());
     Ok(0)

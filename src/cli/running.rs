@@ -7,7 +7,7 @@ use clap::Args;
 use super::Failure;
 use crate::{
     admin::{Handout, Report, control},
-    base::{Fault, text},
+    base::{Fault, ci_job, text},
     config::Address,
     telemetry::Snapshot,
 };
@@ -76,8 +76,14 @@ impl Which {
             (None, None) => control::all_paths().map_err(not_running)?,
         };
         let (mut found, silent) = at(sockets).await;
+        // In a CI job, another job's daemon is never the one that is meant, and the job's own comes before the host's.
+        let job = ci_job::current().filter(|_| self.listen.is_none() && std::env::var_os(control::VARIABLE).is_none());
+        found.retain(|running| job.is_none() || running.status.job.is_none() || running.status.job == job);
         let names: Vec<_> = found.iter().map(|running| running.status.name.clone()).collect();
         found.retain(|running| self.target.as_ref().is_none_or(|name| *name == running.status.name));
+        if job.is_some() && found.iter().any(|running| running.status.job == job) {
+            found.retain(|running| running.status.job == job);
+        }
         found.retain(|running| running.has_started || self.listen.is_none());
         found.sort_by(|a, b| a.status.name.cmp(&b.status.name));
         // A daemon that does not answer might be the one that is meant.

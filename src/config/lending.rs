@@ -2,10 +2,12 @@
 
 use std::{fmt, path::PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 use super::options::LendingOptions;
 use crate::base::{Fault, files};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Lending {
     Token(Origin),
     Password {
@@ -18,7 +20,7 @@ pub enum Lending {
     },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Origin {
     File(PathBuf),
     Secret { name: String, key: String },

@@ -8,11 +8,13 @@ mod values;
 
 use std::{path::PathBuf, time::Duration};
 
+use serde::{Deserialize, Serialize};
+
 pub use self::{
     layers::{Sources, default_file},
     lending::{Lending, Origin},
     options::{CallOptions, ListenOptions, Options, TargetOptions},
-    values::{Address, Span, Transport},
+    values::{Address, AppName, Span, Transport},
 };
 use crate::{
     base::{Fault, files},
@@ -24,7 +26,8 @@ pub const DEFAULT_TARGET: &str = "default";
 pub const DEFAULT_ADDRESS: &str = "localhost:8080";
 
 /// One target's settings, checked and with defaults filled in.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a setting of its own")]
 pub struct Settings {
     pub name: String,
     pub cluster: Choice,
@@ -39,6 +42,8 @@ pub struct Settings {
     pub drain: Duration,
     pub queue: QueueSettings,
     pub listen: Address,
+    /// Nobody chose the address.
+    pub is_default_address: bool,
     pub allow_remote: bool,
     pub allowed_hosts: Vec<String>,
     pub is_plaintext_only: bool,
@@ -46,7 +51,7 @@ pub struct Settings {
     pub certificate: Option<(PathBuf, PathBuf)>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CoreSettings {
     pub program: Option<PathBuf>,
     pub account: Option<String>,
@@ -55,18 +60,43 @@ pub struct CoreSettings {
     pub may_write_at_start: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QueueSettings {
     pub is_on: bool,
     pub wait: Duration,
     pub limit: usize,
     pub uses_lease: bool,
+    /// The wait was shortened to a command's `--timeout`.
+    pub is_timeout: bool,
+}
+
+impl QueueSettings {
+    /// The flag that allows a longer wait.
+    pub fn wait_flag(&self) -> &'static str {
+        if self.is_timeout { "--timeout" } else { "--queue-wait" }
+    }
 }
 
 impl Settings {
     /// Without the address and the file that belong to the daemon that `run` starts from the same settings.
     pub fn into_private(self) -> Self {
-        Self { listen: Address::FREE_PORT, local_token_file: None, ..self }
+        Self { listen: Address::FREE_PORT, is_default_address: false, local_token_file: None, ..self }
+    }
+
+    /// For a command that is to give up after this long, so that none of our waits may be longer.
+    pub fn within(self, timeout: Duration) -> Self {
+        let queue =
+            QueueSettings { wait: self.queue.wait.min(timeout), is_timeout: timeout <= self.queue.wait, ..self.queue };
+        Self { queue, hold: self.hold.min(timeout), ..self }
+    }
+
+    /// A warning, if the daemon had to leave the default address.
+    pub fn moved_to(&self, address: &str) -> Option<String> {
+        (self.is_default_address && address != DEFAULT_ADDRESS).then(|| {
+            format!(
+                "{DEFAULT_ADDRESS} is taken, so this job's daemon is on {address}; reach it through `argotether env`"
+            )
+        })
     }
 
     pub fn has_same_address(&self, other: &Self) -> bool {
@@ -89,6 +119,7 @@ impl Settings {
             wait: calls.queue_wait.map_or(Duration::from_secs(30 * 60), |span| span.0),
             limit: calls.queue_limit.map_or(500, |limit| limit.get() as usize),
             uses_lease: calls.queue_lease.unwrap_or(false),
+            is_timeout: false,
         };
         if queue.uses_lease && !queue.is_on {
             return Err(Fault::config("--queue-lease needs the queue, which is turned off", "drop one of the two"));
@@ -138,6 +169,7 @@ impl Settings {
             hold: calls.hold.map_or(Duration::from_secs(60), |span| span.0),
             drain: calls.drain.map_or(Duration::from_secs(25), |span| span.0),
             queue,
+            is_default_address: listener.listen.is_none(),
             listen: listener.listen.map_or_else(
                 || DEFAULT_ADDRESS.parse().map_err(|problem| Fault::config(problem, "give --listen")),
                 Ok,

@@ -78,6 +78,35 @@ impl fmt::Display for Span {
     }
 }
 
+/// An application, as `NAME` or `NAMESPACE/NAME`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AppName {
+    pub namespace: Option<String>,
+    pub name: String,
+}
+
+impl AppName {
+    pub fn qualified(&self, home_namespace: &str) -> String {
+        format!("{}/{}", self.namespace.as_deref().unwrap_or(home_namespace), self.name)
+    }
+}
+
+impl FromStr for AppName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_valid = |part: &str| {
+            (1..=253).contains(&part.len())
+                && part.bytes().all(|c| matches!(c, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'))
+        };
+        let (namespace, name) = text.split_once('/').map_or((None, text), |(namespace, name)| (Some(namespace), name));
+        if !is_valid(name) || !namespace.is_none_or(is_valid) {
+            return Err(format!("{text:?} is not an application's name; write NAME or NAMESPACE/NAME, in lower case"));
+        }
+        Ok(Self { namespace: namespace.map(str::to_owned), name: name.to_owned() })
+    }
+}
+
 /// Where to listen.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]

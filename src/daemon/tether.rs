@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     admin::{Hub, Target, control},
-    base::{self, Fault, Kind, Task, lock, platform::LocalListener, text},
+    base::{self, Fault, Kind, Task, ci_job, lock, platform::LocalListener, text},
     calls::Calls,
     config::{Address, Settings},
     core_server::child,
@@ -90,9 +90,7 @@ impl Tether {
         let pinned = (!settings.is_lazy).then(|| Cluster::pin(&settings.cluster, status_store.clone())).transpose();
         let cluster = pinned.or_else(|fault| if is_patient { Ok(None) } else { Err(fault) })?;
         let Reconfiguration { tls, certificate, .. } = Reconfiguration::check(settings, is_patient)?;
-        let bind =
-            || Listener::bind(&settings.listen, settings.allow_remote).map(|(it, address)| (Arc::new(it), address));
-        let (listener, address) = inherited.map_or_else(bind, Ok)?;
+        let (listener, address) = inherited.map_or_else(|| bind(settings), Ok)?;
         let access = |_| LocalAccess::new(settings.local_token_file.as_deref(), &address.to_string()).map(Arc::new);
         let local = settings.lending.as_ref().map(access).transpose()?;
         status_store.update(|status| {
@@ -130,13 +128,16 @@ impl Tether {
             pool,
             certificate: Mutex::new(certificate),
             local,
-            kubeconfig: settings.cluster.kubeconfig.clone(),
+            settings: Mutex::new(settings.clone()),
         });
         let (control_socket, controlling) = open_control_socket(&target.address, purpose == Purpose::Private)
             .map(|(path, listener)| (path, base::spawn(control::serve(listener, hub, Some(target.clone())))))
             .unzip();
         let accepting = Some((listener.clone(), accept_clients(server.clone(), listener)));
         info!("listening on {}", target.address);
+        if let Some(warning) = settings.moved_to(&target.address.to_string()) {
+            warn!("{warning}");
+        }
         let connecting = upstream.clone().spawn();
         Ok(Self { target, control_socket, progress, server, upstream, accepting, controlling, connecting })
     }
@@ -162,6 +163,7 @@ impl Tether {
             lender.set_source(source);
         }
         let must_reconnect = self.upstream.is_changed_by(&settings);
+        lock(&self.target.settings).clone_from(&settings);
         self.upstream.settings = settings;
         if must_reconnect {
             self.connecting.abort();
@@ -227,6 +229,17 @@ impl Tether {
     pub async fn stop(&self) {
         self.target.calls.stop().await;
     }
+}
+
+/// CI jobs that share a host cannot all have the default port, and each finds its own daemon without it.
+fn bind(settings: &Settings) -> Result<Socket, Fault> {
+    let may_move =
+        || settings.is_default_address && ci_job::current().is_some() && Listener::is_taken(&settings.listen);
+    let (listener, address) = match Listener::bind(&settings.listen, settings.allow_remote) {
+        Err(_) if may_move() => Listener::bind(&Address::FREE_PORT, false)?,
+        bound => bound?,
+    };
+    Ok((Arc::new(listener), address))
 }
 
 fn accept_clients(server: Arc<Server>, listener: Arc<Listener>) -> Task {

@@ -36,7 +36,7 @@ impl std::fmt::Display for Service {
 }
 
 /// What the user said about where argocd-server is.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Wanted {
     pub namespace: Option<String>,
     pub service: Option<String>,

@@ -59,8 +59,9 @@ impl Server {
             };
             let server = self.clone();
             let serve = async move {
-                if let Err(error) = server.serve(io, arrival).await {
-                    debug!("a client's connection ended: {error}");
+                match server.serve(io, arrival).await {
+                    Err(error) if !is_disconnect(&*error) => debug!("a client's connection ended: {error}"),
+                    _ => {}
                 }
                 drop(counted);
             };
@@ -87,6 +88,16 @@ impl Server {
             None => Err(std::io::Error::other("it began with TLS, and --plaintext is set")),
         }
     }
+}
+
+/// The CLI exits without closing its connections in good order, and a port check never begins to speak.
+fn is_disconnect(error: &(dyn std::error::Error + 'static)) -> bool {
+    use std::io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, NotConnected, UnexpectedEof};
+    std::iter::successors(Some(error), |error| error.source()).any(|error| {
+        let kind = error.downcast_ref::<std::io::Error>().map(std::io::Error::kind);
+        matches!(kind, Some(BrokenPipe | ConnectionAborted | ConnectionReset | NotConnected | UnexpectedEof))
+            || error.downcast_ref::<hyper::Error>().is_some_and(hyper::Error::is_incomplete_message)
+    })
 }
 
 /// One connection's requests.

@@ -11,7 +11,6 @@ use std::{
     time::Duration,
 };
 
-use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use http::{HeaderMap, HeaderValue, Request, header};
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep, timeout};
@@ -242,7 +241,5 @@ async fn allows_anonymous(connection: &Arc<dyn Connection>) -> Result<bool, Faul
 }
 
 fn expiry(token: &str) -> Option<Timestamp> {
-    let claims: serde_json::Value =
-        serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?).ok()?;
-    Timestamp::from_second(claims["exp"].as_i64()?).ok()
+    Timestamp::from_second(caller::claims(token)?.text(Key(0, "exp")).parse().ok()?).ok()
 }

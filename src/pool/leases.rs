@@ -10,7 +10,7 @@ use kube::{
 };
 
 use crate::{
-    backend::LeaseStore,
+    backend::{LeaseList, LeaseStore},
     base::Fault,
     discover::{Access, Cluster},
 };
@@ -73,11 +73,13 @@ impl LeaseStore for ClusterLeases {
         })
     }
 
-    fn list<'a>(&'a self, selector: &'a str) -> BoxFuture<'a, Result<Vec<KubeLease>, Fault>> {
+    fn list<'a>(&'a self, selector: &'a str, limit: u32) -> BoxFuture<'a, Result<LeaseList, Fault>> {
         Box::pin(async move {
-            let params = &ListParams::default().labels(selector).limit(20);
+            let params = &ListParams::default().labels(selector).limit(limit);
             let listed = self.call("list", |api| async move { api.list(params).await }).await?;
-            Ok(listed.map(|list| list.items).unwrap_or_default())
+            let Some(list) = listed else { return Ok(LeaseList::default()) };
+            let version = list.metadata.resource_version.and_then(|version| version.parse().ok());
+            Ok(LeaseList { items: list.items, version: version.unwrap_or_default() })
         })
     }
 }

@@ -3,5 +3,8 @@
 mod history;
 pub mod logs;
 mod status_store;
+mod traffic;
 
+pub use history::WriteEntry;
 pub use status_store::{Count, Gauge, QueueSnapshot, Snapshot, StatusStore};
+pub use traffic::Traffic;

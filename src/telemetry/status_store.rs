@@ -8,8 +8,8 @@ use std::sync::{
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::history::History;
-use crate::base::{Fault, lock};
+use super::{Traffic, history::History};
+use crate::base::{Fault, ci_job, lock};
 
 /// The fields of `status --json`. They are a promise to users: add, never rename.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -20,6 +20,8 @@ pub struct Snapshot {
     pub listen: String,
     pub plaintext_only: bool,
     pub pid: u32,
+    /// The CI job that started it.
+    pub job: Option<String>,
     /// A pod has answered a real call, and nothing since says otherwise.
     pub ready: bool,
     pub context: String,
@@ -93,6 +95,7 @@ pub struct QueueSnapshot {
 pub struct StatusStore {
     snapshot: watch::Sender<Snapshot>,
     history: Mutex<History>,
+    traffic: Mutex<Traffic>,
     pub clients: Gauge,
     pub calls: Gauge,
     pub held_calls: Gauge,
@@ -105,6 +108,14 @@ impl StatusStore {
 
     pub fn record(&self, note: impl FnOnce(&mut History)) {
         note(&mut lock(&self.history));
+    }
+
+    pub fn count(&self, note: impl FnOnce(&mut Traffic)) {
+        note(&mut lock(&self.traffic));
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        lock(&self.traffic).clone()
     }
 
     pub fn history(&self) -> History {
@@ -129,6 +140,7 @@ impl StatusStore {
                 .or(written.fault.clone())
                 .or(written.login_fault.clone()),
             pid: std::process::id(),
+            job: ci_job::current(),
             clients: self.clients.get(),
             calls: self.calls.get(),
             held_calls: self.held_calls.get(),

@@ -4,7 +4,9 @@
 /**
  * @typedef {{cause: string, remedy: string}} Fault
  * @typedef {{at: string, ready: boolean, what: string}} Change
- * @typedef {{changes: Change[], round_trips: [string, number | null][]}} Past
+ * @typedef {{at: string, account: string, call: string, object: string, outcome: string, held_ms: number,
+ *   queued_ms: number}} Write
+ * @typedef {{changes: Change[], round_trips: [string, number | null][], writes: Write[]}} Past
  * @typedef {{name: string, listen: string, plaintext_only: boolean, lends: boolean, ready: boolean, context: string,
  *   identity: string | null, pod: string | null, round_trip_ms: number | null, clients: number, held_calls: number,
  *   queues: {application: string, waiting: number}[], fault: Fault | null, last_fault: Fault | null,
@@ -46,6 +48,19 @@ function entry({ at, ready, what }) {
   return item;
 }
 
+/** @param {Write} write @returns {Change} */
+function describe({ at, account, call, object, outcome, held_ms, queued_ms }) {
+  const waits = `held ${held_ms} ms, queued ${queued_ms} ms`;
+  return { at, ready: ['done', 'accepted'].includes(outcome), what: `${account}: ${call} ${object}: ${outcome}; ${waits}` };
+}
+
+/** @param {HTMLElement} list @param {Change[]} changes */
+function fill(list, changes) {
+  const newest = changes.at(-1)?.at ?? '';
+  if (list.dataset.newest !== newest) list.replaceChildren(...changes.map(entry).reverse());
+  list.dataset.newest = newest;
+}
+
 /** @param {HTMLElement} card @param {Status} status @param {Past} history */
 function show(card, status, history) {
   const fault = status.fault ?? status.last_fault;
@@ -68,9 +83,9 @@ function show(card, status, history) {
   card.classList.toggle('ready', status.ready);
   if (hasPort) find(card, 'a').setAttribute('href', `${status.plaintext_only ? 'http' : 'https'}://${status.listen}/`);
   find(card, 'path').setAttribute('d', plot(history.round_trips, Math.ceil(top)));
-  const [list, newest] = [find(card, 'ol'), history.changes.at(-1)?.at ?? ''];
-  if (list.dataset.newest !== newest) list.replaceChildren(...history.changes.map(entry).reverse());
-  list.dataset.newest = newest;
+  fill(find(card, '.history ol'), history.changes);
+  fill(find(card, '.writes ol'), history.writes.map(describe));
+  find(card, '.writes').hidden = history.writes.length === 0;
 }
 
 /** @param {string} name */

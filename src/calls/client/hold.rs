@@ -1,31 +1,39 @@
 //! The layer that waits for a connection, and sends a call again for as long as that is safe.
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
     task::{Context, Poll},
     time::Duration,
 };
 
 use futures_util::future::{BoxFuture, OptionFuture};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tower::{Service, ServiceExt};
 
 use super::Attempt;
 use crate::{
+    argo::absence::absent_part,
     backend::{Backend, Connection, Undelivered},
     base::{Fault, Kind, clock, lock},
-    calls::{Call, reply::Reply},
+    calls::{Call, reply::Reply, waits::Waits},
     telemetry::StatusStore,
 };
 
 /// A read that keeps failing on healthy connections may itself be what breaks them.
 const LOST_LIMIT: u32 = 8;
 
+/// What has to hold at the moment when a write is sent, however long it has waited.
+pub trait WriteFence: Send + Sync {
+    /// Waits for up to `hold` if it cannot tell yet.
+    fn confirm(&self, hold: Duration) -> BoxFuture<'_, Result<(), Fault>>;
+}
+
 /// How long calls wait, and for what.
 pub struct HoldPolicy {
     pub backend: Arc<dyn Backend>,
     pub status_store: Arc<StatusStore>,
+    pub fence: OnceLock<Arc<dyn WriteFence>>,
     hold: Mutex<Duration>,
     /// Fails every call that is still waiting.
     stopped: CancellationToken,
@@ -36,11 +44,12 @@ pub struct HoldPolicy {
 pub struct HoldDeadline {
     held_until: Option<Instant>,
     answer_by: Option<Instant>,
+    waits: Waits,
 }
 
 impl HoldDeadline {
     pub fn of(call: &Call) -> Self {
-        Self { held_until: None, answer_by: call.answer_by() }
+        Self { held_until: None, answer_by: call.answer_by(), waits: call.waits.clone() }
     }
 
     fn at(&mut self, hold: Duration) -> Instant {
@@ -56,7 +65,7 @@ impl HoldPolicy {
         hold: Duration,
         stopped: CancellationToken,
     ) -> Self {
-        Self { backend, status_store, hold: Mutex::new(hold), stopped }
+        Self { backend, status_store, fence: OnceLock::new(), hold: Mutex::new(hold), stopped }
     }
 
     pub fn hold(&self) -> Duration {
@@ -71,11 +80,38 @@ impl HoldPolicy {
         if let Some(connection) = self.backend.current() {
             return Ok(connection);
         }
-        let hold = self.hold();
+        let (hold, _holding) = (self.hold(), deadline.waits.holding());
         let acquired = self.stopped.run_until_cancelled(self.backend.acquire(deadline.at(hold), hold)).await;
         acquired
             .unwrap_or_else(|| Err(Fault::shutting_down()))
             .inspect_err(|_| self.status_store.update(|status| status.calls_undelivered += 1))
+    }
+
+    /// The connection for one attempt. A write gets it only once the fence has let it through.
+    async fn admit(&self, call: &Call, deadline: &mut HoldDeadline) -> Result<Arc<dyn Connection>, Fault> {
+        let connection = self.connect(deadline).await?;
+        if let Some(fence) = self.fence.get().filter(|_| !call.rpc.is_safe_to_repeat()) {
+            let (_holding, confirmed) = (call.waits.holding(), fence.confirm(self.hold()));
+            let in_doubt = || Fault::new(Kind::Unreachable, "a lock could not be renewed", "check your network");
+            match call.answer_by() {
+                Some(at) => timeout_at(at, confirmed).await.unwrap_or_else(|_| Err(in_doubt()))?,
+                None => confirmed.await?,
+            }
+        }
+        Ok(connection)
+    }
+
+    /// Pauses after a refusal for want of repo-server or Redis. `false` if the refusal is to be passed on instead.
+    async fn wait_for_part(&self, part: &str, call: &Call, deadline: &mut HoldDeadline, refusals: u32) -> bool {
+        let again_at = Instant::now() + clock::backoff(refusals + 3, Duration::from_secs(2));
+        if again_at >= deadline.at(self.hold()) {
+            return false;
+        }
+        if refusals == 1 {
+            tracing::info!("{} waits for {part}, which argocd-server cannot reach", call.describe());
+        }
+        let _held = (call.waits.holding(), self.status_store.held_calls.enter());
+        self.stopped.run_until_cancelled(sleep_until(again_at)).await.is_some()
     }
 }
 
@@ -95,23 +131,35 @@ where
 
     async fn deliver(self, call: Arc<Call>) -> Result<Reply, Undelivered> {
         let (mut deadline, mut attempts, mut lost) = (HoldDeadline::of(&call), 0, 0);
-        let mut last = None;
+        let (mut last, mut refusals) = (None, 0);
         loop {
             let connection = tokio::select! {
                 biased;
                 Some(()) = OptionFuture::from(call.withdrawn.as_ref().map(CancellationToken::cancelled)) => Err(Fault::shutting_down()),
-                connection = self.policy.connect(&mut deadline) => connection,
+                connection = self.policy.admit(&call, &mut deadline) => connection,
             };
             let connection = connection.map_err(Undelivered::unsent)?;
             let request = call.request().ok_or_else(|| too_large_to_repeat(last.take()))?;
             let attempt = Attempt { connection: connection.clone(), call: call.clone(), request };
+            let is_read = call.rpc.is_safe_to_repeat();
+            if !is_read {
+                call.waits.note_sent();
+            }
             let failure = match self.inner.clone().oneshot(attempt).await {
-                Ok(reply) => return Ok(reply),
+                Ok(mut reply) => {
+                    let refusal = reply.refusal().filter(|_| !call.is_observer() && call.body().is_some());
+                    let Some(part) = refusal.and_then(|status| absent_part(&status, is_read)) else { return Ok(reply) };
+                    refusals += 1;
+                    if self.policy.wait_for_part(part, &call, &mut deadline, refusals).await {
+                        continue;
+                    }
+                    return Ok(reply);
+                }
                 Err(failure) => failure,
             };
             attempts += 1;
             lost += u32::from(failure.may_have_arrived);
-            let is_final = (failure.may_have_arrived && !call.rpc.is_safe_to_repeat())
+            let is_final = (failure.may_have_arrived && !is_read)
                 || failure.fault.is_lasting() && connection.lifecycle().is_ready();
             let is_late = |at: Instant| Instant::now() >= at;
             if is_final
@@ -123,6 +171,7 @@ where
             }
             tracing::debug!("sending {} again: {}", call.describe(), failure.fault.cause);
             connection.request_probe();
+            let _holding = call.waits.holding();
             let _ = timeout(clock::backoff(attempts, Duration::from_secs(1)), connection.lifecycle().retired()).await;
             last = Some(failure);
         }

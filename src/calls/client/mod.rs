@@ -22,7 +22,7 @@ use tower::{ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
 use self::{compress::Compress, credentials::Authorize, hold::Hold, whole_reply::WholeReply};
 pub use self::{
     credentials::CredentialSet,
-    hold::{HoldDeadline, HoldPolicy},
+    hold::{HoldDeadline, HoldPolicy, WriteFence},
     stream::{ServerStream, StreamEnd, StreamEvent},
 };
 use super::{

@@ -1,9 +1,6 @@
 //! Who gets a place in a queue: only a caller that may see and sync the application. Nobody else hears of the queue.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex, Weak},
-};
+use std::sync::Arc;
 
 use tokio::{sync::OwnedMutexGuard, time::timeout_at};
 
@@ -13,7 +10,7 @@ use crate::{
         keys::{METADATA, SPEC, app::PROJECT, meta},
         methods::Rpc,
     },
-    base::lock,
+    base::KeyedMutex,
     calls::{
         Call,
         client::{ArgoClient, ReadError},
@@ -25,7 +22,7 @@ use crate::{
 #[derive(Default)]
 pub struct Admission {
     /// By application name, while calls for it are being checked.
-    gates: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    gates: KeyedMutex,
 }
 
 pub enum Admitted {
@@ -40,15 +37,8 @@ pub enum Admitted {
 impl Admission {
     /// The checks run side by side, but callers are let through in the order of arrival, which the lock keeps.
     pub async fn check(&self, client: &ArgoClient, call: &Call, application: &AppRef) -> Result<Admitted, Status> {
-        let gate = {
-            let mut gates = lock(&self.gates);
-            gates.retain(|_, gate| gate.strong_count() > 0);
-            let gate = gates.get(&application.name).and_then(Weak::upgrade).unwrap_or_default();
-            gates.insert(application.name.clone(), Arc::downgrade(&gate));
-            gate
-        };
         let checked = async {
-            let in_order = async { Ok(gate.lock_owned().await) };
+            let in_order = async { Ok(self.gates.lock(&application.name).await) };
             match tokio::try_join!(biased; in_order, permitted(client, call, application)) {
                 Ok((in_order, found)) => Ok(Admitted::Yes(found, in_order)),
                 Err(otherwise) => otherwise,

@@ -21,6 +21,7 @@ use crate::{
     calls::{
         client::{ArgoClient, ReadError, StreamEvent},
         pacer::{self, Pacer},
+        waits::Waits,
     },
 };
 
@@ -55,7 +56,9 @@ struct FollowerTask {
 }
 
 impl Follower {
-    pub fn start(client: ArgoClient, pacer: Arc<Pacer>, request: SyncRequest) -> Self {
+    pub fn start(client: ArgoClient, pacer: Arc<Pacer>, mut request: SyncRequest) -> Self {
+        // Its reads run beside the request, so their waits are not the request's.
+        request.call.waits = Waits::default();
         let backlog = Arc::<Observable<_>>::default();
         let task = FollowerTask { client, request, backlog: backlog.clone(), is_watching: AtomicBool::new(false) };
         let task = base::spawn(async move {

@@ -3,8 +3,8 @@
 mod admission;
 mod courtesy;
 mod follower;
-mod lease;
 mod phase;
+mod probe;
 mod reader;
 mod tracker;
 mod turn;
@@ -21,14 +21,13 @@ use http::{HeaderMap, header::ACCEPT_ENCODING};
 use jiff::Timestamp;
 use tokio::{
     sync::oneshot,
-    time::{Instant, sleep, sleep_until, timeout},
+    time::{Instant, sleep, sleep_until},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{Instrument, info};
 
 use self::{
     admission::{Admission, Admitted},
-    lease::Leases,
     reader::Reader,
     turn::{Caller, Turn},
     wait_list::{Ticket, WaitList},
@@ -36,10 +35,13 @@ use self::{
 use super::{
     Call,
     client::ArgoClient,
+    leases::ArrivalTime,
+    locks::Locks,
     pacer::Pacer,
     read_request::AppRef,
     reply::Answer,
     shutdown::{Awaited, Shutdown},
+    waits::Waits,
     writes::Writes,
 };
 use crate::{
@@ -51,8 +53,6 @@ use crate::{
 
 /// Argo CD's refusal, `ErrAnotherOperationInProgress` in util/argo/argo.go.
 const BUSY: &str = "another operation is already in progress";
-/// How long a shutdown waits for Leases to be given back.
-const CLOSE_DEADLINE: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct SyncQueue(Arc<AllQueues>);
@@ -70,7 +70,7 @@ struct AllQueues {
     workers: TaskTracker,
     /// With the queue off: the CLI's syncs, and the watches on which it may be waiting for one.
     unqueued: TaskTracker,
-    leases: Leases,
+    locks: Arc<Locks>,
 }
 
 struct AppQueue {
@@ -95,12 +95,14 @@ struct SyncRequest {
     argument: Doc,
     credentials: HeaderMap,
     application: AppRef,
+    arrival: ArrivalTime,
 }
 
 struct Waiter {
     answer: oneshot::Sender<Result<Answer, Status>>,
     caller: Caller,
     deadline: Option<Instant>,
+    waits: Waits,
 }
 
 /// A place in a queue, given up when dropped.
@@ -139,6 +141,7 @@ impl SyncQueue {
         status_store: Arc<StatusStore>,
         shutdown: Shutdown,
         settings: QueueSettings,
+        locks: Arc<Locks>,
     ) -> Self {
         Self(Arc::new(AllQueues {
             writes: Writes::new(client.clone(), status_store.clone()),
@@ -151,13 +154,17 @@ impl SyncQueue {
             admission: Admission::default(),
             workers: TaskTracker::new(),
             unqueued: TaskTracker::new(),
-            leases: Leases::default(),
+            locks,
         }))
     }
 
     /// Those who are already waiting keep the limit that they came with.
     pub fn reconfigure(&self, settings: QueueSettings) {
         *lock(&self.0.settings) = settings;
+    }
+
+    pub fn settings(&self) -> QueueSettings {
+        *lock(&self.0.settings)
     }
 
     pub fn has_callers(&self) -> bool {
@@ -170,7 +177,7 @@ impl SyncQueue {
     /// Returns once every Lease has been given back. The shutdown must have reached `stopped`.
     pub async fn closed(&self) {
         self.0.workers.close();
-        let _ = timeout(CLOSE_DEADLINE, self.0.workers.wait()).await;
+        self.0.workers.wait().await;
     }
 
     /// Sends a Sync or a Rollback when its turn has come. If the future is dropped before then, it never is.
@@ -207,8 +214,14 @@ impl SyncQueue {
         };
         let (answer, answered) = oneshot::channel();
         let (rpc, answer_by) = (call.rpc, call.answer_by());
-        let waiter = Waiter { answer, caller: Caller::of(&call), deadline: call.deadline.take() };
-        let request = SyncRequest { credentials: caller::credentials(&call.headers), call, argument, application };
+        let waiter =
+            Waiter { answer, caller: Caller::of(&call), deadline: call.deadline.take(), waits: call.waits.clone() };
+        waiter.waits.note_queued();
+        let name = all.name_of(&application);
+        let is_behind = all.needs_lease(&name) && all.by_application.contains_key(&name);
+        let arrival = if is_behind { ArrivalTime::noted(&all.client, &name) } else { ArrivalTime::now() };
+        let request =
+            SyncRequest { credentials: caller::credentials(&call.headers), call, argument, application, arrival };
         let place = all.join(request, waiter, seen, settings.limit)?;
         drop(in_order);
 
@@ -218,7 +231,7 @@ impl SyncQueue {
             answer = answered => answer.unwrap_or_else(|_| Err(Status::ours(Code::Unknown, "the queue was lost; check the application's last operation"))),
             () = place.unless_started(all.shutdown.draining.cancelled()) => Err(refused_by_drain(rpc)),
             () = place.unless_started(sleep_until(answer_by.unwrap_or(arrived + settings.wait))) => {
-                Err(place.queue.waited_too_long(rpc, arrived.elapsed(), answer_by.is_some()))
+                Err(place.queue.waited_too_long(rpc, arrived.elapsed(), answer_by.is_none().then(|| settings.wait_flag())))
             }
         }
     }
@@ -226,7 +239,7 @@ impl SyncQueue {
     /// For a Get or Watch that may be a caller's, judging by its application, credentials and protocol.
     pub fn reader_for(&self, call: &Call) -> Option<Reader> {
         // With `fields`, the version and the operation may be missing from the reply.
-        if self.0.by_application.is_empty() || call.is_from_browser() || call.parameter("fields").is_some() {
+        if self.0.by_application.is_empty() || call.is_observer() || call.parameter("fields").is_some() {
             return None;
         }
         let application = AppRef::in_argument(call.rpc, &call.argument()?);
@@ -245,6 +258,10 @@ impl SyncQueue {
 impl AllQueues {
     fn name_of(&self, application: &AppRef) -> String {
         application.qualified(&self.client.home_namespace())
+    }
+
+    fn needs_lease(&self, name: &str) -> bool {
+        lock(&self.settings).uses_lease && !self.locks.holds(name)
     }
 
     fn turn_of(&self, application: &AppRef) -> Option<Arc<Turn>> {
@@ -323,12 +340,12 @@ impl AppQueue {
         })
     }
 
-    fn waited_too_long(&self, rpc: Rpc, waited: Duration, is_own_deadline: bool) -> Status {
+    /// `flag` is the one that set the limit, unless the call's own deadline did.
+    fn waited_too_long(&self, rpc: Rpc, waited: Duration, flag: Option<&str>) -> Status {
         let (name, waited) = (&self.name, text::duration(waited));
-        let (code, remedy) = if is_own_deadline {
-            (Code::DeadlineExceeded, "allow the call more time")
-        } else {
-            (Code::Aborted, "raise --queue-wait")
+        let (code, remedy) = match flag {
+            None => (Code::DeadlineExceeded, "allow the call more time".to_owned()),
+            Some(flag) => (Code::Aborted, format!("raise {flag}")),
         };
         let is_operation = lock(&self.blocker).as_ref().is_some_and(|blocker| blocker.is_operation);
         let first =

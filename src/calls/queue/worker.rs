@@ -3,17 +3,16 @@
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{Instrument, info, warn};
 
 use super::{
     AllQueues, AppQueue, Blocker, SyncRequest, Waiter,
     courtesy::{Availability, Courtesy},
     follower::{Follower, Sighting},
-    is_busy,
-    lease::Lease,
-    noun,
+    is_busy, noun,
     phase::{TurnEvent, TurnPhase},
+    probe,
     tracker::{Ending, OperationProgress, Tracker},
     turn::{self, Turn},
     wait_list::{Ticket, WaitList},
@@ -26,6 +25,7 @@ use crate::{
     base::{self, Fault, Task, clock, lock},
     calls::{
         client::ReadError,
+        leases::Lease,
         reply::Answer,
         writes::{self, PreparedWrite},
     },
@@ -37,9 +37,14 @@ const REFUSAL_LIMIT: u32 = 3;
 const UNOBSERVED_AFTER: Duration = Duration::from_secs(30);
 
 pub async fn run(all: Arc<AllQueues>, queue: Arc<AppQueue>, mut seen: Option<Doc>) {
+    // The last turn's, which is kept until the next has its place among the other machines'.
+    let mut lease = None::<Lease>;
     loop {
         let Some((id, request)) = queue.wait_list.read(|list| list.first().map(|(id, request)| (id, request.clone())))
         else {
+            if let Some(lease) = lease.take() {
+                lease.release().await;
+            }
             if all.by_application.remove_if(&queue.name, |_, it| it.wait_list.read(WaitList::callers) == 0).is_some() {
                 return all.publish();
             }
@@ -54,7 +59,8 @@ pub async fn run(all: Arc<AllQueues>, queue: Arc<AppQueue>, mut seen: Option<Doc
             seen: seen.take(),
             courtesy: Courtesy::default(),
             busy_refusals: 0,
-            lease: None,
+            may_probe: true,
+            lease: lease.take(),
             follower: None,
             accepted: None,
         };
@@ -67,11 +73,7 @@ pub async fn run(all: Arc<AllQueues>, queue: Arc<AppQueue>, mut seen: Option<Doc
             turn.closed.cancel();
         }
         *lock(&queue.blocker) = None;
-        let lease = worker.lease.take();
-        drop(worker);
-        if let Some(lease) = lease {
-            lease.release(queue.wait_list.read(WaitList::callers) > 0).await;
-        }
+        lease = worker.lease.take();
     }
 }
 
@@ -85,6 +87,7 @@ struct TurnWorker<'a> {
     seen: Option<Doc>,
     courtesy: Courtesy,
     busy_refusals: u32,
+    may_probe: bool,
     lease: Option<Lease>,
     follower: Option<Follower>,
     accepted: Option<AcceptedOperation>,
@@ -123,15 +126,17 @@ impl TurnWorker<'_> {
     }
 
     async fn await_lease(&mut self) -> Result<TurnEvent, Status> {
-        if lock(&self.all.settings).uses_lease {
-            self.lease = Some(self.all.leases.claim(self.all.client.clone(), &self.queue.name));
+        let (all, previous) = (self.all, self.lease.take());
+        if all.needs_lease(&self.queue.name) {
+            self.lease =
+                Some(all.locks.leases.claim(&all.client, &self.queue.name, self.request.arrival.clone(), previous));
             let mut known = None;
             while let Some(lease) = &self.lease
-                && let Some(holder) =
-                    lease.next_holder(known.as_deref()).await.map_err(|fault| Status::undelivered(&fault))?
+                && let Some(rival) =
+                    lease.next_rival(known.as_ref()).await.map_err(|fault| Status::undelivered(&fault))?
             {
-                self.announce(format!("the lease that {holder} holds"), None, false);
-                known = Some(holder);
+                self.announce(rival.describe(), None, false, rival.place);
+                known = Some(rival);
             }
             self.seen = None;
         }
@@ -155,14 +160,14 @@ impl TurnWorker<'_> {
             },
         };
         self.courtesy.begin(&state, clock::now());
-        let mut refusals = 0;
+        let (mut refusals, probe_at) = (0, Instant::now() + probe::AFTER);
         while let Some(follower) = self.follower.as_ref().filter(|_| refusals < REFUSAL_LIMIT) {
             let idle_at = match self.courtesy.judge(&state, Instant::now()) {
                 Availability::IdleAt(at) if at <= Instant::now() => break,
                 Availability::IdleAt(at) => Some(at),
                 Availability::Busy { is_news } => {
                     if is_news {
-                        self.announce(Operation::latest_in(&state).describe(), operation::started_at(&state), true);
+                        self.announce(Operation::latest_in(&state).describe(), operation::started_at(&state), true, 1);
                     }
                     None
                 }
@@ -178,6 +183,12 @@ impl TurnWorker<'_> {
                     Sighting::Unchanged | Sighting::Refused => refusals += 1,
                 },
                 () = clock::until(idle_at) => {}
+                () = sleep_until(probe_at), if self.may_probe && idle_at.is_none() => {
+                    self.may_probe = false;
+                    if probe::could_be_refused(&self.all.client, &self.request, &state).await {
+                        break;
+                    }
+                }
             }
         }
         self.seen = Some(state);
@@ -188,15 +199,22 @@ impl TurnWorker<'_> {
         let mut write = PreparedWrite::new(self.request.call.clone()).await;
         write.call.deadline = self.queue.wait_list.update(|list| {
             list.set_started(self.id, true);
+            list.first_callers().for_each(|waiter| waiter.waits.note_sent());
             // It may go on for as long as any of its callers will wait.
             list.first_callers().map(|waiter| waiter.deadline).collect::<Option<Vec<_>>>()?.into_iter().max()
         });
         let answer = self.all.writes.send(&write).await?;
+        let was_busy = self.seen.as_ref().and_then(Operation::requested_in).is_some();
         let idle_version = self.seen.take().as_ref().map_or(0, keys::version);
         if is_busy(&answer, &write.call) {
             // The refusal comes before any write, so the request may be sent again.
-            self.queue.wait_list.update(|list| list.set_started(self.id, false));
-            self.block_on("an operation started elsewhere".into(), None, true);
+            self.queue.wait_list.update(|list| {
+                list.set_started(self.id, false);
+                list.first_callers().for_each(|waiter| waiter.waits.note_queued());
+            });
+            if !was_busy {
+                self.block_on("an operation started elsewhere".into(), None, true);
+            }
             self.busy_refusals += 1;
             return Ok(TurnEvent::Busy);
         }
@@ -272,6 +290,10 @@ impl TurnWorker<'_> {
 
     fn publish_ending(&mut self, ending: Ending) -> Option<TurnEvent> {
         let accepted = self.accepted.as_mut()?;
+        let result = if ending.state.has_succeeded() { "succeeded" } else { "failed" };
+        self.all
+            .status_store
+            .count(|traffic| traffic.note_sync_result(if ending.is_unknown { "unknown" } else { result }));
         if ending.is_unknown {
             warn!("the outcome of a {} of {} is unknown", noun(self.request.call.rpc), self.queue.name);
         }
@@ -329,9 +351,9 @@ impl TurnWorker<'_> {
         self.all.publish();
     }
 
-    fn announce(&self, what: String, since: Option<Timestamp>, is_operation: bool) {
+    fn announce(&self, what: String, since: Option<Timestamp>, is_operation: bool, place: usize) {
         self.block_on(what, since, is_operation);
         let what = noun(self.request.call.rpc);
-        info!("a {what} of {} waits for {}, in place 1", self.queue.name, self.queue.blocker());
+        info!("a {what} of {} waits for {}, in place {place}", self.queue.name, self.queue.blocker());
     }
 }

@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use super::backend::{MemoryBackend, link_fault};
 use crate::{
-    backend::LeaseStore,
+    backend::{LeaseList, LeaseStore},
     base::{Fault, lock},
 };
 
@@ -99,7 +99,14 @@ impl LeaseStore for RemoteLeases {
         self.call(move |stored| stored.take(&lease))
     }
 
-    fn list<'a>(&'a self, _: &'a str) -> BoxFuture<'a, Result<Vec<KubeLease>, Fault>> {
-        self.call(|stored| stored.leases.clone())
+    fn list<'a>(&'a self, selector: &'a str, _: u32) -> BoxFuture<'a, Result<LeaseList, Fault>> {
+        let selector = selector.to_owned();
+        let fits = move |lease: &&KubeLease| {
+            lease.metadata.labels.iter().flatten().any(|(name, value)| format!("{name}={value}") == selector)
+        };
+        self.call(|stored| LeaseList {
+            items: stored.leases.iter().filter(fits).cloned().collect(),
+            version: stored.version,
+        })
     }
 }

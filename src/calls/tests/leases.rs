@@ -12,7 +12,7 @@ async fn another_daemon_waits_until_the_caller_has_read_and_no_lease_is_left() {
     caller.sync(APP, "fail").await.unwrap();
     let next = second.enqueue("next").await;
     sleep(seconds(300)).await;
-    assert_eq!((rig.operations().len(), rig.leases.count()), (1, 1));
+    assert_eq!((rig.operations().len(), rig.leases.count()), (1, 2), "one is the ticket of the daemon that waits");
 
     drop(caller);
     next.await.unwrap().unwrap();

@@ -23,7 +23,7 @@ pub const APP: &str = "shop";
 pub const HOLD: Duration = Duration::from_secs(60);
 pub const ROUND_TRIP: Duration = Duration::from_millis(20);
 pub const QUEUE: QueueSettings =
-    QueueSettings { is_on: true, wait: Duration::from_secs(900), limit: 100, uses_lease: false };
+    QueueSettings { is_on: true, wait: Duration::from_secs(900), limit: 100, uses_lease: false, is_timeout: false };
 pub const LEASED: QueueSettings = QueueSettings { uses_lease: true, ..QUEUE };
 pub const SCRIPTED: [Protocol; 3] = [Protocol::Grpc, Protocol::GrpcWeb, Protocol::Rest];
 

@@ -1,6 +1,7 @@
 //! Sends a write at most once. If its reply is lost, reads the outcome back or says that it is unknown.
 
 mod change;
+mod spec_guard;
 
 use std::{sync::Arc, time::Duration};
 
@@ -9,6 +10,7 @@ use tokio::time::{sleep, timeout, timeout_at};
 use tracing::{info, warn};
 
 use self::change::Intent;
+pub use self::spec_guard::SpecGuard;
 use super::{
     Call,
     client::{ArgoClient, HoldDeadline, ReadError},

@@ -5,10 +5,13 @@ pub mod witness;
 use std::{
     ffi::{OsStr, OsString},
     io,
+    path::Path,
+    process::ExitStatus,
+    time::Duration,
 };
 
 use clap::Args;
-use futures_util::future::{join_all, try_join_all};
+use futures_util::future::{OptionFuture, join_all, try_join_all};
 use tokio::{
     process::{Child, Command},
     time::timeout,
@@ -24,8 +27,10 @@ use crate::{
     base::{
         Fault,
         platform::{self, Signal, Signals},
+        text,
     },
-    config::{CallOptions, ListenOptions, Options, Settings, TargetOptions},
+    calls::{HOLDERS_VARIABLE, LockError},
+    config::{AppName, CallOptions, ListenOptions, Options, Settings, TargetOptions},
     daemon::{Fleet, Progress, Purpose, Tether},
     telemetry::logs::Prefix,
 };
@@ -43,6 +48,7 @@ Exits with the command's code, or with 125 if argotether itself fails.
 Examples:
   argotether exec -- argocd app sync shop
   argotether exec --context prod --core -- terraform apply
+  argotether exec --lock shop -- sh -c 'argocd app set shop -p tag=v2 && argocd app sync shop'
   argotether exec --all -- terraform apply")]
 pub struct ExecArguments {
     /// The command and its arguments
@@ -51,6 +57,9 @@ pub struct ExecArguments {
     /// Start every target in the config file, and hand them to Terraform as the variable `argotether`
     #[arg(long, conflicts_with = "target_name")]
     all: bool,
+    /// Hold this application's turn for the whole command, across machines; may be repeated
+    #[arg(long = "lock", value_name = "APP", conflicts_with = "all")]
+    locks: Vec<AppName>,
     #[command(flatten)]
     target: TargetOptions,
     #[command(flatten)]
@@ -59,9 +68,8 @@ pub struct ExecArguments {
     general: General,
 }
 
-pub async fn main(ExecArguments { command, all, target, calls, general }: ExecArguments) -> Result<u8, Failure> {
+pub async fn main(ExecArguments { command, all, locks, target, calls, general }: ExecArguments) -> Result<u8, Failure> {
     general.start_logs(Prefix::Name);
-    let ours = |fault| Failure(fault, OUR_FAILURE);
     // A signal that we were started ignoring, as under `nohup`, stays ignored for the command only if we have no
     // handler for it when the command starts.
     let mut signals = Signals::listen(&[Signal::Terminate]).map_err(|error| ours(super::no_signals(&error)))?;
@@ -70,11 +78,40 @@ pub async fn main(ExecArguments { command, all, target, calls, general }: ExecAr
     if targets.len() > 1 && !all {
         return Err(ours(super::several_targets(&targets, "pass --all, or choose one")));
     }
-    let targets: Vec<_> = targets.into_iter().map(Settings::into_private).collect();
+    let limit = cli_timeout(&command).unwrap_or(Duration::MAX);
+    let targets: Vec<_> = targets.into_iter().map(|settings| settings.into_private().within(limit)).collect();
     let fleet = Fleet::start(targets.clone(), Hub::new().0, Purpose::Private, false).map_err(ours)?;
-    let search = |tether| found(tether, &targets);
-    let mut witness = tokio::select! {
-        started = async { tokio::try_join!(Witness::start(), try_join_all(fleet.tethers().map(search))) } => started.map_err(ours)?.0,
+    let outcome = run(&fleet, &targets, (&command, all, &locks), &mut signals).await;
+    join_all(fleet.tethers().map(Tether::stop)).await;
+    outcome
+}
+
+fn ours(fault: Fault) -> Failure {
+    Failure(fault, OUR_FAILURE)
+}
+
+/// The CLI starts its `--timeout` only once its call has been answered, so our waits have to heed it too.
+fn cli_timeout(command: &[OsString]) -> Option<Duration> {
+    (Path::new(command.first()?).file_stem()? == "argocd").then_some(())?;
+    let words: Vec<_> = command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
+    text::option_value(&words, "--timeout")?.parse().ok().filter(|seconds| *seconds > 0).map(Duration::from_secs)
+}
+
+async fn run(
+    fleet: &Fleet,
+    targets: &[Settings],
+    (command, all, locks): (&[OsString], bool, &[AppName]),
+    signals: &mut Signals,
+) -> Result<u8, Failure> {
+    let locker = fleet.tethers().next().filter(|_| !locks.is_empty()).map(|tether| &tether.target.calls);
+    let prepare = async {
+        let search = |tether| found(tether, targets);
+        let (witness, _) = tokio::try_join!(Witness::start(), try_join_all(fleet.tethers().map(search)))?;
+        let holders = OptionFuture::from(locker.map(|calls| calls.lock(locks))).await.transpose();
+        Ok((witness, holders.map_err(|(LockError::TimedOut(fault) | LockError::Failed(fault))| fault)?))
+    };
+    let (mut witness, holders) = tokio::select! {
+        prepared = prepare => prepared.map_err(ours)?,
         signal = signals.next() => return Ok(platform::exit_code_for(signal)),
     };
 
@@ -88,24 +125,47 @@ pub async fn main(ExecArguments { command, all, target, calls, general }: ExecAr
         several => variables::for_terraform(several, scratch.path()),
     };
     if let ([_], Some(tether)) = (handouts.as_slice(), fleet.tethers().next())
-        && other_context::may_follow_kubeconfig(&command)
+        && other_context::may_follow_kubeconfig(command)
         && let Some(warning) = other_context::warning(&tether.target.status_store.snapshot())
     {
         tracing::warn!("{warning}");
     }
-    let mut child = start(&command, &fleet, variables.map_err(ours)?)?;
+    let mut variables = variables.map_err(ours)?;
+    variables.extend(holders.map(|holders| (HOLDERS_VARIABLE, Some(holders))));
+    let mut child = start(command, fleet, variables)?;
     signals.add(&Signal::ALL).map_err(|error| ours(super::no_signals(&error)))?;
     witness.watch_over(child.id()).await;
-    let status = loop {
-        tokio::select! {
-            status = child.wait() => break status,
-            () = witness.pass_on(&mut signals) => {}
-        }
+    let ended = tokio::select! {
+        status = wait(&mut child, &mut witness, signals) => Ok(status),
+        Some(fault) = OptionFuture::from(locker.map(|calls| calls.until_lock_is_lost())) => Err(fault),
     };
-    tokio::join!(witness.dismiss(), join_all(fleet.tethers().map(Tether::stop)));
+    if ended.is_err() {
+        child.id().inspect(|id| platform::send_signal(*id, Signal::Terminate));
+        let drain = targets.iter().map(|settings| settings.drain).max().unwrap_or_default();
+        if timeout(drain, wait(&mut child, &mut witness, signals)).await.is_err() {
+            let _ = child.kill().await;
+        }
+    }
+    witness.dismiss().await;
+    let stopped =
+        |fault: Fault| ours(Fault { cause: format!("the command was stopped, because {}", fault.cause), ..fault });
+    let status = ended.map_err(stopped)?;
+    // A command that read its result without the lock may have read another's.
+    if let Some(calls) = locker.filter(|_| status.as_ref().is_ok_and(ExitStatus::success)) {
+        calls.confirm_locks().await.map_err(ours)?;
+    }
     status
         .map(platform::exit_code)
         .map_err(|error| ours(Fault::config(format!("lost track of the command: {error}"), "run it again")))
+}
+
+async fn wait(child: &mut Child, witness: &mut Witness, signals: &mut Signals) -> io::Result<ExitStatus> {
+    loop {
+        tokio::select! {
+            status = child.wait() => return status,
+            () = witness.pass_on(signals) => {}
+        }
+    }
 }
 
 /// The command need not wait for a pod, since its calls will. But its only target being wrong stops it from starting

@@ -28,7 +28,7 @@ pub const IN_CLUSTER: &str = "in-cluster";
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /// What the user asked for.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Choice {
     pub kubeconfig: Option<PathBuf>,
     pub context: Option<String>,

@@ -1,0 +1,272 @@
+//! One claim to a Lease, from its first read to its deletion.
+//!
+//! One task sees it through, and never abandons a write: one that was on its way could land after the clean-up.
+
+use std::{sync::Arc, time::Duration};
+
+use k8s_openapi::{
+    api::coordination::v1::{Lease as KubeLease, LeaseSpec},
+    apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
+};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::{debug, warn};
+
+use super::{
+    ArrivalTime, LIFETIME, Lease, Leases, Renewal, Rival, Standing, holder_of,
+    tickets::{self, Rank, Sightings, name_of},
+};
+use crate::{
+    backend::{LeaseList, LeaseStore},
+    base::{Fault, Observable, clock, lock, text},
+};
+
+const POLL: Duration = Duration::from_millis(400);
+/// What a killed daemon left, and nobody has wanted since, is deleted once it is this old.
+const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
+const SWEEP_LIMIT: u32 = 20;
+/// With more waiting, they still take turns, but not in order.
+const TICKET_LIMIT: u32 = 500;
+const LABEL: (&str, &str) = ("app.kubernetes.io/managed-by", "argotether");
+
+pub struct Claim {
+    store: Arc<dyn LeaseStore>,
+    subject: String,
+    leases: Leases,
+    name: String,
+    ticket_name: String,
+    standing: Arc<Observable<Standing>>,
+    unwanted: CancellationToken,
+}
+
+/// What a claim remembers while it waits.
+struct Wait {
+    arrival: ArrivalTime,
+    previous: Option<Lease>,
+    sightings: Sightings,
+    ticket_written_at: Option<Instant>,
+    /// A write has been sent, whatever came of it.
+    may_hold: bool,
+}
+
+fn renewal_interval() -> Duration {
+    clock::scaled(LIFETIME) / 5
+}
+
+impl Claim {
+    pub fn new(
+        store: Arc<dyn LeaseStore>,
+        subject: String,
+        leases: Leases,
+        standing: Arc<Observable<Standing>>,
+        unwanted: CancellationToken,
+    ) -> Self {
+        let name = format!("argotether-{}", text::digest(&subject));
+        let ticket_name = format!("{name}-{:08x}", fastrand::u32(..));
+        Self { store, subject, leases, name, ticket_name, standing, unwanted }
+    }
+
+    pub async fn run(self, arrival: ArrivalTime, previous: Option<Lease>) {
+        let mut wait =
+            Wait { arrival, previous, sightings: Sightings::default(), ticket_written_at: None, may_hold: false };
+        let outcome = self.acquire(&mut wait).await;
+        let is_held = matches!(outcome, Some(Standing::Held(_)));
+        if let Some(standing) = outcome {
+            self.report(standing);
+        }
+        let hold = async {
+            if let Some(previous) = wait.previous {
+                previous.release().await;
+            }
+            if is_held {
+                self.keep().await;
+            }
+            if wait.may_hold {
+                self.give_back(&self.name).await;
+            }
+        };
+        let leave_line = async {
+            if wait.ticket_written_at.is_some() {
+                self.give_back(&self.ticket_name).await;
+            }
+        };
+        tokio::join!(biased; hold, leave_line);
+    }
+
+    fn report(&self, news: Standing) {
+        self.standing.update(|standing| *standing = news);
+    }
+
+    /// `None` if the claim was given up.
+    async fn acquire(&self, wait: &mut Wait) -> Option<Standing> {
+        let (selector, mut denied_since) = (tickets::selector(&self.subject), None);
+        loop {
+            let reads =
+                async { tokio::join!(biased; self.store.get(&self.name), self.store.list(&selector, TICKET_LIMIT)) };
+            let attempt = match self.unwanted.run_until_cancelled(reads).await? {
+                (Ok(found), Ok(listed)) => self.attempt(wait, found, Some(listed)).await,
+                // A Role without `list` has always been enough to take turns, though in no order.
+                (Ok(found), Err(fault)) if fault.is_lasting() => self.attempt(wait, found, None).await,
+                (Err(fault), _) | (_, Err(fault)) => Err(fault),
+            };
+            let mut pause = POLL;
+            match attempt {
+                Ok(Standing::Behind(rival)) => {
+                    // Those further back have time, and so cost the API server less.
+                    let further_back = POLL * u32::try_from(rival.place / 2).unwrap_or(TICKET_LIMIT);
+                    pause = further_back.min(renewal_interval() / 2).max(POLL);
+                    denied_since = None;
+                    self.report(Standing::Behind(rival));
+                }
+                Ok(Standing::Asking) => denied_since = None,
+                Ok(standing) => return Some(standing),
+                // An API server that has just restarted denies everything for a moment.
+                Err(fault)
+                    if fault.is_lasting() && denied_since.get_or_insert_with(Instant::now).elapsed() > POLL * 5 =>
+                {
+                    return Some(Standing::Failed(fault));
+                }
+                // While we cannot see the Leases, their holders may not be able to renew them.
+                Err(_) => wait.sightings = Sightings::default(),
+            }
+            self.unwanted.run_until_cancelled(sleep(pause.mul_f64(0.5 + fastrand::f64()))).await?;
+        }
+    }
+
+    /// Takes the Lease if it is free and nobody came first, and otherwise keeps a ticket.
+    async fn attempt(
+        &self,
+        wait: &mut Wait,
+        found: Option<KubeLease>,
+        listed: Option<LeaseList>,
+    ) -> Result<Standing, Fault> {
+        if found
+            .as_ref()
+            .and_then(holder_of)
+            .is_some_and(|holder| self.leases.outer_holders.iter().any(|it| it == holder))
+        {
+            return Ok(Standing::HeldOutside);
+        }
+        let rank =
+            listed.as_ref().map(|listed| (*wait.arrival.version.get_or_init(|| listed.version), wait.arrival.at));
+        let mut others = listed.map(|listed| listed.items).unwrap_or_default();
+        let own_ticket = others.extract_if(.., |ticket| name_of(ticket) == self.ticket_name).next();
+        others.extend(found.clone());
+        let (alive, expired) = wait.sightings.judge(others, clock::scaled(LIFETIME), Instant::now());
+        let holder = alive.iter().find(|lease| name_of(lease) == self.name).and_then(holder_of);
+        let holder = holder.filter(|holder| *holder != self.leases.holder).map(str::to_owned);
+        let is_ahead =
+            |ticket: &&KubeLease| rank.is_some_and(|rank| tickets::is_ahead(ticket, rank, &self.ticket_name));
+        let ahead = alive.iter().filter(is_ahead).count();
+        if let Some(ticket) = expired.iter().find(is_ahead) {
+            self.store.delete(ticket).await?;
+        }
+
+        let is_next = holder.is_none() && ahead == 0;
+        if is_next && wait.previous.is_none() {
+            let renewal = Renewal::now();
+            wait.may_hold = true;
+            if self.write(found, None).await? {
+                return Ok(Standing::Held(renewal));
+            }
+        }
+        let is_due = own_ticket.is_none() || wait.ticket_written_at.is_none_or(|at| at.elapsed() >= renewal_interval());
+        if rank.is_some() && is_due {
+            wait.ticket_written_at = Some(Instant::now());
+            self.write(own_ticket, rank).await?;
+        }
+        // The pause that follows is the chance for a daemon that keeps no ticket.
+        if let Some(previous) = wait.previous.take() {
+            previous.release().await;
+        }
+        Ok(if is_next { Standing::Asking } else { Standing::Behind(Rival { holder, place: ahead + 1 }) })
+    }
+
+    /// Writes the Lease as ours, or with a rank our ticket, unless it has changed since it was read.
+    async fn write(&self, found: Option<KubeLease>, rank: Option<Rank>) -> Result<bool, Fault> {
+        let blank = || {
+            let waits_for = rank.map(|_| (tickets::LABEL.into(), text::digest(&self.subject)));
+            let arrival = rank.map(|rank| (tickets::ARRIVAL_ANNOTATION.into(), tickets::spell(rank)));
+            ObjectMeta {
+                name: Some(if rank.is_some() { &self.ticket_name } else { &self.name }.clone()),
+                labels: Some(waits_for.into_iter().chain([(LABEL.0.into(), LABEL.1.into())]).collect()),
+                annotations: Some(
+                    arrival.into_iter().chain([("argotether/application".into(), self.subject.clone())]).collect(),
+                ),
+                ..ObjectMeta::default()
+            }
+        };
+        let spec = LeaseSpec {
+            holder_identity: Some(self.leases.holder.clone()),
+            lease_duration_seconds: LIFETIME.as_secs().try_into().ok(),
+            renew_time: Some(MicroTime(clock::now())),
+            ..LeaseSpec::default()
+        };
+        self.store
+            .put(&KubeLease { metadata: found.map_or_else(blank, |found| found.metadata), spec: Some(spec) })
+            .await
+    }
+
+    fn is_ours(&self, lease: &KubeLease) -> bool {
+        holder_of(lease) == Some(&self.leases.holder)
+    }
+
+    /// Renews it until it is unwanted or lost.
+    async fn keep(&self) -> Option<()> {
+        let mut next = Instant::now() + renewal_interval();
+        if lock(&self.leases.swept).is_none_or(|last| last.elapsed() > ABANDONED_AFTER / 6) {
+            *lock(&self.leases.swept) = Some(Instant::now());
+            let _ = self.unwanted.run_until_cancelled(timeout(renewal_interval(), self.sweep())).await?;
+        }
+        loop {
+            self.unwanted.run_until_cancelled(clock::until(Some(next))).await?;
+            let renewal = Renewal::now();
+            let renewed = match self.unwanted.run_until_cancelled(self.store.get(&self.name)).await? {
+                Ok(Some(found)) if self.is_ours(&found) => self.write(Some(found), None).await,
+                Ok(found) => {
+                    warn!("the lease on {} expired or was deleted before it could be renewed", self.subject);
+                    self.report(Standing::Lost(found.as_ref().and_then(holder_of).map(text::one_line)));
+                    return None;
+                }
+                Err(fault) => Err(fault),
+            };
+            next = Instant::now() + POLL;
+            match renewed {
+                Ok(true) => {
+                    next = renewal.0 + renewal_interval();
+                    self.report(Standing::Held(renewal));
+                }
+                Ok(false) => {}
+                Err(fault) => debug!("cannot renew the lease {}: {fault}", self.name),
+            }
+        }
+    }
+
+    /// Keeps trying for as long as that Lease would stand in anybody's way.
+    async fn give_back(&self, name: &str) {
+        let began = Instant::now();
+        let delete = async || match self.store.get(name).await? {
+            Some(found) if self.is_ours(&found) => self.store.delete(&found).await,
+            _ => Ok(true),
+        };
+        loop {
+            match delete().await {
+                Ok(true) => return,
+                Err(fault) if fault.is_lasting() => return warn!("the lease {name} is left to expire: {fault}"),
+                _ if began.elapsed() > clock::scaled(LIFETIME) => return warn!("the lease {name} is left to expire"),
+                _ => sleep(POLL).await,
+            }
+        }
+    }
+
+    async fn sweep(&self) -> Result<(), Fault> {
+        for lease in self.store.list(&format!("{}={}", LABEL.0, LABEL.1), SWEEP_LIMIT).await?.items {
+            let renewed =
+                lease.spec.as_ref().and_then(|spec| spec.renew_time.as_ref()).map(|time| time.0).unwrap_or_default();
+            if renewed.duration_until(clock::now()).as_secs_f64() > ABANDONED_AFTER.as_secs_f64() {
+                self.store.delete(&lease).await?;
+            }
+        }
+        Ok(())
+    }
+}

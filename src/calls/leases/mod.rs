@@ -1,0 +1,199 @@
+//! Takes turns with daemons on other machines, first come, first served, through Kubernetes Leases.
+//!
+//! One Lease for each application says who has the turn, and exists only while it is held. Whoever has to wait for it
+//! keeps a ticket, which is a Lease too. The tickets decide only who tries next, so a daemon that knows nothing of
+//! them is still kept out. Expiry is judged by how long we have seen a Lease unchanged, never by its own times, so the
+//! machines' clocks need not agree.
+
+mod claim;
+mod tickets;
+
+use std::{
+    sync::{Arc, Mutex, OnceLock},
+    time::Duration,
+};
+
+use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease as KubeLease;
+use tokio::{task::JoinHandle, time::Instant};
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tracing::Instrument;
+
+use self::claim::Claim;
+use super::client::{ArgoClient, HoldDeadline};
+use crate::{
+    backend::LeaseStore,
+    base::{self, Fault, Observable, Task, ci_job, clock, text},
+};
+
+/// Set for the command under `exec --lock`, so that an argotether inside it does not wait for that very lock.
+pub const HOLDERS_VARIABLE: &str = "ARGOTETHER_LOCK_HOLDERS";
+const LIFETIME: Duration = Duration::from_secs(15);
+
+#[derive(Clone)]
+pub struct Leases {
+    holder: String,
+    /// The holders of the locks that this process runs inside.
+    outer_holders: Vec<String>,
+    swept: Arc<Mutex<Option<Instant>>>,
+}
+
+/// A claim to a Lease, which may not have succeeded yet. Dropping it gives the Lease back.
+pub struct Lease {
+    pub standing: Arc<Observable<Standing>>,
+    wanted: DropGuard,
+    task: JoinHandle<()>,
+}
+
+pub enum Standing {
+    Asking,
+    Behind(Rival),
+    Held(Renewal),
+    /// The command that this process runs inside holds it, and is stopped if it loses it.
+    HeldOutside,
+    Failed(Fault),
+    /// With whoever has it now.
+    Lost(Option<String>),
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Rival {
+    /// Absent between two holders.
+    pub holder: Option<String>,
+    /// Ours among those who wait, from 1.
+    pub place: usize,
+}
+
+/// When the last write that succeeded was sent, by both clocks: the monotonic one stands still while a laptop sleeps.
+#[derive(Clone, Copy)]
+pub struct Renewal(Instant, Timestamp);
+
+/// The moment at which a request came that cannot claim the Lease yet. It keeps its place by that.
+#[derive(Clone)]
+pub struct ArrivalTime {
+    at: Timestamp,
+    /// The version that the cluster had reached, which every machine counts alike.
+    version: Arc<OnceLock<u64>>,
+    _asking: Option<Arc<Task>>,
+}
+
+impl Default for Leases {
+    fn default() -> Self {
+        let outer_holders = std::env::var(HOLDERS_VARIABLE).unwrap_or_default().lines().map(str::to_owned).collect();
+        Self { holder: new_holder(), outer_holders, swept: Arc::default() }
+    }
+}
+
+fn new_holder() -> String {
+    let machine = std::env::var("HOSTNAME").unwrap_or_else(|_| "argotether".into());
+    let job = ci_job::current().map(|job| format!(" (job {job})")).unwrap_or_default();
+    format!("{}-{:08x}{job}", text::one_line(&machine), fastrand::u32(..))
+}
+
+fn holder_of(lease: &KubeLease) -> Option<&str> {
+    lease.spec.as_ref()?.holder_identity.as_deref()
+}
+
+async fn store_of(client: &ArgoClient) -> Result<Arc<dyn LeaseStore>, Fault> {
+    let no_cluster =
+        || Fault::config("this target has no Kubernetes access for a Lease", "drop --queue-lease or --lock");
+    client.connect(&mut HoldDeadline::default()).await?.leases().ok_or_else(no_cluster)
+}
+
+impl Leases {
+    /// For a claim that may begin before an earlier one to the same Lease has been given back.
+    pub fn as_new_holder(&self) -> Self {
+        Self { holder: new_holder(), ..self.clone() }
+    }
+
+    /// The value of [`HOLDERS_VARIABLE`] for a command that runs inside our locks.
+    pub fn holders(&self) -> String {
+        [self.outer_holders.as_slice(), std::slice::from_ref(&self.holder)].concat().join("\n")
+    }
+
+    /// `previous` is our last claim to the same Lease. It is given back once this one has its ticket.
+    pub fn claim(&self, client: &ArgoClient, subject: &str, arrival: ArrivalTime, previous: Option<Lease>) -> Lease {
+        let (standing, unwanted) = (Arc::new(Observable::new(Standing::Asking)), CancellationToken::new());
+        let (report, wanted) = (standing.clone(), unwanted.clone().drop_guard());
+        let (client, subject, leases) = (client.clone(), subject.to_owned(), self.clone());
+        let run = async move {
+            match unwanted.run_until_cancelled(store_of(&client)).await {
+                Some(Ok(store)) => {
+                    return Claim::new(store, subject, leases, report, unwanted).run(arrival, previous).await;
+                }
+                Some(Err(fault)) => report.update(|standing| *standing = Standing::Failed(fault)),
+                None => {}
+            }
+            if let Some(previous) = previous {
+                previous.release().await;
+            }
+        };
+        Lease { standing, wanted, task: tokio::spawn(run.in_current_span()) }
+    }
+}
+
+impl ArrivalTime {
+    /// For a claim that is made at once.
+    pub fn now() -> Self {
+        Self { at: clock::now(), version: Arc::default(), _asking: None }
+    }
+
+    /// For a claim that is made later.
+    pub fn noted(client: &ArgoClient, subject: &str) -> Self {
+        let (arrival, client, selector) = (Self::now(), client.clone(), tickets::selector(subject));
+        let version = arrival.version.clone();
+        let asking = base::spawn(async move {
+            if let Ok(store) = store_of(&client).await
+                && let Ok(listed) = store.list(&selector, 1).await
+            {
+                let _ = version.set(listed.version);
+            }
+        });
+        Self { _asking: Some(Arc::new(asking)), ..arrival }
+    }
+}
+
+impl Renewal {
+    fn now() -> Self {
+        Self(Instant::now(), clock::now())
+    }
+
+    /// How much longer a write may be sent. The last third of the Lease's life is left for it to arrive.
+    pub fn time_left(self) -> Duration {
+        let age = self.0.elapsed().max(self.1.duration_until(clock::now()).try_into().unwrap_or_default());
+        (clock::scaled(LIFETIME) * 2 / 3).saturating_sub(age)
+    }
+}
+
+impl Rival {
+    pub fn describe(&self) -> String {
+        let holder = self.holder.as_deref().map(text::one_line);
+        holder.map_or("the runners that came first".to_owned(), |holder| format!("the lease that {holder} holds"))
+    }
+}
+
+impl Standing {
+    /// Who is in the way, if that is no longer `known`; or nobody, once we have held it.
+    pub fn news(&self, known: Option<&Rival>) -> Option<Result<Option<Rival>, Fault>> {
+        let is_news = |rival: &Rival| Some(rival) != known && (rival.holder.is_some() || known.is_none());
+        match self {
+            Self::Behind(rival) if is_news(rival) => Some(Ok(Some(rival.clone()))),
+            Self::Asking | Self::Behind(_) => None,
+            Self::Held(_) | Self::HeldOutside | Self::Lost(_) => Some(Ok(None)),
+            Self::Failed(fault) => Some(Err(fault.clone())),
+        }
+    }
+}
+
+impl Lease {
+    /// Returns the next [`Standing::news`]. Cancel safe.
+    pub async fn next_rival(&self, known: Option<&Rival>) -> Result<Option<Rival>, Fault> {
+        self.standing.wait_for(|standing| standing.news(known)).await
+    }
+
+    /// Returns once it has been given back.
+    pub async fn release(self) {
+        drop(self.wanted);
+        let _ = self.task.await;
+    }
+}

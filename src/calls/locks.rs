@@ -1,0 +1,129 @@
+//! Holds applications' turns for a whole command, and lets no write out unless they are certainly still held.
+
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures_util::future::{BoxFuture, join_all, select_all};
+use tokio::time::{Instant, timeout, timeout_at};
+use tracing::info;
+
+use super::{
+    client::{ArgoClient, HoldDeadline, WriteFence},
+    leases::{ArrivalTime, Lease, Leases, Rival, Standing},
+};
+use crate::{
+    base::{Fault, Kind, Observable, lock, text},
+    config::{AppName, QueueSettings},
+};
+
+/// However short `--hold` is, a lock whose renewal is overdue gets this long before it counts as lost.
+const LEAST_DOUBT: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct Locks {
+    pub leases: Leases,
+    /// By `namespace/name`. The last may still be waited for.
+    claims: Mutex<Vec<(String, Lease)>>,
+}
+
+pub enum LockError {
+    TimedOut(Fault),
+    Failed(Fault),
+}
+
+fn lost(application: &str, why: &str) -> Fault {
+    Fault::new(Kind::Denied, format!("the lock on {application} was lost: {why}"), "run the command again")
+}
+
+fn loss_in(standing: &Standing, application: &str) -> Option<Fault> {
+    let Standing::Lost(holder) = standing else { return None };
+    let holder = holder.as_ref().map(|holder| format!("{holder} has it now"));
+    Some(lost(application, holder.as_deref().unwrap_or("its Lease has gone")))
+}
+
+impl Locks {
+    /// Every runner takes its locks in the order of their names, so none can wait for one that waits for it.
+    pub async fn take(&self, client: &ArgoClient, names: &[AppName], queue: QueueSettings) -> Result<(), LockError> {
+        let (began, connected) = (Instant::now(), client.connect(&mut HoldDeadline::default()).await);
+        let home = connected.map_err(LockError::Failed)?.site().namespace.clone();
+        for application in names.iter().map(|name| name.qualified(&home)).collect::<BTreeSet<_>>() {
+            let (lease, mut known) = (self.leases.claim(client, &application, ArrivalTime::now(), None), None::<Rival>);
+            let standing = lease.standing.clone();
+            lock(&self.claims).push((application.clone(), lease));
+            loop {
+                let next = standing.wait_for(|standing| standing.news(known.as_ref()));
+                // Even with no time to wait, a lock that is free is taken.
+                let limit = if known.is_some() { queue.wait } else { queue.wait + client.hold() };
+                let Ok(next) = timeout_at(began + limit, next).await else {
+                    let (waited, rival) = (text::duration(began.elapsed()), known.map(|rival| rival.describe()));
+                    let rival = rival.unwrap_or("the Kubernetes API".into());
+                    let cause = format!("the lock on {application} was not taken: it waited {waited} for {rival}");
+                    let remedy = format!("try again, or raise {}", queue.wait_flag());
+                    return Err(LockError::TimedOut(Fault::new(Kind::Denied, cause, remedy)));
+                };
+                let Some(rival) = next.map_err(LockError::Failed)? else { break };
+                info!("the lock on {application} waits for {}, in place {}", rival.describe(), rival.place);
+                known = Some(rival);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn holds(&self, application: &str) -> bool {
+        lock(&self.claims).iter().any(|(name, _)| name == application)
+    }
+
+    fn standings(&self) -> Vec<(String, Arc<Observable<Standing>>)> {
+        lock(&self.claims).iter().map(|(name, lease)| (name.clone(), lease.standing.clone())).collect()
+    }
+
+    /// Returns when a lock is lost, or could not be renewed for as long as a call would be held.
+    pub async fn until_lost(&self, hold: Duration) -> Fault {
+        let watch = async |(application, standing): (String, Arc<Observable<Standing>>)| loop {
+            let time_left = |standing: &Standing| match standing {
+                Standing::Held(renewal) => renewal.time_left(),
+                _ => Duration::from_secs(1),
+            };
+            let loss = standing.wait_for(|standing| loss_in(standing, &application));
+            if let Ok(fault) = timeout(standing.read(time_left), loss).await {
+                break fault;
+            }
+            if let Err(fault) = confirm(&application, &standing, hold).await {
+                break fault;
+            }
+        };
+        let watches: Vec<_> = self.standings().into_iter().map(|lock| Box::pin(watch(lock))).collect();
+        if watches.is_empty() { std::future::pending().await } else { select_all(watches).await.0 }
+    }
+
+    /// Returns once all have been given back.
+    pub async fn release(&self) {
+        let claims = std::mem::take(&mut *lock(&self.claims));
+        join_all(claims.into_iter().map(|(_, lease)| lease.release())).await;
+    }
+}
+
+/// A Lease that is overdue may still be ours, and only its next renewal tells.
+async fn confirm(application: &str, standing: &Observable<Standing>, hold: Duration) -> Result<(), Fault> {
+    let verdict = standing.wait_for(|standing| match standing {
+        Standing::Held(renewal) => (!renewal.time_left().is_zero()).then_some(Ok(())),
+        Standing::HeldOutside => Some(Ok(())),
+        standing => loss_in(standing, application).map(Err),
+    });
+    let verdict = timeout(hold.max(LEAST_DOUBT), verdict).await;
+    verdict.unwrap_or_else(|_| Err(lost(application, "the Kubernetes API could not be reached to renew it")))
+}
+
+impl WriteFence for Locks {
+    fn confirm(&self, hold: Duration) -> BoxFuture<'_, Result<(), Fault>> {
+        Box::pin(async move {
+            for (application, standing) in self.standings() {
+                confirm(&application, &standing, hold).await?;
+            }
+            Ok(())
+        })
+    }
+}

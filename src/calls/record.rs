@@ -1,0 +1,95 @@
+//! What each call leaves behind: a count in the metrics and, for a write, one log line.
+
+use http::Method;
+use tokio::time::Instant;
+use tracing::info;
+
+use super::Call;
+use crate::{
+    argo::{Code, Doc, Key, Protocol, Status, caller, keys::query, methods::Rpc, subject},
+    base::{clock, text},
+    telemetry::{StatusStore, WriteEntry},
+};
+
+const NAME_LIMIT: usize = 200;
+
+/// It is written when dropped, so that a call whose client has left is on record too.
+pub struct CallRecord<'a> {
+    status_store: &'a StatusStore,
+    kind: &'static str,
+    began: Instant,
+    write: Option<Call>,
+    outcome: Option<Status>,
+}
+
+fn short(words: &str) -> String {
+    text::one_line(&text::redact_urls(words)).chars().take(NAME_LIMIT).collect()
+}
+
+impl<'a> CallRecord<'a> {
+    pub fn begin(status_store: &'a StatusStore, call: &Call) -> Self {
+        let kind = match call.rpc {
+            Rpc::Read | Rpc::GetApplication => "read",
+            Rpc::Stream(_) => "stream",
+            Rpc::Sync | Rpc::Rollback => "sync",
+            Rpc::Change(..) | Rpc::PatchApplication | Rpc::Write => "write",
+            Rpc::OpenRead | Rpc::Unknown => "other",
+        };
+        let write = (!call.rpc.is_safe_to_repeat() && call.method != Method::GET).then(|| call.clone());
+        Self { status_store, kind, began: Instant::now(), write, outcome: None }
+    }
+
+    pub fn end(&mut self, refusal: Option<Status>) {
+        self.outcome = Some(refusal.unwrap_or(Status::OK));
+    }
+
+    fn entry(&self, call: &Call) -> WriteEntry {
+        let (body, tally) = (call.body().unwrap_or_else(|| Doc::empty(call.protocol.encoding())), call.waits.tally());
+        let (name, object) = if call.protocol == Protocol::Rest {
+            let namespace = call.parameter(query::NAMESPACE.1).unwrap_or_else(|| body.text(Key(0, query::NAMESPACE.1)));
+            let (path, object) = subject::of_rest(call.uri.path(), &namespace, &body);
+            (format!("{} {path}", call.method), object)
+        } else {
+            (call.describe(), subject::of_grpc(&call.describe(), &body))
+        };
+        let outcome = match &self.outcome {
+            None if tally.sent_at.is_some() => "unknown, as the client left".to_owned(),
+            None => "not sent, as the client left".to_owned(),
+            // How the operation ends is another matter.
+            Some(status) if status.is_ok() => if self.kind == "sync" { "accepted" } else { "done" }.to_owned(),
+            Some(status) if status.is_ours() && status.code == Code::Unknown => "unknown".to_owned(),
+            Some(status) if status.is_ours() => format!("not made ({:?})", status.code),
+            Some(status) => format!("failed ({:?})", status.code),
+        };
+        let is_rejected = self.outcome.as_ref().is_some_and(|status| status.code == Code::Unauthenticated);
+        let lent = self.status_store.read(|status| status.lends.then(|| status.argocd_user.clone()));
+        let account = lent.unwrap_or_else(|| caller::claimed_account(&call.headers).filter(|_| !is_rejected));
+        let milliseconds = |duration: std::time::Duration| duration.as_millis().try_into().unwrap_or(u64::MAX);
+        WriteEntry {
+            at: clock::now(),
+            account: short(account.as_deref().unwrap_or("unknown")),
+            call: short(&name),
+            object: short(&object),
+            outcome,
+            held_ms: milliseconds(tally.held),
+            queued_ms: milliseconds(tally.queued().unwrap_or_default()),
+        }
+    }
+}
+
+impl Drop for CallRecord<'_> {
+    fn drop(&mut self) {
+        let result = self.outcome.as_ref().map_or("abandoned", |status| if status.is_ok() { "ok" } else { "error" });
+        // A stream is answered when there is something to say, so its time tells nothing.
+        let latency = (self.outcome.is_some() && self.kind != "stream").then(|| self.began.elapsed());
+        self.status_store.count(|traffic| traffic.note_call(self.kind, result, latency));
+        let Some(write) = &self.write else { return };
+        if let Some(queued) = write.waits.tally().queued().filter(|_| self.kind == "sync") {
+            self.status_store.count(|traffic| traffic.note_queue_wait(queued));
+        }
+        let entry = self.entry(write);
+        let WriteEntry { account, call, object, outcome, held_ms, queued_ms, .. } = &entry;
+        info!(account, call, object, outcome, held_ms, queued_ms, "write");
+        self.status_store.record(|history| history.write(entry));
+    }
+}

@@ -1,0 +1,142 @@
+//! Keeps one change to an application from silently undoing another.
+//!
+//! `argocd app set` is a Get and then an `UpdateSpec` with no version check, so it writes back whatever the Get showed
+//! (`updateApp` in server/application/application.go). The Terraform provider reads by List, and so is never refused.
+
+use std::time::Duration;
+
+use tokio::{sync::OwnedMutexGuard, time::timeout};
+
+use crate::{
+    argo::{
+        Code, Doc, Key, Status, compare,
+        keys::{METADATA, SPEC, meta, query},
+        methods::{Change, Resource, Rpc},
+    },
+    base::{self, KeyedMutex, text},
+    calls::{
+        Call,
+        call::OBJECT,
+        client::{ArgoClient, ReadError},
+        leases::{ArrivalTime, Lease, Leases},
+        read_request::AppRef,
+        reply::{self, Answer},
+    },
+    config::QueueSettings,
+};
+
+pub struct SpecGuard {
+    client: ArgoClient,
+    leases: Leases,
+    gates: KeyedMutex,
+}
+
+/// No other change to the application is sent until this is dropped.
+#[derive(Default)]
+pub struct ChangePermit {
+    _gate: Option<OwnedMutexGuard<()>>,
+    lease: Option<Lease>,
+}
+
+fn name_of(application: &Doc) -> AppRef {
+    let metadata = application.at(&[METADATA]);
+    AppRef { name: metadata.text(meta::NAME), namespace: metadata.text(meta::NAMESPACE), project: String::new() }
+}
+
+/// The application that a call changes, and the whole spec that it puts in place of the present one.
+fn change_in(call: &Call) -> Option<(AppRef, Option<Doc>)> {
+    let (change, argument) = match call.rpc {
+        Rpc::Change(Resource::Application, change) => (Some(change), call.argument()?),
+        Rpc::PatchApplication => (None, call.argument()?),
+        _ => return None,
+    };
+    let named = |namespace| AppRef { name: argument.text(query::NAME), namespace, project: String::new() };
+    Some(match change {
+        Some(Change::UpdateSpec) => (named(argument.text(Key(4, "appNamespace"))), argument.get(SPEC)),
+        Some(Change::Update) => (name_of(&argument.at(&[OBJECT])), argument.at(&[OBJECT]).get(SPEC)),
+        Some(Change::Create) => (name_of(&argument.at(&[OBJECT])), None),
+        Some(Change::Delete) => (named(argument.text(Key(4, "appNamespace"))), None),
+        None => (named(argument.text(Key(5, "appNamespace"))), None),
+    })
+}
+
+impl SpecGuard {
+    pub fn new(client: ArgoClient, leases: Leases) -> Self {
+        Self { client, leases, gates: KeyedMutex::default() }
+    }
+
+    /// Notes on the call's connection which spec its Get was answered with.
+    pub fn note_read(call: &Call, answer: &Answer) {
+        if call.is_observer() {
+            return;
+        }
+        let Some(body) = reply::plain(&answer.head, answer.body.clone()) else { return };
+        if let Ok(application) = (Answer { body, ..answer.clone() }).message(call.protocol)
+            && let Some(spec) = application.get(SPEC)
+        {
+            call.origin.note_spec(name_of(&application).qualified(""), &spec);
+        }
+    }
+
+    /// Waits for earlier changes to the application, and refuses a call that would undo one.
+    pub async fn admit(&self, call: &Call, queue: QueueSettings) -> Result<ChangePermit, Status> {
+        let copy = call.clone();
+        let change = base::offload(call.size(), move || change_in(&copy)).await;
+        let Some((application, wanted)) = change.filter(|_| queue.is_on) else { return Ok(ChangePermit::default()) };
+        let name = application.qualified(&self.client.home_namespace());
+        let wanted = wanted.filter(|_| call.origin.has_read_spec(&name));
+        call.waits.note_queued();
+        let wait = async {
+            let gate = self.gates.lock(&application.name).await;
+            // It is not the turn's Lease, which a sync holds for minutes.
+            let claim =
+                || self.leases.as_new_holder().claim(&self.client, &format!("{name}/spec"), ArrivalTime::now(), None);
+            let (lease, mut known) = ((queue.uses_lease && wanted.is_some()).then(claim), None);
+            while let Some(lease) = &lease
+                && let Some(rival) = lease.next_rival(known.as_ref()).await.map_err(|fault| call.undelivered(&fault))?
+            {
+                known = Some(rival);
+            }
+            Ok(ChangePermit { _gate: Some(gate), lease })
+        };
+        let limit = queue.wait + self.client.hold();
+        let permit = timeout(limit, wait).await.unwrap_or_else(|_| {
+            let cause = format!("this change to {name} was not sent: it waited {} for others", text::duration(limit));
+            Err(Status::ours(Code::Aborted, format!("{cause}; try again")))
+        })?;
+        if let Some(wanted) = wanted
+            && let Err(status) = self.check(call, &application, &name, &wanted).await
+        {
+            permit.release().await;
+            return Err(status);
+        }
+        // The reply to its own write is the client's next reading.
+        call.origin.forget_specs(Some(&name));
+        Ok(permit)
+    }
+
+    async fn check(&self, call: &Call, application: &AppRef, name: &str, wanted: &Doc) -> Result<(), Status> {
+        let present = match self.client.read(call, &application.get()).await {
+            Ok(found) => found.at(&[SPEC]),
+            // This connection could read it before, so the write would fail too, or else overwrite unchecked.
+            Err(ReadError::Refused(status)) => return Err(status),
+            Err(ReadError::Undelivered(fault)) => return Err(call.undelivered(&fault)),
+        };
+        if call.origin.is_spec_as_read(name, &present) || compare::is_identical(&present, wanted) {
+            return Ok(());
+        }
+        let cause = format!("{name} has changed since this client read it, and this write would undo that change");
+        let remedy =
+            format!("nothing was written; run it again, or take turns with `argotether exec --lock {name} -- COMMAND`");
+        Err(Status::ours(Code::Aborted, format!("{cause}; {remedy}")))
+    }
+}
+
+impl ChangePermit {
+    /// Returns once any Lease has been given back, so that a command which ends next leaves none behind.
+    pub async fn release(self) {
+        if let Some(lease) = self.lease {
+            let _ = timeout(Duration::from_secs(2), lease.release()).await;
+        }
+    }
+}
