@@ -12,6 +12,7 @@ mod cli;
 mod config;
 mod core_server;
 mod daemon;
+mod deploy;
 mod dial;
 mod discover;
 mod doctor;

@@ -202,6 +202,10 @@ impl Calls {
         Ok(self.locks.leases.holders())
     }
 
+    pub async fn unlock(&self) {
+        let _ = tokio::time::timeout(CLOSE_DEADLINE, self.locks.release()).await;
+    }
+
     /// Never returns unless there is a lock.
     pub async fn until_lock_is_lost(&self) -> Fault {
         self.locks.until_lost(self.policy.hold()).await

@@ -1,5 +1,7 @@
 //! The command line: one file for each subcommand.
 
+mod client;
+mod deploy;
 mod detach;
 mod doctor;
 mod env;
@@ -42,6 +44,8 @@ enum Command {
     Run(run::RunArguments),
     /// Run one command with a private tether to Argo CD
     Exec(exec::ExecArguments),
+    /// Make a commit live and healthy in an application and all below it, or fail with the reason
+    Deploy(Box<deploy::DeployArguments>),
     /// Print the variables that send the CLI and Terraform to a running daemon
     Env(env::EnvArguments),
     /// Open Argo CD in a browser, signed in where the daemon lends its access
@@ -132,6 +136,7 @@ pub fn main() -> ExitCode {
         match command {
             Command::Run(arguments) => run::main(arguments).await,
             Command::Exec(arguments) => exec::main(arguments).await,
+            Command::Deploy(arguments) => Box::pin(deploy::main(*arguments)).await,
             Command::Status(arguments) => status::main(arguments).await,
             Command::Env(arguments) => env::main(arguments).await,
             Command::Open(arguments) => open::main(arguments).await,

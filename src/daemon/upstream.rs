@@ -41,6 +41,14 @@ impl Progress {
         let first = progress.wait_for(|progress| !matches!(progress, Self::Looking(None))).await;
         first.map_or(Self::Looking(None), |first| first.clone())
     }
+
+    /// Also waits out a fault that waiting can mend, for up to `patience`.
+    pub async fn settled(mut progress: watch::Receiver<Self>, patience: Duration) -> Self {
+        Self::first(progress.clone()).await;
+        let is_settled = |progress: &Self| !matches!(progress, Self::Looking(Some(fault)) if !fault.is_lasting());
+        let _ = timeout(patience, progress.wait_for(is_settled)).await;
+        progress.borrow().clone()
+    }
 }
 
 #[derive(Clone)]

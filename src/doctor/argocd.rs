@@ -1,9 +1,9 @@
-//! Reads Argo CD's REST API through a tether: a running one, or one of our own.
+//! Calls Argo CD's REST API through a tether: a running one, or one of our own.
 
 use std::{path::PathBuf, time::Duration};
 
 use bytes::Bytes;
-use http::{Request, Response, StatusCode, header};
+use http::{Request, Response, StatusCode, header, request::Builder};
 use jiff::Timestamp;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
@@ -11,10 +11,10 @@ use tokio::{net::TcpStream, sync::Semaphore, time::timeout};
 
 use crate::{
     admin::{Handout, Hub},
-    argo::{Doc, Encoding, Status},
-    base::{BoxError, BoxIo, Fault, Kind, body, platform},
+    argo::{Code, Status, caller},
+    base::{Body, BoxError, BoxIo, Fault, Kind, body, platform},
     config::{Address, Settings},
-    daemon::{Fleet, Progress, Purpose},
+    daemon::{Fleet, Progress, Purpose, Tether},
     login::{CliToken, cli_token},
     telemetry::Snapshot,
 };
@@ -43,11 +43,12 @@ pub struct ReadError {
     pub fault: Fault,
     /// Argo CD's own, if it answered. They can hold a secret.
     pub words: String,
+    pub code: Code,
 }
 
 impl From<Fault> for ReadError {
     fn from(fault: Fault) -> Self {
-        Self { fault, words: String::new() }
+        Self { fault, words: String::new(), code: Code::Unavailable }
     }
 }
 
@@ -64,24 +65,34 @@ impl ArgoCd {
     }
 
     /// Returns once Argo CD has been found. The tether lasts as long as the result does.
+    /// It changes nothing in the cluster.
     pub async fn connect(mut settings: Settings) -> Result<Self, Fault> {
-        (settings.is_lazy, settings.is_plaintext_only) = (false, true);
         if let Some(core) = &mut settings.core {
             core.may_write_at_start = false;
         }
+        Self::connect_within(settings, Duration::ZERO).await
+    }
+
+    /// Like [`Self::connect`], but outlasts an outage of this length, and may set up a core install as `exec` does.
+    pub async fn connect_within(mut settings: Settings, patience: Duration) -> Result<Self, Fault> {
+        (settings.is_lazy, settings.is_plaintext_only) = (false, true);
         let fleet = Fleet::start(vec![settings.into_private()], Hub::new().0, Purpose::Private, false)?;
         let gone = || Fault::new(Kind::Tunnel, "the tether ended as it began", "try again");
         let tether = fleet.tethers().next().ok_or_else(gone)?;
-        if let Progress::Looking(fault) = Progress::first(tether.progress.clone()).await {
+        if let Progress::Looking(fault) = Progress::settled(tether.progress.clone(), patience).await {
             return Err(fault.unwrap_or_else(gone));
         }
         let through = Self::through(tether.target.handout());
         Ok(Self { own: Some(fleet), ..through })
     }
 
+    pub fn own_tether(&self) -> Option<&Tether> {
+        self.own.as_ref()?.tethers().next()
+    }
+
     /// The state of our own tether.
     pub fn status(&self) -> Option<Snapshot> {
-        Some(self.own.as_ref()?.tethers().next()?.target.status_store.snapshot())
+        Some(self.own_tether()?.target.status_store.snapshot())
     }
 
     /// No fault quotes Argo CD or its reply, since either can hold a secret.
@@ -91,7 +102,32 @@ impl ArgoCd {
 
     pub async fn try_get<T: DeserializeOwned>(&self, path: &str) -> Result<DatedReply<T>, ReadError> {
         let _turn = self.turns.acquire().await;
-        let exchanged = timeout(DEADLINE, self.exchange(path)).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
+        self.slow_get(path, DEADLINE).await
+    }
+
+    /// For a call that waits for something, and so must not keep the reads from their turns.
+    pub async fn slow_get<T: DeserializeOwned>(&self, path: &str, limit: Duration) -> Result<DatedReply<T>, ReadError> {
+        self.call(Request::get(format!("/api/v1/{path}")).header(caller::OBSERVER, "1"), body::empty(), limit).await
+    }
+
+    /// It is held and queued like any client's, for as long as the tether allows.
+    pub async fn post<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        json: &serde_json::Value,
+    ) -> Result<DatedReply<T>, ReadError> {
+        let request = Request::post(format!("/api/v1/{path}")).header(header::CONTENT_TYPE, "application/json");
+        self.call(request, body::full(json.to_string()), Duration::MAX).await
+    }
+
+    async fn call<T: DeserializeOwned>(
+        &self,
+        request: Builder,
+        content: Body,
+        limit: Duration,
+    ) -> Result<DatedReply<T>, ReadError> {
+        let exchanged =
+            timeout(limit, self.exchange(request, content)).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
         let (head, json) = exchanged
             .map_err(|error| {
                 Fault::new(
@@ -102,9 +138,13 @@ impl ArgoCd {
             })?
             .into_parts();
         if head.status != StatusCode::OK {
-            let status = Status::from_json(&Doc::new(Encoding::Json, json));
+            let status = Status::from_http(head.status, &json);
             let fault = self.refusal(head.status, &status);
-            return Err(ReadError { fault, words: if status.is_ours() { String::new() } else { status.message } });
+            return Err(ReadError {
+                fault,
+                code: status.code,
+                words: if status.is_ours() { String::new() } else { status.message },
+            });
         }
         let value = serde_json::from_slice(&json).map_err(|error| {
             let cause = format!("Argo CD's reply has an unknown form at byte {}", error.column());
@@ -115,18 +155,18 @@ impl ArgoCd {
         Ok(DatedReply { value, at: at.unwrap_or_else(Timestamp::now) })
     }
 
-    async fn exchange(&self, path: &str) -> Result<Response<Bytes>, BoxError> {
+    async fn exchange(&self, request: Builder, content: Body) -> Result<Response<Bytes>, BoxError> {
         let io: BoxIo = match &self.address {
             Address::Unix(socket) => platform::connect_local(socket).await?,
             Address::Ip(address) if !address.ip().is_unspecified() => Box::new(TcpStream::connect(address).await?),
             Address::Ip(any) => Box::new(TcpStream::connect(("localhost", any.port())).await?),
             Address::Localhost(port) => Box::new(TcpStream::connect(("127.0.0.1", *port)).await?),
         };
-        let mut request = Request::get(format!("/api/v1/{path}")).header(header::HOST, "localhost");
+        let mut request = request.header(header::HOST, "localhost");
         if let Some(token) = &self.token {
             request = request.header(header::AUTHORIZATION, format!("Bearer {}", token.value));
         }
-        body::fetch(io, request.body(body::empty())?, REPLY_LIMIT).await
+        body::fetch(io, request.body(content)?, REPLY_LIMIT).await
     }
 
     fn refusal(&self, code: StatusCode, status: &Status) -> Fault {

@@ -4,4 +4,4 @@ pub mod app;
 mod argocd;
 pub mod path;
 
-pub use self::argocd::ArgoCd;
+pub use self::argocd::{ArgoCd, ReadError, escaped};

@@ -3,13 +3,12 @@
 use std::io::Write;
 
 use clap::Args;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{
     base::{Fault, text},
-    cli::{Failure, General, print, running::Which, several_targets},
-    config::{Address, CallOptions, ListenOptions, Options, Span, TargetOptions},
-    discover::kubeconfig::IN_CLUSTER,
+    cli::{Failure, client::ClientOptions, print, running::Running},
+    config::{CallOptions, Span},
     doctor::{
         ArgoCd,
         app::{self, Commands, RuleOptions},
@@ -44,19 +43,14 @@ pub struct DoctorAppArguments {
     /// Also print the words of Argo CD and Kubernetes, which may hold secrets
     #[arg(long)]
     show_messages: bool,
-    /// Use the daemon on this address
-    #[arg(long, env = "ARGOTETHER_LISTEN", value_name = "ADDRESS")]
-    listen: Option<Address>,
     #[command(flatten)]
-    target: TargetOptions,
-    #[command(flatten)]
-    general: General,
+    client: ClientOptions,
 }
 
 pub async fn main(mut arguments: DoctorAppArguments) -> Result<u8, Failure> {
-    super::start_logs(&mut arguments.general);
+    super::start_logs(&mut arguments.client.general);
     let examined = async {
-        let (argocd, status, wrapper) = connect(&arguments).await?;
+        let (argocd, status, commands) = connect(&arguments.client).await?;
         tell(&format!("reading Argo CD in context {} ({})", status.context, status.server));
         if arguments.show_messages {
             tell("warning: Argo CD's messages may hold secrets, so mind where this output goes");
@@ -64,9 +58,9 @@ pub async fn main(mut arguments: DoctorAppArguments) -> Result<u8, Failure> {
         let options = RuleOptions {
             stuck_after: arguments.stuck_after.0.try_into().unwrap_or_default(),
             shows_messages: arguments.show_messages,
-            commands: Commands { wrapper, cluster_flags: cluster_flags(&argocd, &status) },
+            commands,
         };
-        app::diagnose(&argocd, arguments.name.as_deref(), &options, &tell).await
+        app::diagnose(&argocd, arguments.name.as_slice(), &options, &tell).await
     };
     let report = Box::pin(examined).await.map_err(|fault| {
         // Whoever reads the JSON alone must not take its absence for health.
@@ -92,58 +86,20 @@ fn tell(progress: &str) {
     let _ = writeln!(std::io::stderr(), "argotether: {}", text::one_line(progress));
 }
 
-fn cluster_flags(argocd: &ArgoCd, status: &Snapshot) -> Vec<String> {
-    let kubeconfig = argocd.kubeconfig.as_ref().map(|path| ["--kubeconfig".to_owned(), path.display().to_string()]);
-    let context = (status.context != IN_CLUSTER).then(|| ["--context".to_owned(), status.context.clone()]);
-    kubeconfig.into_iter().chain(context).flatten().collect()
-}
-
-/// The flags that make `exec` reach what this command has reached.
-fn repeated_flags(target: &TargetOptions, general: &General) -> Vec<String> {
-    let config = general.config.as_ref().map(|path| path.to_string_lossy());
-    let given =
-        [json!({ "config": config, "target": general.target_name }), serde_json::to_value(target).unwrap_or_default()];
-    let words = given.iter().filter_map(Value::as_object).flatten().flat_map(|(name, value)| match value {
-        Value::String(text) => vec![format!("--{name}"), text.clone()],
-        Value::Bool(true) => vec![format!("--{name}")],
-        Value::Bool(false) => vec![format!("--{name}=false")],
-        _ => Vec::new(),
-    });
-    words.collect()
-}
-
-fn wrapper(subcommand: &str, flags: Vec<String>) -> Vec<String> {
-    [vec!["argotether".to_owned(), subcommand.to_owned()], flags, vec!["--".to_owned()]].concat()
-}
-
-/// Also returns the words that lead another command the same way.
-async fn connect(
-    DoctorAppArguments { listen, target, general, .. }: &DoctorAppArguments,
-) -> Result<(ArgoCd, Snapshot, Vec<String>), Fault> {
-    let which = Which { target: general.target_name.clone(), listen: listen.clone() };
-    if !target.says_anything() && general.config.is_none() {
-        match which.only_one().await {
-            // A call would start its local argocd-server, perhaps for the first time.
-            Ok(running) if running.status.lends && running.status.namespace.is_none() => {
-                let cause = format!("the running target {} has not connected", running.status.name);
-                return Err(Fault::config(cause, running.status.reason()));
-            }
-            Ok(running) => {
-                let argocd = ArgoCd::through(running.handout().await.map_err(|it| it.0)?);
-                let mut flags = vec!["--target".to_owned(), running.status.name.clone()];
-                flags.extend(listen.iter().flat_map(|address| ["--listen".to_owned(), address.to_string()]));
-                return Ok((argocd, running.status, wrapper("env", flags)));
-            }
-            Err(Failure(fault, code)) if listen.is_some() || code != crate::cli::running::NOT_RUNNING => {
-                return Err(fault);
-            }
-            Err(_) => {}
+async fn connect(client: &ClientOptions) -> Result<(ArgoCd, Snapshot, Commands), Fault> {
+    let daemon = client.daemon().await?;
+    let argocd = match &daemon {
+        // A call would start its local argocd-server, perhaps for the first time.
+        Some(Running { status, .. }) if status.lends && status.namespace.is_none() => {
+            return Err(Fault::config(
+                format!("the running target {} has not connected", status.name),
+                status.reason(),
+            ));
         }
-    }
-    let options = Options { target: target.clone(), calls: CallOptions::default(), listener: ListenOptions::private() };
-    let targets = general.sources(options).load()?.targets;
-    let [settings] = <[_; 1]>::try_from(targets).map_err(|several| several_targets(&several, "choose one"))?;
-    let argocd = ArgoCd::connect(settings).await?;
-    let status = argocd.status().unwrap_or_default();
-    Ok((argocd, status, wrapper("exec", repeated_flags(target, general))))
+        Some(running) => ArgoCd::through(running.handout().await.map_err(|it| it.0)?),
+        None => ArgoCd::connect(client.settings(CallOptions::default())?).await?,
+    };
+    let status = daemon.as_ref().map(|running| running.status.clone()).or(argocd.status()).unwrap_or_default();
+    let commands = client.commands(daemon.as_ref(), &argocd, &status);
+    Ok((argocd, status, commands))
 }

@@ -175,15 +175,9 @@ async fn found(tether: &Tether, targets: &[Settings]) -> Result<(), Fault> {
     let Some(settings) = targets.iter().find(|settings| settings.name == name && !settings.is_lazy) else {
         return Ok(());
     };
-    let mut progress = tether.progress.clone();
-    Progress::first(progress.clone()).await;
-    if targets.len() > 1 {
-        return Ok(());
-    }
-    let is_settled = |progress: &Progress| !matches!(progress, Progress::Looking(Some(fault)) if !fault.is_lasting());
-    let _ = timeout(settings.hold, progress.wait_for(is_settled)).await;
-    match progress.borrow().clone() {
-        Progress::Looking(Some(fault)) => Err(fault),
+    let is_alone = targets.len() == 1;
+    match Progress::settled(tether.progress.clone(), if is_alone { settings.hold } else { Duration::ZERO }).await {
+        Progress::Looking(Some(fault)) if is_alone => Err(fault),
         _ => Ok(()),
     }
 }

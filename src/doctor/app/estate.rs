@@ -33,6 +33,12 @@ pub struct Branch<'a> {
     pub is_repeat: bool,
 }
 
+/// Whether the object carries the tracking mark of the application with this label.
+pub fn is_marked_by(object: &Metadata, label: &str) -> bool {
+    let mark = object.annotations[TRACKING_ANNOTATION].as_str().and_then(|mark| mark.split(':').next());
+    mark.or(object.labels[TRACKING_LABEL].as_str()) == Some(&label.replace('/', "_"))
+}
+
 impl Estate {
     pub fn new(
         home: String,
@@ -123,11 +129,7 @@ impl Estate {
     /// An Application on another cluster belongs to that cluster's Argo CD, unless its mark shows that the address
     /// is only another name for ours.
     pub fn is_child(&self, parent: &Application, id: &ObjectId) -> bool {
-        let is_marked = |child: &Metadata| {
-            let mark = child.annotations[TRACKING_ANNOTATION].as_str().and_then(|mark| mark.split(':').next());
-            let mark = mark.or(child.labels[TRACKING_LABEL].as_str());
-            mark == Some(&self.label(&parent.id()).replace('/', "_"))
-        };
+        let is_marked = |child| is_marked_by(child, &self.label(&parent.id()));
         let child = self.get(id).map(|app| &app.metadata).or(self.set(id).map(|set| &set.metadata));
         self.cluster(parent) == LOCAL_CLUSTER || child.is_some_and(is_marked)
     }

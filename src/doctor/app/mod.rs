@@ -6,31 +6,42 @@ mod compare;
 mod estate;
 mod evidence;
 mod loops;
-mod model;
+pub mod model;
 mod report;
 mod resources;
 mod rules;
 mod windows;
 mod workloads;
 
-use self::{collect::Collector, report::AppReport};
-pub use self::{commands::Commands, rules::RuleOptions};
+use self::collect::Collector;
+pub use self::{
+    commands::Commands,
+    estate::{LOCAL_CLUSTER, is_marked_by},
+    report::{AppReport, Finding},
+    rules::RuleOptions,
+};
 use super::ArgoCd;
 use crate::base::Fault;
 
-/// Examines one application or set and all below it, or with no name every one.
+/// Examines these applications or sets and all below them, or with no name every one.
 pub async fn diagnose(
     argocd: &ArgoCd,
-    name: Option<&str>,
+    names: &[String],
     options: &RuleOptions,
     tell: &dyn Fn(&str),
 ) -> Result<AppReport, Fault> {
     let collector = Collector::new(argocd, tell);
-    let estate = collector.estate(name.is_none()).await?;
-    let roots = name.map_or_else(|| Ok(estate.roots()), |name| estate.named(name))?;
+    let estate = collector.estate(names.is_empty()).await?;
+    let named = names.iter().map(|name| estate.named(name)).collect::<Result<Vec<_>, _>>()?;
+    let roots = if names.is_empty() { estate.roots() } else { named.concat() };
     let unlisted = collector.unlisted_sets(&estate, &roots).await;
     let estate = estate.with_sets(unlisted);
     let tree = estate.tree(&roots);
     let (evidence, skipped) = collector.evidence(&estate, &tree).await;
     Ok(AppReport::new(&estate, &tree, rules::run(&estate, &tree, &evidence, options), skipped))
+}
+
+/// What a name stands for among all that the token can see. The error suggests the nearest names.
+pub async fn look_up(argocd: &ArgoCd, name: &str) -> Result<Vec<model::ObjectId>, Fault> {
+    Collector::new(argocd, &|_| {}).estate(false).await?.named(name)
 }

@@ -131,22 +131,26 @@ fn state(branch: &Branch<'_>) -> String {
     }
 }
 
+impl fmt::Display for Finding {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { rule, severity, application, summary, evidence, fix, messages, .. } = self;
+        let (word, colour) =
+            if *severity == Severity::Error { ("error", AnsiColor::Red) } else { ("warning", AnsiColor::Yellow) };
+        let (style, bold) = (colour.on_default().bold(), Style::new().bold());
+        writeln!(out, "{style}{word}{style:#} {bold}{rule}{bold:#} in {application}\n  {summary}")?;
+        evidence.iter().try_for_each(|line| writeln!(out, "  - {line}"))?;
+        messages.iter().try_for_each(|line| writeln!(out, "  > {line}"))?;
+        writeln!(out, "  {bold}Fix:{bold:#} {fix}")
+    }
+}
+
 impl fmt::Display for AppReport {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let width = self.tree.iter().map(|(name, _)| name.chars().count()).max().unwrap_or(0);
         for (name, state) in &self.tree {
             writeln!(out, "{name:width$}  {state}")?;
         }
-        let bold = Style::new().bold();
-        for Finding { rule, severity, application, summary, evidence, fix, messages, .. } in &self.findings {
-            let (word, colour) =
-                if *severity == Severity::Error { ("error", AnsiColor::Red) } else { ("warning", AnsiColor::Yellow) };
-            let style = colour.on_default().bold();
-            writeln!(out, "\n{style}{word}{style:#} {bold}{rule}{bold:#} in {application}\n  {summary}")?;
-            evidence.iter().try_for_each(|line| writeln!(out, "  - {line}"))?;
-            messages.iter().try_for_each(|line| writeln!(out, "  > {line}"))?;
-            writeln!(out, "  {bold}Fix:{bold:#} {fix}")?;
-        }
+        self.findings.iter().try_for_each(|finding| write!(out, "\n{finding}"))?;
         writeln!(out)?;
         for Pending { application, state, summary, messages, .. } in &self.pending {
             let word = if *state == PendingState::UnderWay { "under way" } else { "waiting" };

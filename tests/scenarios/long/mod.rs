@@ -10,6 +10,7 @@ use crate::{
     both::faults::survives,
     real::{
         doctor, lab,
+        pipeline::releases,
         queue::{self, Contest},
         terraform,
     },
@@ -127,4 +128,11 @@ async fn history() {
 #[ignore = "takes minutes"]
 async fn kubectl_parity() {
     crate::real::parity::compare_with_kubectl(&*lab().await, "").await;
+}
+
+#[tokio::test]
+#[ignore = "takes 20 minutes"]
+async fn a_hundred_releases() {
+    let steps = releases::plan(setting("RELEASES_SEED", 1), setting("RELEASES", 100).try_into().unwrap());
+    releases::check(&steps, true).await;
 }

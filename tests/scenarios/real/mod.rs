@@ -10,6 +10,7 @@ pub mod history;
 mod lending;
 pub mod parity;
 mod permissions;
+pub mod pipeline;
 pub mod queue;
 mod release;
 mod results;

@@ -38,7 +38,7 @@ impl Visit<'_> {
             collector.skip(Some(&self.label()), part, reason);
             return None;
         }
-        let ReadError { fault, words } = match collector.argocd.try_get(&self.path(part)).await {
+        let ReadError { fault, words, .. } = match collector.argocd.try_get(&self.path(part)).await {
             Ok(reply) => return Some(reply.value),
             Err(error) => error,
         };

@@ -17,6 +17,10 @@ impl Message {
         self.0.contains(fragment)
     }
 
+    pub fn has_any(&self, fragments: &[&str]) -> bool {
+        fragments.iter().any(|fragment| self.has(fragment))
+    }
+
     pub fn ends_with(&self, fragment: &str) -> bool {
         self.0.ends_with(fragment)
     }

@@ -34,6 +34,7 @@ pub struct ObjectId {
 pub struct Metadata {
     pub name: String,
     pub namespace: String,
+    pub generation: u64,
     pub creation_timestamp: Option<Timestamp>,
     /// For a pod, the end of its grace period.
     pub deletion_timestamp: Option<Timestamp>,
@@ -56,6 +57,10 @@ pub struct ManagedFields {
 struct OwnedFields {
     #[serde(rename = "f:operation")]
     operation: Option<IgnoredAny>,
+    #[serde(rename = "f:spec")]
+    spec: Option<IgnoredAny>,
+    #[serde(rename = "f:status")]
+    status: Option<IgnoredAny>,
 }
 
 #[derive(Default, Deserialize)]
@@ -108,8 +113,19 @@ impl Condition {
 impl Metadata {
     /// The last write by whoever asked for its operation.
     pub fn operation_written_at(&self) -> Option<Timestamp> {
-        let writers = self.managed_fields.iter().filter(|entry| entry.fields_v1.operation.is_some());
-        writers.filter_map(|entry| entry.time).max()
+        self.last_write(|fields| fields.operation.is_some())
+    }
+
+    pub fn spec_written_at(&self) -> Option<Timestamp> {
+        self.last_write(|fields| fields.spec.is_some() && fields.status.is_none())
+    }
+
+    pub fn status_written_at(&self) -> Option<Timestamp> {
+        self.last_write(|fields| fields.status.is_some())
+    }
+
+    fn last_write(&self, owns: fn(&OwnedFields) -> bool) -> Option<Timestamp> {
+        self.managed_fields.iter().filter(|entry| owns(&entry.fields_v1)).filter_map(|entry| entry.time).max()
     }
 
     /// Whether it waits for an operator's finalizer, although no operator has ever written to it.

@@ -1,4 +1,4 @@
-//! The parts of an Application that the rules read.
+//! The parts of an Application that the rules and `deploy` read.
 
 mod live;
 mod message;
@@ -80,7 +80,7 @@ pub struct SyncStatus {
     pub compared_to: SourceFields,
 }
 
-#[derive(Default, Deserialize, PartialEq)]
+#[derive(Clone, Default, Deserialize, PartialEq)]
 #[serde(default)]
 pub struct Revisions {
     revision: String,
@@ -124,6 +124,7 @@ pub struct LastOperation {
     pub message: Message,
     pub started_at: Option<Timestamp>,
     pub finished_at: Option<Timestamp>,
+    pub retry_count: u64,
     pub sync_result: SyncResult,
 }
 
@@ -132,6 +133,8 @@ pub struct LastOperation {
 pub struct SyncResult {
     #[serde(flatten)]
     pub at: Revisions,
+    #[serde(flatten)]
+    pub of: SourceFields,
     pub resources: Vec<ResourceResult>,
 }
 
@@ -152,7 +155,22 @@ pub struct Source<'a> {
     pub value: &'a Value,
 }
 
+impl Revisions {
+    /// One for each source.
+    pub fn all(&self) -> &[String] {
+        if self.revisions.is_empty() && !self.revision.is_empty() {
+            std::slice::from_ref(&self.revision)
+        } else {
+            &self.revisions
+        }
+    }
+}
+
 impl SourceFields {
+    pub fn all(&self) -> &[Value] {
+        if self.sources.is_empty() { std::slice::from_ref(&self.source) } else { &self.sources }
+    }
+
     /// Argo CD writes an empty `source` beside `sources`, or leaves it out.
     pub fn as_spec(&self) -> Value {
         let (key, value) = if self.sources.is_empty() {

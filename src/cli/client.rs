@@ -1,0 +1,77 @@
+//! How `doctor app` and `deploy` choose their Argo CD: the running daemon's, or else the one that the flags describe.
+
+use clap::Args;
+use serde_json::{Value, json};
+
+use super::{
+    Failure, General,
+    running::{NOT_RUNNING, Running, Which},
+    several_targets,
+};
+use crate::{
+    base::Fault,
+    config::{Address, CallOptions, ListenOptions, Options, Settings, TargetOptions},
+    discover::kubeconfig::IN_CLUSTER,
+    doctor::{ArgoCd, app::Commands},
+    telemetry::Snapshot,
+};
+
+#[derive(Args)]
+pub struct ClientOptions {
+    /// Use the daemon on this address
+    #[arg(long, env = "ARGOTETHER_LISTEN", value_name = "ADDRESS")]
+    listen: Option<Address>,
+    #[command(flatten)]
+    target: TargetOptions,
+    #[command(flatten)]
+    pub general: General,
+}
+
+impl ClientOptions {
+    /// `None` if the command is to start a tether of its own.
+    pub async fn daemon(&self) -> Result<Option<Running>, Fault> {
+        if self.target.says_anything() || self.general.config.is_some() {
+            return Ok(None);
+        }
+        match (Which { target: self.general.target_name.clone(), listen: self.listen.clone() }).only_one().await {
+            Ok(running) => Ok(Some(running)),
+            Err(Failure(fault, code)) if self.listen.is_some() || code != NOT_RUNNING => Err(fault),
+            Err(_) => Ok(None),
+        }
+    }
+
+    /// For a tether of the command's own.
+    pub fn settings(&self, calls: CallOptions) -> Result<Settings, Fault> {
+        let options = Options { target: self.target.clone(), calls, listener: ListenOptions::private() };
+        let targets = self.general.sources(options).load()?.targets;
+        <[_; 1]>::try_from(targets).map(|[only]| only).map_err(|several| several_targets(&several, "choose one"))
+    }
+
+    /// The words that lead another command to what this one has reached.
+    pub fn commands(&self, daemon: Option<&Running>, argocd: &ArgoCd, status: &Snapshot) -> Commands {
+        let (subcommand, flags) = if let Some(running) = daemon {
+            ("env", json!([{ "target": running.status.name, "listen": self.listen }]))
+        } else {
+            let config = self.general.config.as_ref().map(|path| path.to_string_lossy());
+            let target = serde_json::to_value(&self.target).unwrap_or_default();
+            ("exec", json!([{ "config": config, "target": self.general.target_name }, target]))
+        };
+        let given = flags.as_array().into_iter().flatten().filter_map(Value::as_object).flatten();
+        let flags = given.flat_map(|(name, value)| match value {
+            Value::String(text) => vec![format!("--{name}"), text.clone()],
+            Value::Bool(true) => vec![format!("--{name}")],
+            Value::Bool(false) => vec![format!("--{name}=false")],
+            _ => Vec::new(),
+        });
+        let kubeconfig = argocd.kubeconfig.as_ref().map(|path| ["--kubeconfig".to_owned(), path.display().to_string()]);
+        let context = (status.context != IN_CLUSTER).then(|| ["--context".to_owned(), status.context.clone()]);
+        Commands {
+            wrapper: ["argotether".to_owned(), subcommand.to_owned()]
+                .into_iter()
+                .chain(flags)
+                .chain(["--".to_owned()])
+                .collect(),
+            cluster_flags: kubeconfig.into_iter().chain(context).flatten().collect(),
+        }
+    }
+}

@@ -1,0 +1,283 @@
+//! Judges one application. It does no I/O and reads no clock.
+
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::{
+    git::{self, Relation},
+    judgement::{
+        Action, Applied, Judgement,
+        MemberState::{Failed, Live, Superseded, Unchecked, Waiting},
+    },
+    revisions::{Position, short},
+};
+use crate::doctor::app::model::{AppResource, Application};
+
+/// The controller compares against its own copy of the cluster, which can be a moment behind what it has applied.
+pub const CACHE_LAG: Duration = Duration::from_secs(5);
+/// An error with these words is about a part that is away, and says nothing of the commit.
+const OUTAGE: [&str; 7] = [
+    "code = Unavailable",
+    "code = DeadlineExceeded",
+    "connection refused",
+    "connection reset",
+    "i/o timeout",
+    "failed to get cluster version",
+    "apiserver not ready",
+];
+/// A sync that fails like this may only have come before another application's, and then a retry mends it.
+const TOO_EARLY: [&str; 5] =
+    ["not found", "no matches for kind", "could not find", "failed calling webhook", "the object has been modified"];
+/// Syncs of ours that an outage may spoil.
+const OUTAGE_RETRIES: u32 = 3;
+
+/// Who may sync an application that auto-sync leaves alone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Syncer {
+    Us,
+    /// It was named with `--no-sync`, or its set rolls it out.
+    SomebodyElse,
+    #[default]
+    Nobody,
+}
+
+/// How far the application's status can be trusted, by the refreshes that we have made.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Freshness {
+    #[default]
+    Stale,
+    /// It was compared with its present spec.
+    OfSpec,
+    /// It was also compared after its last operation.
+    OfOperation,
+}
+
+/// What is known besides the application itself.
+#[derive(Clone, Default)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a fact of its own")]
+pub struct Situation {
+    pub freshness: Freshness,
+    /// Another refresh has resolved to the same revisions.
+    pub is_revision_confirmed: bool,
+    /// `None` until the wanted revisions are known.
+    pub positions: Option<Vec<Position>>,
+    /// It is one whose source decided what is wanted.
+    pub is_root: bool,
+    pub has_hydrator: bool,
+    pub syncer: Syncer,
+    pub prunes: bool,
+    /// Its last operation had ended before we first looked.
+    pub is_operation_old: bool,
+    /// When its parent began to apply the present revision.
+    pub parent_began: Option<Timestamp>,
+    /// Our syncs of the present revisions and spec.
+    pub syncs: u32,
+    pub have_hooks_changed: Option<bool>,
+    pub is_waiting_for_children: bool,
+    pub degraded_grace: Duration,
+}
+
+pub fn judge(app: &Application, it: &Situation) -> Judgement {
+    if it.has_hydrator {
+        return Unchecked.because("uses the source hydrator, which deploy cannot follow");
+    }
+    if app.is_reconcile_skipped() {
+        return Unchecked.because("has the annotation skip-reconcile, so its status is not kept up to date");
+    }
+    if app.is_deleting() {
+        return Waiting.because("is being deleted");
+    }
+    if it.freshness == Freshness::Stale {
+        return Waiting.because("is waiting for Argo CD to refresh it").then(Action::Refresh);
+    }
+    if let Some(judgement) = by_errors(app) {
+        return judgement;
+    }
+    // After `argocd app sync --local`, it is compared with those files, whatever Git has.
+    if app.status.operation_state.request["sync"]["manifests"].is_array() {
+        return if app.has_operation() {
+            Waiting.because("is syncing")
+        } else {
+            sync_needed(it, "was last synced from local files")
+        };
+    }
+    let Some(positions) = &it.positions else {
+        return Judgement { is_refreshed: true, ..Waiting.because("has been refreshed") };
+    };
+    if it.is_root && positions.is_empty() {
+        return Superseded.because("has been given another source");
+    }
+    if let Some(judgement) = positions.iter().find_map(|position| by_position(position, it)) {
+        return judgement;
+    }
+    if app.has_operation() {
+        return by_running_operation(app).having(Applied::Partly);
+    }
+    if it.freshness < Freshness::OfOperation {
+        return Waiting.because("is waiting to be compared after its sync").then(Action::Refresh);
+    }
+    by_failed_operation(app, it, positions)
+        .or_else(|| by_sync_status(app, it, positions))
+        .unwrap_or_else(|| by_health(app, it, positions).having(Applied::All))
+}
+
+fn by_errors(app: &Application) -> Option<Judgement> {
+    let error = app.errors().find(|error| error.kind != "SyncError")?;
+    let is_render = error.message.has("Failed to load target state");
+    Some(if error.message.has_any(&OUTAGE) && !error.message.has("(cached)") {
+        Waiting.because("cannot be compared while repo-server, Git or its cluster is away").then(Action::RefreshAgain)
+    } else if is_render {
+        Failed.because("cannot be rendered")
+    } else {
+        // Its project or its cluster may have been created a moment ago.
+        Failed.because(format!("has the condition {}", error.kind)).after(CACHE_LAG)
+    })
+}
+
+fn by_position(position: &Position, it: &Situation) -> Option<Judgement> {
+    let (revision, wanted, target) = (short(&position.revision), short(&position.wanted), &position.target);
+    let is_pinned =
+        position.revision.starts_with(target.as_str()) && (git::is_hash(target) || position.revision == *target);
+    Some(match position.relation {
+        Relation::Same | Relation::Later => return None,
+        _ if !it.is_revision_confirmed => Waiting.because("is waiting for Argo CD to refresh it").then(Action::Refresh),
+        Relation::Earlier if is_pinned => Failed.because(format!("is pinned to {revision}, which is before {wanted}")),
+        Relation::Earlier if !position.was_reached => {
+            let detail = format!("follows {target}, which is still at {revision}; has {wanted} been pushed there?");
+            Waiting.because(detail).then(Action::RefreshAgain)
+        }
+        Relation::Earlier => {
+            Superseded.because(format!("follows {target}, which has gone back from {wanted} to {revision}"))
+        }
+        Relation::Apart => Superseded.because(format!("follows {target}, which is at {revision} and lacks {wanted}")),
+        Relation::Unknown => {
+            let detail = format!("is at {revision}, and no Git checkout here can tell whether that contains {wanted}");
+            if position.was_reached { Superseded } else { Unchecked }.because(detail)
+        }
+    })
+}
+
+/// Whether its last operation was of the very revisions and sources that it is compared with now.
+fn has_attempted_this(app: &Application) -> bool {
+    let (result, sync) = (&app.status.operation_state.sync_result, &app.status.sync);
+    result.at == sync.at && result.of.as_spec() == sync.compared_to.as_spec()
+}
+
+fn by_running_operation(app: &Application) -> Judgement {
+    let operation = &app.status.operation_state;
+    let is_between_tries = app.is_syncing() && operation.retry_count > 0 && operation.finished_at.is_some();
+    let is_of_another = app.is_syncing() && !operation.sync_result.at.all().is_empty() && !has_attempted_this(app);
+    // Auto-sync tries five more times unasked, over five minutes, and all that time the phase is Running.
+    let is_retry_unasked =
+        operation.request["initiatedBy"]["automated"] == true && app.spec.sync_policy["retry"].is_null();
+    let may_pass_later = operation.message.has_any(&OUTAGE) || operation.message.has_any(&TOO_EARLY);
+    match () {
+        () if is_of_another => Waiting.because("is waiting for a sync of another revision or spec to end"),
+        () if is_between_tries && is_retry_unasked && !may_pass_later => {
+            Failed.because("failed to sync, though auto-sync will try again")
+        }
+        () if operation.retry_count > 0 && app.is_syncing() => Waiting.because("is retrying a sync that failed"),
+        () => Waiting.because("is syncing"),
+    }
+}
+
+fn by_failed_operation(app: &Application, it: &Situation, positions: &[Position]) -> Option<Judgement> {
+    let operation = &app.status.operation_state;
+    if !app.has_last_sync_failed() || operation.request["sync"]["dryRun"] == true {
+        return None;
+    }
+    let is_synced = app.status.sync.status == "Synced";
+    let synced_to = operation.sync_result.at.all();
+    // With a later commit that changes nothing, no other sync will come.
+    let was_of_wanted = is_synced && positions.iter().any(|it| synced_to.iter().any(|to| to.starts_with(&it.wanted)));
+    let is_of_this = has_attempted_this(app) || was_of_wanted || (synced_to.is_empty() && !it.is_operation_old);
+    let is_of_release = !positions.is_empty()
+        || !it.is_operation_old
+        || it.parent_began.is_some_and(|began| operation.started_at >= Some(began));
+    let was_spoilt = operation.message.has_any(&OUTAGE) && it.syncs < OUTAGE_RETRIES;
+    let deserves_another = was_spoilt || (it.syncs == 0 && (it.is_operation_old || !is_of_this));
+    if it.syncer == Syncer::Us && deserves_another && (is_of_this || is_synced) {
+        return Some(Waiting.because("is waiting for its turn to sync").then(Action::Sync));
+    }
+    (is_of_this && (is_of_release || !is_synced)).then(|| Failed.because("failed to sync"))
+}
+
+fn sync_needed(it: &Situation, why: &str) -> Judgement {
+    match it.syncer {
+        Syncer::Us if it.syncs == 0 => Waiting.because("is waiting for its turn to sync").then(Action::Sync),
+        Syncer::Us => Failed.because(format!("{why}, even after a sync")).after(CACHE_LAG),
+        Syncer::SomebodyElse => Waiting.because(format!("{why}, and is waiting for somebody else to sync it")),
+        Syncer::Nobody => Failed.because(format!("{why}, and needs a manual sync; add --sync-children")),
+    }
+}
+
+fn by_sync_status(app: &Application, it: &Situation, positions: &[Position]) -> Option<Judgement> {
+    match app.status.sync.status.as_str() {
+        "OutOfSync" => Some(by_difference(app, it, positions)),
+        "Synced" if it.syncer != Syncer::Us || it.syncs > 0 || app.has_synced_as_it_is() => None,
+        // A comparison leaves hooks out, so a commit that changes only a migration would never be run.
+        "Synced" => match it.have_hooks_changed {
+            None => Some(Waiting.because("is having its hooks compared").then(Action::CompareHooks)),
+            Some(has_changed) => has_changed.then(|| sync_needed(it, "has hooks that have not run")),
+        },
+        _ => Some(Waiting.because("has an unknown sync status").then(Action::RefreshAgain)),
+    }
+}
+
+/// Follows `autoSync` in Argo CD's controller/appcontroller.go.
+fn by_difference(app: &Application, it: &Situation, positions: &[Position]) -> Judgement {
+    let (policy, operation) = (&app.spec.sync_policy["automated"], &app.status.operation_state);
+    let differing = || app.status.resources.iter().filter(|resource: &&AppResource| resource.status == "OutOfSync");
+    let needs_only_pruning = differing().next().is_some() && differing().all(|resource| resource.requires_pruning);
+    let has_attempted = has_attempted_this(app);
+    if app.condition("auto-sync will wipe out all resources").is_some() {
+        return Failed.because("renders nothing, and auto-sync will not delete all that it has");
+    }
+    if needs_only_pruning && has_attempted && operation.request["sync"]["prune"] == true {
+        return Waiting.because("is waiting for what it has pruned to go").then(Action::RefreshAgain);
+    }
+    let is_automatic = app.is_automated() && (policy["prune"] == true || !needs_only_pruning);
+    if is_automatic && (!has_attempted || policy["selfHeal"] == true) {
+        return Waiting.because("is waiting for auto-sync to start").then(Action::RefreshAgain);
+    }
+    // What was seen just after a sync may be from before it.
+    let grace = if has_attempted && !it.is_operation_old { CACHE_LAG } else { Duration::ZERO };
+    if needs_only_pruning && !it.prunes && it.syncer != Syncer::SomebodyElse {
+        let flags = if it.syncer == Syncer::Us { "--prune" } else { "--sync-children and --prune" };
+        return Failed.because(format!("has objects that are no longer in its source; add {flags} to delete them"));
+    }
+    let deployed = app.status.history.last().map(|last| last.at.all()).unwrap_or_default();
+    let is_overtaken =
+        |it: &&Position| it.relation == Relation::Later && deployed.iter().any(|to| to.starts_with(&it.wanted));
+    match (positions.iter().find(is_overtaken), it.syncer) {
+        (Some(Position { wanted, revision, .. }), Syncer::Nobody) => Superseded.because(format!(
+            "was synced to {}, and now needs a manual sync to {}",
+            short(wanted),
+            short(revision)
+        )),
+        (_, Syncer::Nobody) if !grace.is_zero() => Failed.because("is OutOfSync, even after a sync").after(grace),
+        _ => sync_needed(it, "is OutOfSync"),
+    }
+}
+
+fn by_health(app: &Application, it: &Situation, positions: &[Position]) -> Judgement {
+    match app.status.health.status.as_str() {
+        "Healthy" => {
+            let at = |it: &Position| match (it.relation, short(&it.revision)) {
+                (Relation::Later, later) => format!(" at {later}, which contains {}", short(&it.wanted)),
+                (_, revision) => format!(" at {revision}"),
+            };
+            let mut places: Vec<_> = positions.iter().map(at).collect();
+            places.dedup();
+            Live.because(format!("is Synced and Healthy{}", places.join(" and")))
+        }
+        // Its health may only be that of a child, which has a verdict of its own.
+        "Degraded" if !it.is_waiting_for_children => Failed.because("is Degraded").after(it.degraded_grace),
+        "" => Waiting.because("has no health yet"),
+        other => Waiting.because(format!("is {other}")),
+    }
+}

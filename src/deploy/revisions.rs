@@ -1,0 +1,226 @@
+//! Which revision is to be live on which branch, and how an application stands to that.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+use serde_json::Value;
+
+use super::git::{self, Checkout, Relation};
+use crate::{
+    base::Fault,
+    doctor::app::model::{Application, without_login},
+};
+
+/// What a source follows: a branch, tag or commit of a repository, or versions of a chart.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Followed {
+    repository: String,
+    chart: String,
+    target: String,
+}
+
+#[derive(Clone, Serialize)]
+pub struct WantedRevision {
+    pub repository: String,
+    /// The source's `targetRevision`.
+    pub target: String,
+    pub revision: String,
+    #[serde(skip)]
+    followed: Followed,
+    /// The source has been seen to resolve to it, so any other revision has come after it.
+    #[serde(skip)]
+    was_resolved: bool,
+}
+
+#[derive(Default)]
+pub struct WantedRevisions {
+    pub all: Vec<WantedRevision>,
+    checkout: Checkout,
+}
+
+/// How one source of an application stands to the revision that is wanted of it.
+#[derive(Clone, Debug)]
+pub struct Position {
+    pub revision: String,
+    pub wanted: String,
+    pub target: String,
+    pub relation: Relation,
+    pub was_reached: bool,
+}
+
+impl Followed {
+    fn of(source: &Value) -> Self {
+        let text = |key: &str| source[key].as_str().unwrap_or_default();
+        let target = Some(text("targetRevision").trim_start_matches("refs/heads/")).filter(|target| !target.is_empty());
+        let repository = git::normalize_url(text("repoURL"));
+        Self { repository, chart: text("chart").to_owned(), target: target.unwrap_or("HEAD").to_owned() }
+    }
+}
+
+/// A hash as people quote it.
+pub fn short(revision: &str) -> &str {
+    revision.get(..7).filter(|_| git::is_hash(revision)).unwrap_or(revision)
+}
+
+/// Each source, with what it resolved to in the last comparison.
+fn resolved(app: &Application) -> impl Iterator<Item = WantedRevision> {
+    app.sources().into_iter().enumerate().map(|(place, source)| {
+        let (followed, revision) = (Followed::of(source.value), app.status.sync.at.all().get(place).cloned());
+        let (repository, target) = (without_login(source.text("repoURL")), followed.target.clone());
+        WantedRevision { repository, target, revision: revision.unwrap_or_default(), followed, was_resolved: true }
+    })
+}
+
+fn relate_versions(version: &str, other: &str) -> Relation {
+    let numbers =
+        |text: &str| text.trim_start_matches('v').split('.').map(str::parse).collect::<Result<Vec<u64>, _>>().ok();
+    match numbers(version).zip(numbers(other)) {
+        _ if version.trim_start_matches('v') == other.trim_start_matches('v') => Relation::Same,
+        Some((version, other)) if version < other => Relation::Earlier,
+        _ => Relation::Apart,
+    }
+}
+
+impl WantedRevisions {
+    /// `roots` have just been refreshed. `named` are all that were asked for, and `family` all that were found.
+    pub async fn choose(
+        given: Option<&str>,
+        roots: &[&Application],
+        named: &[&Application],
+        family: &[&Application],
+    ) -> Result<Self, Fault> {
+        let mut wanted = Self::default();
+        let is_branch = |given: &str| roots.iter().all(|app| resolved(app).any(|source| source.target == given));
+        if let Some(given) = given.filter(|given| git::is_hash(given) || *given == "HEAD" || !is_branch(given)) {
+            wanted.all = wanted.sources_for(given, named, family).await?;
+        }
+        for source in roots.iter().flat_map(|app| resolved(app)) {
+            wanted.all.push(source);
+        }
+        let mut seen = Vec::new();
+        wanted.all.retain(|it| (!seen.contains(&it.followed)).then(|| seen.push(it.followed.clone())).is_some());
+        Ok(wanted)
+    }
+
+    /// The sources that `--revision` is about.
+    async fn sources_for(
+        &mut self,
+        given: &str,
+        named: &[&Application],
+        family: &[&Application],
+    ) -> Result<Vec<WantedRevision>, Fault> {
+        let has_git = named.iter().flat_map(|app| resolved(app)).any(|source| source.followed.chart.is_empty());
+        let commit = git::resolve(given).await.or(git::is_hash(given).then(|| given.to_lowercase()));
+        let commit = commit.filter(|_| has_git || git::is_hash(given));
+        let revision = commit.clone().unwrap_or(given.to_owned());
+        let is_of_kind = |source: &WantedRevision| source.followed.chart.is_empty() == commit.is_some();
+        let candidates = |apps: &[&Application]| -> Vec<Vec<_>> {
+            apps.iter().map(|app| resolved(app).filter(is_of_kind).collect()).collect()
+        };
+        let mut by_application = self.in_this_repository(candidates(named), &revision).await;
+        if by_application.iter().all(Vec::is_empty) {
+            by_application = self.in_this_repository(candidates(family), &revision).await;
+        }
+        if by_application.iter().all(Vec::is_empty) {
+            by_application = candidates(named);
+            let origins: BTreeSet<_> =
+                by_application.iter().flatten().map(|it| (&it.followed.repository, &it.followed.chart)).collect();
+            let remedy = "run it in a checkout of that repository, or leave --revision out";
+            match origins.len() {
+                0 => {
+                    return Err(Fault::config(
+                        format!("--revision {given} is no commit or chart version of these applications"),
+                        remedy,
+                    ));
+                }
+                1 => {}
+                count => {
+                    return Err(Fault::config(
+                        format!("--revision {given} may be meant for any of {count} sources"),
+                        remedy,
+                    ));
+                }
+            }
+        }
+        let mut chosen = Vec::new();
+        for sources in by_application {
+            // One application may follow both a branch and a tag of the repository.
+            let mut containing = Vec::new();
+            for source in sources.iter().filter(|_| sources.len() > 1) {
+                let relation = self.relate(&source.followed, &source.revision, &revision).await;
+                containing.extend(matches!(relation, Relation::Same | Relation::Later).then(|| source.clone()));
+            }
+            chosen.extend(if containing.is_empty() { sources } else { containing });
+        }
+        let with_revision = |source| WantedRevision { revision: revision.clone(), was_resolved: false, ..source };
+        Ok(chosen.into_iter().map(with_revision).collect())
+    }
+
+    /// Keeps the sources of the repository that has this revision, as far as anything shows which that is.
+    async fn in_this_repository(
+        &mut self,
+        mut by_application: Vec<Vec<WantedRevision>>,
+        revision: &str,
+    ) -> Vec<Vec<WantedRevision>> {
+        let (mut judged, mut ours) = (BTreeSet::new(), BTreeSet::new());
+        let is_local = git::is_hash(revision) && git::resolve(revision).await.is_some();
+        for source in by_application
+            .iter()
+            .flatten()
+            .filter(|source| judged.insert((source.repository.clone(), source.revision.clone())))
+        {
+            let is_checked_out = async |checkout: &mut Checkout| {
+                checkout.remote_for(&source.followed.repository).await.is_some()
+                    || (git::is_hash(&source.revision) && git::resolve(&source.revision).await.is_some())
+            };
+            if source.revision.starts_with(revision) || (is_local && is_checked_out(&mut self.checkout).await) {
+                ours.insert((source.followed.repository.clone(), source.followed.chart.clone()));
+            }
+        }
+        for sources in &mut by_application {
+            sources
+                .retain(|source| ours.contains(&(source.followed.repository.clone(), source.followed.chart.clone())));
+        }
+        by_application
+    }
+
+    async fn relate(&mut self, followed: &Followed, revision: &str, other: &str) -> Relation {
+        match () {
+            () if revision == other => Relation::Same,
+            () if followed.chart.is_empty() => self.checkout.relate(&followed.repository, revision, other).await,
+            () => relate_versions(revision, other),
+        }
+    }
+
+    /// One for each source that follows what a revision is wanted of.
+    pub async fn positions(&mut self, app: &Application) -> Vec<Position> {
+        let mut positions = Vec::new();
+        for WantedRevision { followed, revision, target, .. } in resolved(app) {
+            let Some(place) = self.all.iter().position(|wanted| wanted.followed == followed) else { continue };
+            let wanted = self.all[place].revision.clone();
+            let relation = self.relate(&followed, &revision, &wanted).await;
+            self.all[place].was_resolved |= relation == Relation::Same;
+            let was_deployed = app.status.history.iter().flat_map(|it| it.at.all()).any(|it| it.starts_with(&wanted));
+            let was_reached = self.all[place].was_resolved || was_deployed;
+            positions.push(Position { revision, wanted, target, relation, was_reached });
+        }
+        positions
+    }
+
+    /// The commit that the application runs, if a sync would take it back from there on the same branch. Whoever
+    /// changes the branch or pins a commit has asked for that.
+    pub async fn would_undo(&mut self, app: &Application) -> Option<String> {
+        let (last, before) = app.status.history.split_last()?;
+        for source in resolved(app).filter(|source| source.followed.chart.is_empty()) {
+            let mut deployed = last.of.all().iter().zip(last.at.all());
+            let Some((_, deployed)) = deployed.find(|(of, _)| Followed::of(of) == source.followed) else { continue };
+            let was_left = || before.iter().any(|earlier| earlier.at.all().contains(&source.revision));
+            match self.relate(&source.followed, &source.revision, deployed).await {
+                Relation::Earlier => return Some(deployed.clone()),
+                Relation::Unknown if was_left() => return Some(deployed.clone()),
+                _ => {}
+            }
+        }
+        None
+    }
+}

@@ -1,0 +1,5 @@
+//! Release pipelines: `deploy`, locks, and the order among runners.
+
+mod family;
+pub mod releases;
+mod truth;
