@@ -3,10 +3,8 @@
 use super::{Code, Status};
 
 /// The steps of a write that ask repo-server or Redis. Each comes before anything is stored (`Sync`,
-/// `validateAndUpdateApp` and `getAppLiveResource` in server/application/application.go; `testRepo` in
-/// server/repository/repository.go).
-const STEPS_BEFORE_WRITING: [&str; 4] =
-    ["error resolving repo revision", "validating and normalizing app", CACHE_READ, "transport: Error while dialing"];
+/// `validateAndUpdateApp` and `getAppLiveResource` in server/application/application.go).
+const STEPS_BEFORE_WRITING: [&str; 3] = ["error resolving repo revision", "validating and normalizing app", CACHE_READ];
 const CACHE_READ: &str = "error getting cached app";
 const BROKEN_CONNECTION: [&str; 8] =
     ["dial tcp", "dial unix", "i/o timeout", "connection reset", "broken pipe", "EOF", "LOADING Redis", "READONLY"];
@@ -16,10 +14,13 @@ const QUOTATIONS: [&str; 3] = ["(cached)", "ComparisonError", "InvalidSpecError"
 /// The part that is away, if that is the reason for this refusal and nothing was written.
 pub fn absent_part(status: &Status, is_read: bool) -> Option<&'static str> {
     let has = |words: &[&str]| words.iter().any(|word| status.message.contains(word));
-    if has(&QUOTATIONS) || !(is_read || has(&STEPS_BEFORE_WRITING)) {
+    // Only `testRepo` in server/repository/repository.go passes a write this bare error, and it comes first too.
+    let is_unreached = status.code == Code::Unavailable
+        && status.message.starts_with("connection error:")
+        && has(&["transport: Error while dialing"]);
+    if has(&QUOTATIONS) || !(is_read || is_unreached || has(&STEPS_BEFORE_WRITING)) {
         return None;
     }
-    let is_unreached = status.code == Code::Unavailable && has(&["transport: Error while dialing"]);
     if is_unreached || has(&["rpc error: code = Unavailable"]) {
         return Some("repo-server");
     }
@@ -32,7 +33,7 @@ mod tests {
 
     #[test]
     fn only_a_refusal_that_came_before_any_write_and_that_waiting_can_mend_counts() {
-        let away = "rpc error: code = Unavailable desc = connection error: connection refused";
+        let away = "rpc error: code = Unavailable desc = connection error: transport: Error while dialing";
         let git = "rpc error: code = Unknown desc = failed to list refs: dial tcp 10.0.0.1:443: i/o timeout";
         for (message, is_read, expected) in [
             (format!("error resolving repo revision: {away}"), false, Some("repo-server")),

@@ -21,12 +21,13 @@ fn describe(variable: impl Fn(&str) -> Option<String>) -> Option<String> {
         Some(format!("{name}{runner}, {page}{run}"))
     };
     let buildkite = || Some(format!("{}#{}", get("BUILDKITE_BUILD_URL")?, get("BUILDKITE_JOB_ID")?));
+    let azure = || Some(format!("{} of build {}", get("SYSTEM_JOBID")?, get("BUILD_BUILDID")?));
     let others = || {
         ["CI_JOB_URL", "CI_JOB_ID", "BUILD_URL", "BUILD_TAG", "CIRCLE_BUILD_URL", "ARGO_NODE_ID"]
             .into_iter()
             .find_map(get)
     };
-    let job = get("ARGOTETHER_JOB").or_else(github).or_else(buildkite).or_else(others)?;
+    let job = get("ARGOTETHER_JOB").or_else(github).or_else(buildkite).or_else(azure).or_else(others)?;
     Some(text::one_line(&text::redact_urls(&job)).chars().take(LENGTH_LIMIT).collect())
 }
 

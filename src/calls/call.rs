@@ -1,6 +1,6 @@
 //! One request, in a form that can be read, changed and sent more than once.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, Request, Uri, header, request::Parts};
@@ -8,7 +8,9 @@ use serde_json::Value;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{buffer::Upload, client_connection::CallOrigin, read_request::ReadRequest, waits::Waits};
+use super::{
+    buffer::Upload, client::WriteFence, client_connection::CallOrigin, read_request::ReadRequest, waits::Waits,
+};
 use crate::{
     argo::{
         Code, Doc, Encoding, Key, Protocol, Status, caller,
@@ -39,6 +41,7 @@ pub struct Call {
     pub withdrawn: Option<CancellationToken>,
     pub dispatched: Option<Dispatched>,
     pub waits: Waits,
+    pub fence: Option<Arc<dyn WriteFence>>,
     upload: Upload,
     name_in_path: Option<String>,
 }
@@ -69,6 +72,7 @@ impl Call {
             withdrawn: None,
             dispatched: None,
             waits: if rpc.is_safe_to_repeat() { Waits::default() } else { Waits::tallied() },
+            fence: None,
             upload,
             name_in_path,
         })
@@ -115,6 +119,7 @@ impl Call {
             withdrawn: None,
             dispatched: None,
             waits: self.waits.clone(),
+            fence: None,
             upload,
             name_in_path,
         }

@@ -68,6 +68,7 @@ impl Locks {
                 info!("the lock on {application} waits for {}, in place {}", rival.describe(), rival.place);
                 known = Some(rival);
             }
+            self.leases.note_locked(&application);
         }
         Ok(())
     }
@@ -110,7 +111,6 @@ impl Locks {
 async fn confirm(application: &str, standing: &Observable<Standing>, hold: Duration) -> Result<(), Fault> {
     let verdict = standing.wait_for(|standing| match standing {
         Standing::Held(renewal) => (!renewal.time_left().is_zero()).then_some(Ok(())),
-        Standing::HeldOutside => Some(Ok(())),
         standing => loss_in(standing, application).map(Err),
     });
     let verdict = timeout(hold.max(LEAST_DOUBT), verdict).await;

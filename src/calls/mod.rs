@@ -128,10 +128,13 @@ impl Calls {
         Ok(answer)
     }
 
-    async fn write(&self, call: Call) -> Result<Answer, Status> {
+    async fn write(&self, mut call: Call) -> Result<Answer, Status> {
         let (protocol, is_login) = (call.protocol, call.uri.path() == "/session.SessionService/Create");
-        let permit = self.spec_guard.admit(&call, self.queue.settings()).await?;
+        let permit = self.spec_guard.admit(&mut call, self.queue.settings()).await?;
         let answer = self.writes.write(call).await;
+        if answer.as_ref().is_ok_and(|answer| answer.message(protocol).is_ok()) {
+            permit.note_written();
+        }
         permit.release().await;
         let answer = answer?;
         if let Some(logins) = self.credentials.logins.get().filter(|_| is_login)

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{
     Failure, General,
-    running::{NOT_RUNNING, Running, Which},
+    running::{Running, Which},
     several_targets,
 };
 use crate::{
@@ -33,11 +33,8 @@ impl ClientOptions {
         if self.target.says_anything() || self.general.config.is_some() {
             return Ok(None);
         }
-        match (Which { target: self.general.target_name.clone(), listen: self.listen.clone() }).only_one().await {
-            Ok(running) => Ok(Some(running)),
-            Err(Failure(fault, code)) if self.listen.is_some() || code != NOT_RUNNING => Err(fault),
-            Err(_) => Ok(None),
-        }
+        let which = Which { target: self.general.target_name.clone(), listen: self.listen.clone() };
+        which.at_most_one().await.map_err(|Failure(fault, _)| fault)
     }
 
     /// For a tether of the command's own.

@@ -47,7 +47,7 @@ pub struct DeployArguments {
     #[arg(long, value_name = "REV", value_parser = not_blank)]
     revision: Option<String>,
     /// How long it may take in all
-    #[arg(long, value_name = "DURATION", default_value = "10m")]
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = not_zero)]
     timeout: Span,
     /// Only refresh and observe
     #[arg(long, conflicts_with_all = ["sync_children", "prune", "allow_older"])]
@@ -58,7 +58,7 @@ pub struct DeployArguments {
     /// Let its syncs delete what is no longer in the source
     #[arg(long)]
     prune: bool,
-    /// Sync an application even if that takes it back to an older commit
+    /// Let a sync take an application back to where its branch was reset to; a later commit then does not count
     #[arg(long)]
     allow_older: bool,
     /// How long an application may be Degraded before that is a failure
@@ -83,6 +83,11 @@ pub struct DeployArguments {
 /// In a pipeline, an empty value is usually a variable that was meant to be set.
 fn not_blank(given: &str) -> Result<String, &'static str> {
     Some(given.trim().to_owned()).filter(|value| !value.is_empty()).ok_or("it is empty; is a variable unset?")
+}
+
+/// The `argocd` CLI takes 0 for no limit, and here every wait has one.
+fn not_zero(given: &str) -> Result<Span, String> {
+    Some(given.parse::<Span>()?).filter(|span| !span.0.is_zero()).ok_or("it has to be longer than 0".into())
 }
 
 pub async fn main(mut arguments: DeployArguments) -> Result<u8, Failure> {
@@ -156,7 +161,10 @@ async fn connect(arguments: &DeployArguments) -> Result<(ArgoCd, Commands), Faul
         },
     };
     let status = argocd.status().or(daemon.as_ref().map(|running| running.status.clone())).unwrap_or_default();
-    deploy::tell(&format!("deploying with Argo CD in context {} ({})", status.context, status.server));
+    // A tether of our own has logged as much.
+    if argocd.own_tether().is_none() || client.general.log_level < LevelFilter::INFO {
+        deploy::tell(&format!("using Argo CD in context {} ({})", status.context, status.server));
+    }
     let commands = client.commands(daemon.as_ref(), &argocd, &status);
     Ok((argocd, commands))
 }

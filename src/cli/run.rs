@@ -6,14 +6,14 @@ use clap::Args;
 use tokio::sync::mpsc;
 use tracing::{error, info, warn};
 
-use super::{Failure, General, detach};
+use super::{Failure, General, detach, running};
 use crate::{
-    admin::{self, AdminCommand, AdminRequest, Hub},
+    admin::{self, AdminCommand, AdminRequest, Hub, control},
     base::{
-        self, Fault, Kind,
+        self, Fault, Kind, ci_job,
         platform::{self, Signal, Signals},
     },
-    config::{Address, CallOptions, ListenOptions, Options, Sources, TargetOptions},
+    config::{Address, CallOptions, ListenOptions, Options, Settings, Sources, TargetOptions},
     daemon::{Fleet, Progress, Purpose},
     listen::Listener,
     telemetry::logs::Prefix,
@@ -64,6 +64,7 @@ pub async fn main(arguments: RunArguments) -> Result<u8, Failure> {
     arguments.general.start_logs(Prefix::Time);
     let sources = arguments.sources();
     let loaded = sources.load()?;
+    refuse_second_in_job(&loaded.targets).await?;
     if arguments.detach && !detach::is_in_background() {
         return detach::start(&loaded.targets).await;
     }
@@ -96,6 +97,20 @@ pub async fn main(arguments: RunArguments) -> Result<u8, Failure> {
         // The pause lets the answer to `stop` or `/quitquitquit` out first.
         _ = async { tokio::join!(fleet.drain(), tokio::time::sleep(Duration::from_millis(50))) } => Ok(0),
         () = async { while signals.next().await == Signal::Hangup {} } => Ok(1),
+    }
+}
+
+/// In a CI job a daemon leaves the default address if that is taken, but not for the job's own earlier daemon.
+async fn refuse_second_in_job(targets: &[Settings]) -> Result<(), Fault> {
+    let Some(job) = ci_job::current() else { return Ok(()) };
+    let (running, _) = running::at(control::all_paths().unwrap_or_default()).await;
+    let is_wanted = |name: &str| targets.iter().any(|target| target.is_default_address && target.name == name);
+    match running.iter().map(|it| &it.status).find(|it| it.job.as_ref() == Some(&job) && is_wanted(&it.name)) {
+        Some(status) => Err(Fault::config(
+            format!("this job already has a daemon, on {}", status.listen),
+            "use that, stop it, or give this one an address with --listen",
+        )),
+        None => Ok(()),
     }
 }
 

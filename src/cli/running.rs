@@ -70,6 +70,11 @@ impl Which {
 
     /// Every running target that fits; at least one.
     pub async fn all(&self) -> Result<Vec<Running>, Failure> {
+        self.search().await?.map_err(not_running)
+    }
+
+    /// The inner error says that certainly none fits, and the outer one that this cannot be told.
+    async fn search(&self) -> Result<Result<Vec<Running>, Fault>, Failure> {
         let sockets = match (std::env::var_os(control::VARIABLE), &self.listen) {
             (_, Some(address)) => vec![control::path_for(address, false).map_err(not_running)?],
             (Some(paths), None) => std::env::split_paths(&paths).collect(),
@@ -81,19 +86,17 @@ impl Which {
         found.retain(|running| job.is_none() || running.status.job.is_none() || running.status.job == job);
         let names: Vec<_> = found.iter().map(|running| running.status.name.clone()).collect();
         found.retain(|running| self.target.as_ref().is_none_or(|name| *name == running.status.name));
-        if job.is_some() && found.iter().any(|running| running.status.job == job) {
+        let has_own = job.is_some() && found.iter().any(|running| running.status.job == job);
+        if has_own {
             found.retain(|running| running.status.job == job);
         }
         found.retain(|running| running.has_started || self.listen.is_none());
         found.sort_by(|a, b| a.status.name.cmp(&b.status.name));
         // A daemon that does not answer might be the one that is meant.
-        if let Some(fault) = silent.filter(|_| found.is_empty() || self.target.is_none()) {
+        if let Some(fault) = silent.filter(|_| !has_own && (found.is_empty() || self.target.is_none())) {
             return Err(not_running(fault));
         }
-        if found.is_empty() {
-            return Err(not_running(self.absent(&names)));
-        }
-        Ok(found)
+        Ok(if found.is_empty() { Err(self.absent(&names)) } else { Ok(found) })
     }
 
     fn absent(&self, names: &[String]) -> Fault {
@@ -112,9 +115,25 @@ impl Which {
         }
     }
 
-    pub async fn only_one(&self) -> Result<Running, Failure> {
-        <[Running; 1]>::try_from(self.all().await?).map(|[only]| only).map_err(|several| several_fit(&several))
+    /// `None` if certainly none is running, and no address was named.
+    pub async fn at_most_one(&self) -> Result<Option<Running>, Failure> {
+        if self.listen.is_none() && control::all_paths().is_err() && std::env::var_os(control::VARIABLE).is_none() {
+            return Ok(None);
+        }
+        match self.search().await? {
+            Ok(found) => only(found).map(Some),
+            Err(absent) if self.listen.is_some() => Err(not_running(absent)),
+            Err(_) => Ok(None),
+        }
     }
+
+    pub async fn only_one(&self) -> Result<Running, Failure> {
+        only(self.all().await?)
+    }
+}
+
+fn only(found: Vec<Running>) -> Result<Running, Failure> {
+    <[Running; 1]>::try_from(found).map(|[only]| only).map_err(|several| several_fit(&several))
 }
 
 fn several_fit(several: &[Running]) -> Failure {

@@ -233,8 +233,15 @@ impl Tether {
 
 /// CI jobs that share a host cannot all have the default port, and each finds its own daemon without it.
 fn bind(settings: &Settings) -> Result<Socket, Fault> {
-    let may_move =
-        || settings.is_default_address && ci_job::current().is_some() && Listener::is_taken(&settings.listen);
+    // A client that has been told the default address would reach whoever has it.
+    let is_relied_on =
+        ["ARGOCD_SERVER", "ARGOCD_OPTS"].into_iter().flat_map(std::env::var).any(|it| it.contains(":8080"));
+    let may_move = || {
+        settings.is_default_address
+            && !is_relied_on
+            && ci_job::current().is_some()
+            && Listener::is_taken(&settings.listen)
+    };
     let (listener, address) = match Listener::bind(&settings.listen, settings.allow_remote) {
         Err(_) if may_move() => Listener::bind(&Address::FREE_PORT, false)?,
         bound => bound?,

@@ -64,7 +64,9 @@ fn path_of(application: &ObjectId, part: &str) -> String {
 
 fn stored<T: DeserializeOwned>(json: Value) -> Result<Stored<T>, ReadError> {
     let unknown = |_| Fault::new(Kind::Server, "Argo CD's reply has an unknown form", "check that it is 2.12 or later");
-    Ok(Stored { object: T::deserialize(&json).map_err(unknown)?, json })
+    let object =
+        T::deserialize(&json).map_err(unknown).map_err(|fault| ReadError { code: Code::Internal, ..fault.into() })?;
+    Ok(Stored { object, json })
 }
 
 impl Api {

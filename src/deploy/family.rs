@@ -141,7 +141,21 @@ impl<'a> Family<'a> {
         }
         self.reached = reached;
         self.members.retain(|id, _| seen.contains(id));
+        self.require_followers().await;
         self.prepare().await
+    }
+
+    /// A parent may have taken the last member off the branch that `--revision` is on. Then nothing shows it live.
+    async fn require_followers(&mut self) {
+        let is_all_live = self.members.values().all(|member| member.judgement.state == Live);
+        let Some(wanted) = self.wanted.as_mut().filter(|_| is_all_live) else { return };
+        let applications: Vec<_> =
+            self.members.values().filter_map(|it| Some(&it.application.as_ref()?.object)).collect();
+        if let Some(revision) = wanted.unfollowed(&applications).await
+            && let Some(root) = self.roots.first().and_then(|root| self.members.get_mut(root))
+        {
+            root.judgement = Superseded.because(format!("has no application below it that is at {}", short(&revision)));
+        }
     }
 
     async fn read(&mut self, level: &[Edge], reads_all: bool) -> Result<(), ReadError> {
@@ -257,12 +271,17 @@ impl<'a> Family<'a> {
             _ => None,
         };
         let is_unsettled = |child: &Member| matches!(child.judgement.state, Waiting | Blocked);
+        let is_applied = |id: &ObjectId| app.object.has_applied(id);
+        let is_unsettled_below =
+            |id: &ObjectId| self.below(id).iter().chain([id]).filter_map(|id| self.members.get(id)).any(is_unsettled);
         let below = member.children.iter().flat_map(|child| self.below(child).into_iter().chain([child.clone()]));
         Situation {
             positions,
             is_root: self.roots.contains(&edge.id),
             syncer,
             prunes: options.prunes,
+            is_exact: options.allows_older && options.revision.is_some(),
+            is_waiting_for_degraded: app.object.degraded_in_sync().any(|id| is_applied(id) && is_unsettled_below(id)),
             parent_began: edge.parent_began,
             is_waiting_for_children: below.filter_map(|id| self.members.get(&id)).any(is_unsettled),
             degraded_grace: options.degraded_grace,
@@ -415,9 +434,7 @@ impl Member {
         }
         let Some(Stored { object: app, .. }) = &self.application else { return Vec::new() };
         let (destination, results) = (&app.spec.destination, &app.status.operation_state.sync_result.resources);
-        let is_in_sync = |id: &ObjectId| {
-            app.is_syncing() && app.has_applied(id) && results.iter().any(|result| result.id.matches(id))
-        };
+        let is_in_sync = |id: &ObjectId| app.has_applied(id) && results.iter().any(|result| result.id.matches(id));
         let edge = |id: &ObjectId| Edge {
             id: id.clone(),
             parent: parent.clone(),

@@ -30,6 +30,9 @@ pub struct WantedRevision {
     /// The source has been seen to resolve to it, so any other revision has come after it.
     #[serde(skip)]
     was_resolved: bool,
+    /// It comes from `--revision`.
+    #[serde(skip)]
+    is_given: bool,
 }
 
 #[derive(Default)]
@@ -49,6 +52,15 @@ pub struct Position {
 }
 
 impl Followed {
+    fn has_same_origin(&self, other: &Self) -> bool {
+        (&self.repository, &self.chart) == (&other.repository, &other.chart)
+    }
+
+    /// Whether it seems to be a commit or a version's tag, which no push moves.
+    fn looks_pinned(&self) -> bool {
+        git::is_hash(&self.target) || self.target.trim_start_matches('v').starts_with(|c: char| c.is_ascii_digit())
+    }
+
     fn of(source: &Value) -> Self {
         let text = |key: &str| source[key].as_str().unwrap_or_default();
         let target = Some(text("targetRevision").trim_start_matches("refs/heads/")).filter(|target| !target.is_empty());
@@ -67,7 +79,14 @@ fn resolved(app: &Application) -> impl Iterator<Item = WantedRevision> {
     app.sources().into_iter().enumerate().map(|(place, source)| {
         let (followed, revision) = (Followed::of(source.value), app.status.sync.at.all().get(place).cloned());
         let (repository, target) = (without_login(source.text("repoURL")), followed.target.clone());
-        WantedRevision { repository, target, revision: revision.unwrap_or_default(), followed, was_resolved: true }
+        WantedRevision {
+            repository,
+            target,
+            revision: revision.unwrap_or_default(),
+            followed,
+            was_resolved: true,
+            is_given: false,
+        }
     })
 }
 
@@ -94,9 +113,7 @@ impl WantedRevisions {
         if let Some(given) = given.filter(|given| git::is_hash(given) || *given == "HEAD" || !is_branch(given)) {
             wanted.all = wanted.sources_for(given, named, family).await?;
         }
-        for source in roots.iter().flat_map(|app| resolved(app)) {
-            wanted.all.push(source);
-        }
+        wanted.all.extend(roots.iter().flat_map(|app| resolved(app)));
         let mut seen = Vec::new();
         wanted.all.retain(|it| (!seen.contains(&it.followed)).then(|| seen.push(it.followed.clone())).is_some());
         Ok(wanted)
@@ -119,7 +136,7 @@ impl WantedRevisions {
         };
         let mut by_application = self.in_this_repository(candidates(named), &revision).await;
         if by_application.iter().all(Vec::is_empty) {
-            by_application = self.in_this_repository(candidates(family), &revision).await;
+            by_application = self.in_this_repository(vec![candidates(family).concat()], &revision).await;
         }
         if by_application.iter().all(Vec::is_empty) {
             by_application = candidates(named);
@@ -150,9 +167,13 @@ impl WantedRevisions {
                 let relation = self.relate(&source.followed, &source.revision, &revision).await;
                 containing.extend(matches!(relation, Relation::Same | Relation::Later).then(|| source.clone()));
             }
+            if containing.is_empty() {
+                containing.extend(sources.iter().filter(|source| !source.followed.looks_pinned()).cloned());
+            }
             chosen.extend(if containing.is_empty() { sources } else { containing });
         }
-        let with_revision = |source| WantedRevision { revision: revision.clone(), was_resolved: false, ..source };
+        let with_revision =
+            |source| WantedRevision { revision: revision.clone(), was_resolved: false, is_given: true, ..source };
         Ok(chosen.into_iter().map(with_revision).collect())
     }
 
@@ -196,15 +217,37 @@ impl WantedRevisions {
     pub async fn positions(&mut self, app: &Application) -> Vec<Position> {
         let mut positions = Vec::new();
         for WantedRevision { followed, revision, target, .. } in resolved(app) {
-            let Some(place) = self.all.iter().position(|wanted| wanted.followed == followed) else { continue };
+            // `HEAD` and `main` are the same branch, which only their revision shows.
+            let is_there = |wanted: &WantedRevision| {
+                wanted.followed.has_same_origin(&followed) && revision.starts_with(&wanted.revision)
+            };
+            let place = self.all.iter().position(|wanted| wanted.followed == followed);
+            let Some(place) = place.or_else(|| self.all.iter().position(is_there)) else { continue };
             let wanted = self.all[place].revision.clone();
             let relation = self.relate(&followed, &revision, &wanted).await;
-            self.all[place].was_resolved |= relation == Relation::Same;
+            self.all[place].was_resolved |= relation == Relation::Same && self.all[place].followed == followed;
             let was_deployed = app.status.history.iter().flat_map(|it| it.at.all()).any(|it| it.starts_with(&wanted));
             let was_reached = self.all[place].was_resolved || was_deployed;
             positions.push(Position { revision, wanted, target, relation, was_reached });
         }
         positions
+    }
+
+    /// The revision that was given, if no source of these applications is at it or past it.
+    pub async fn unfollowed(&mut self, family: &[&Application]) -> Option<String> {
+        let given: Vec<_> = self.all.iter().filter(|wanted| wanted.is_given).cloned().collect();
+        let revision = &given.first()?.revision;
+        for source in family.iter().flat_map(|app| resolved(app)) {
+            if given.iter().any(|wanted| wanted.followed.has_same_origin(&source.followed))
+                && matches!(
+                    self.relate(&source.followed, &source.revision, revision).await,
+                    Relation::Same | Relation::Later
+                )
+            {
+                return None;
+            }
+        }
+        Some(revision.clone())
     }
 
     /// The commit that the application runs, if a sync would take it back from there on the same branch. Whoever

@@ -9,7 +9,7 @@ use tokio::{sync::Notify, time::Instant};
 
 use super::{
     api::{self, Api, REFRESH_ANNOTATION, Stored},
-    application::{Freshness, Situation},
+    application::{Freshness, GIT_FAILURE, OUTAGE, Situation},
     judgement::{Action, Judgement, MemberState},
 };
 use crate::{
@@ -35,6 +35,7 @@ struct Basis {
 
 struct Job<T> {
     basis: Basis,
+    began: Instant,
     task: Task<T>,
 }
 
@@ -68,7 +69,7 @@ impl Basis {
 }
 
 fn finished<T>(job: &mut Option<Job<T>>) -> Option<(Basis, T)> {
-    let Job { basis, task } = job.take_if(|job| job.task.is_finished())?;
+    let Job { basis, task, .. } = job.take_if(|job| job.task.is_finished())?;
     Some((basis, task.now_or_never()?.ok()?))
 }
 
@@ -98,10 +99,12 @@ impl AppTracker {
                 let words = Message::from(error.words.clone());
                 let is_refusal =
                     matches!(error.code, Code::PermissionDenied | Code::FailedPrecondition | Code::InvalidArgument)
-                        && !words.has_any(&["already in progress", "code = Unavailable"]);
+                        && !words.has("already in progress")
+                        && !words.has_any(&OUTAGE);
                 self.note_failure(error)?;
                 self.refusals = if is_refusal { self.refusals + 1 } else { 0 };
-                let is_final = self.refusals >= REFUSAL_LIMIT || (is_refusal && !words.has("permission denied"));
+                let is_final = self.refusals >= REFUSAL_LIMIT
+                    || (is_refusal && !words.has("permission denied") && !words.has_any(&GIT_FAILURE));
                 self.refusal = is_final.then_some(words);
             }
             None => {}
@@ -166,8 +169,11 @@ impl AppTracker {
         api: &Arc<Api>,
         ended: &Arc<Notify>,
     ) {
-        // A sync that is still queued is withdrawn once another has done its work.
-        if judgement.state == MemberState::Live {
+        // A sync that is still queued is withdrawn once another is doing its work. Ours is answered before it runs.
+        let is_being_done = app.object.is_syncing()
+            && began_applying(&app.object).is_some()
+            && self.syncing.as_ref().is_some_and(|job| job.began.elapsed() > AGAIN_AFTER && !job.task.is_finished());
+        if judgement.state == MemberState::Live || is_being_done {
             self.syncing = None;
         }
         if self.failed_at.is_some_and(|at| at.elapsed() < AGAIN_AFTER) {
@@ -209,5 +215,5 @@ fn start<T: Send + 'static>(
     call: impl Future<Output = T> + Send + 'static,
 ) -> Job<T> {
     let ended = ended.clone();
-    Job { basis: Basis::of(app), task: base::spawn(call.inspect(move |_| ended.notify_one())) }
+    Job { basis: Basis::of(app), began: Instant::now(), task: base::spawn(call.inspect(move |_| ended.notify_one())) }
 }

@@ -148,7 +148,8 @@ impl ArgoCd {
         }
         let value = serde_json::from_slice(&json).map_err(|error| {
             let cause = format!("Argo CD's reply has an unknown form at byte {}", error.column());
-            Fault::new(Kind::Server, cause, "check that it is Argo CD 2.12 or later, and --root-path")
+            let fault = Fault::new(Kind::Server, cause, "check that it is Argo CD 2.12 or later, and --root-path");
+            ReadError { code: Code::Internal, ..fault.into() }
         })?;
         let date = head.headers.get(header::DATE).and_then(|date| date.to_str().ok());
         let at = date.and_then(|date| jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(date).ok());

@@ -20,6 +20,7 @@ await page.getByText('2 of 3 targets ready').waitFor();
 const card = (name) => page.locator('section', { has: page.getByRole('heading', { name }) });
 await card('staging').getByText('check your network or VPN').waitFor();
 assert.equal(await card('dev').locator('li').count(), 3, 'the start, the rollout and the recovery');
+await page.locator('.writes').getByText(/quick: accepted/).waitFor();
 await card('prod').locator('path[d*="L"]').waitFor({ state: 'attached' });
 assert.match(await page.evaluate(() => document.activeElement.href), /^https:\/\/127\.0\.0\.1:/, 'focus survives updates');
 

@@ -106,6 +106,10 @@ pub fn shares_our_signals(_: u32) -> bool {
     true
 }
 
+pub fn descendants(_: u32) -> Vec<u32> {
+    Vec::new()
+}
+
 pub fn in_own_group(command: &mut tokio::process::Command) {
     const CREATE_NEW_PROCESS_GROUP: u32 = 0x200;
     command.creation_flags(CREATE_NEW_PROCESS_GROUP);

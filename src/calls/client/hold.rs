@@ -87,12 +87,18 @@ impl HoldPolicy {
             .inspect_err(|_| self.status_store.update(|status| status.calls_undelivered += 1))
     }
 
-    /// The connection for one attempt. A write gets it only once the fence has let it through.
+    /// The connection for one attempt. A write gets it only once the fences have let it through.
     async fn admit(&self, call: &Call, deadline: &mut HoldDeadline) -> Result<Arc<dyn Connection>, Fault> {
         let connection = self.connect(deadline).await?;
-        if let Some(fence) = self.fence.get().filter(|_| !call.rpc.is_safe_to_repeat()) {
+        for fence in call.fence.iter().chain(self.fence.get()).filter(|_| !call.rpc.is_safe_to_repeat()) {
             let (_holding, confirmed) = (call.waits.holding(), fence.confirm(self.hold()));
-            let in_doubt = || Fault::new(Kind::Unreachable, "a lock could not be renewed", "check your network");
+            let in_doubt = || {
+                Fault::new(
+                    Kind::Unreachable,
+                    "it could not be made sure that the write may be sent",
+                    "check your network",
+                )
+            };
             match call.answer_by() {
                 Some(at) => timeout_at(at, confirmed).await.unwrap_or_else(|_| Err(in_doubt()))?,
                 None => confirmed.await?,

@@ -24,6 +24,8 @@ use crate::{
 const POLL: Duration = Duration::from_millis(400);
 /// What a killed daemon left, and nobody has wanted since, is deleted once it is this old.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
+/// The longest wait that could be a deadlock: one for a name before that of a lock which is held.
+const CIRCLE_LIMIT: Duration = Duration::from_secs(60);
 const SWEEP_LIMIT: u32 = 20;
 /// With more waiting, they still take turns, but not in order.
 const TICKET_LIMIT: u32 = 500;
@@ -47,6 +49,7 @@ struct Wait {
     ticket_written_at: Option<Instant>,
     /// A write has been sent, whatever came of it.
     may_hold: bool,
+    is_held_outside: bool,
 }
 
 fn renewal_interval() -> Duration {
@@ -67,8 +70,14 @@ impl Claim {
     }
 
     pub async fn run(self, arrival: ArrivalTime, previous: Option<Lease>) {
-        let mut wait =
-            Wait { arrival, previous, sightings: Sightings::default(), ticket_written_at: None, may_hold: false };
+        let mut wait = Wait {
+            arrival,
+            previous,
+            sightings: Sightings::default(),
+            ticket_written_at: None,
+            may_hold: false,
+            is_held_outside: false,
+        };
         let outcome = self.acquire(&mut wait).await;
         let is_held = matches!(outcome, Some(Standing::Held(_)));
         if let Some(standing) = outcome {
@@ -78,7 +87,9 @@ impl Claim {
             if let Some(previous) = wait.previous {
                 previous.release().await;
             }
-            if is_held {
+            if wait.is_held_outside {
+                self.unwanted.run_until_cancelled(self.follow_outer()).await;
+            } else if is_held {
                 self.keep().await;
             }
             if wait.may_hold {
@@ -99,7 +110,7 @@ impl Claim {
 
     /// `None` if the claim was given up.
     async fn acquire(&self, wait: &mut Wait) -> Option<Standing> {
-        let (selector, mut denied_since) = (tickets::selector(&self.subject), None);
+        let (selector, mut denied_since, began) = (tickets::selector(&self.subject), None, Instant::now());
         loop {
             let reads =
                 async { tokio::join!(biased; self.store.get(&self.name), self.store.list(&selector, TICKET_LIMIT)) };
@@ -112,6 +123,17 @@ impl Claim {
             let mut pause = POLL;
             match attempt {
                 Ok(Standing::Behind(rival)) => {
+                    if let Some(held) =
+                        self.leases.lock_after(&self.subject).filter(|_| began.elapsed() > clock::scaled(CIRCLE_LIMIT))
+                    {
+                        let (name, rival) = (&self.subject, rival.describe());
+                        let cause =
+                            format!("{name} is behind {rival}, which may in turn be waiting for our lock on {held}");
+                        return Some(Standing::Failed(Fault::config(
+                            cause,
+                            format!("add --lock {name} beside that lock"),
+                        )));
+                    }
                     // Those further back have time, and so cost the API server less.
                     let further_back = POLL * u32::try_from(rival.place / 2).unwrap_or(TICKET_LIMIT);
                     pause = further_back.min(renewal_interval() / 2).max(POLL);
@@ -140,12 +162,9 @@ impl Claim {
         found: Option<KubeLease>,
         listed: Option<LeaseList>,
     ) -> Result<Standing, Fault> {
-        if found
-            .as_ref()
-            .and_then(holder_of)
-            .is_some_and(|holder| self.leases.outer_holders.iter().any(|it| it == holder))
-        {
-            return Ok(Standing::HeldOutside);
+        if found.as_ref().is_some_and(|found| self.leases.is_held_outside(&self.subject, found)) {
+            wait.is_held_outside = true;
+            return Ok(Standing::Held(Renewal::now()));
         }
         let rank =
             listed.as_ref().map(|listed| (*wait.arrival.version.get_or_init(|| listed.version), wait.arrival.at));
@@ -239,6 +258,29 @@ impl Claim {
                 Ok(false) => {}
                 Err(fault) => debug!("cannot renew the lease {}: {fault}", self.name),
             }
+        }
+    }
+
+    /// Reports each renewal by the command that this process runs inside, until that has lost the Lease.
+    async fn follow_outer(&self) {
+        let mut last = None;
+        loop {
+            let asked = Renewal::now();
+            match self.store.get(&self.name).await {
+                Ok(Some(found)) if self.leases.is_held_outside(&self.subject, &found) => {
+                    // A version that is new was written after our last read.
+                    let version = found.metadata.resource_version;
+                    if let Some((_, before)) = last.replace((version.clone(), asked)).filter(|(old, _)| *old != version)
+                    {
+                        self.report(Standing::Held(before));
+                    }
+                }
+                Ok(found) => {
+                    return self.report(Standing::Lost(found.as_ref().and_then(holder_of).map(text::one_line)));
+                }
+                Err(_) => {}
+            }
+            sleep(renewal_interval() / 3).await;
         }
     }
 

@@ -23,7 +23,7 @@ use self::claim::Claim;
 use super::client::{ArgoClient, HoldDeadline};
 use crate::{
     backend::LeaseStore,
-    base::{self, Fault, Observable, Task, ci_job, clock, text},
+    base::{self, Fault, Observable, Task, ci_job, clock, lock, text},
 };
 
 /// Set for the command under `exec --lock`, so that an argotether inside it does not wait for that very lock.
@@ -33,8 +33,8 @@ const LIFETIME: Duration = Duration::from_secs(15);
 #[derive(Clone)]
 pub struct Leases {
     holder: String,
-    /// The holders of the locks that this process runs inside.
-    outer_holders: Vec<String>,
+    /// Each application that this process, or one that it runs inside, has locked, and that lock's holder.
+    locked: Arc<Mutex<Vec<(String, String)>>>,
     swept: Arc<Mutex<Option<Instant>>>,
 }
 
@@ -49,8 +49,6 @@ pub enum Standing {
     Asking,
     Behind(Rival),
     Held(Renewal),
-    /// The command that this process runs inside holds it, and is stopped if it loses it.
-    HeldOutside,
     Failed(Fault),
     /// With whoever has it now.
     Lost(Option<String>),
@@ -79,8 +77,10 @@ pub struct ArrivalTime {
 
 impl Default for Leases {
     fn default() -> Self {
-        let outer_holders = std::env::var(HOLDERS_VARIABLE).unwrap_or_default().lines().map(str::to_owned).collect();
-        Self { holder: new_holder(), outer_holders, swept: Arc::default() }
+        let outer = std::env::var(HOLDERS_VARIABLE).unwrap_or_default();
+        let locked =
+            outer.lines().filter_map(|line| line.split_once(' ')).map(|(name, holder)| (name.into(), holder.into()));
+        Self { holder: new_holder(), locked: Arc::new(Mutex::new(locked.collect())), swept: Arc::default() }
     }
 }
 
@@ -108,7 +108,24 @@ impl Leases {
 
     /// The value of [`HOLDERS_VARIABLE`] for a command that runs inside our locks.
     pub fn holders(&self) -> String {
-        [self.outer_holders.as_slice(), std::slice::from_ref(&self.holder)].concat().join("\n")
+        lock(&self.locked).iter().map(|(name, holder)| format!("{name} {holder}")).collect::<Vec<_>>().join("\n")
+    }
+
+    pub fn note_locked(&self, application: &str) {
+        lock(&self.locked).push((application.to_owned(), self.holder.clone()));
+    }
+
+    /// Whether the command that this process runs inside holds this Lease.
+    fn is_held_outside(&self, subject: &str, lease: &KubeLease) -> bool {
+        let is_outer = |(name, holder): &(String, String)| {
+            name == subject && *holder != self.holder && holder_of(lease) == Some(holder)
+        };
+        lock(&self.locked).iter().any(is_outer)
+    }
+
+    /// A lock that we hold and whose name comes after this one. Only with one can a wait be part of a circle.
+    fn lock_after(&self, subject: &str) -> Option<String> {
+        lock(&self.locked).iter().map(|(name, _)| name).find(|name| name.as_str() > subject).cloned()
     }
 
     /// `previous` is our last claim to the same Lease. It is given back once this one has its ticket.
@@ -179,7 +196,7 @@ impl Standing {
         match self {
             Self::Behind(rival) if is_news(rival) => Some(Ok(Some(rival.clone()))),
             Self::Asking | Self::Behind(_) => None,
-            Self::Held(_) | Self::HeldOutside | Self::Lost(_) => Some(Ok(None)),
+            Self::Held(_) | Self::Lost(_) => Some(Ok(None)),
             Self::Failed(fault) => Some(Err(fault.clone())),
         }
     }

@@ -1,8 +1,8 @@
-//! Two daemons take turns through a Lease.
+//! Daemons take turns through a Lease, and hold one as a lock.
 
 use tokio::time::{Instant, sleep};
 
-use super::rig::{APP, LEASED, ROUND_TRIP, Rig, seconds, until};
+use super::rig::{APP, CallPath, LEASED, ROUND_TRIP, Rig, assert_fails, seconds, until};
 
 #[tokio::test(start_paused = true)]
 async fn another_daemon_waits_until_the_caller_has_read_and_no_lease_is_left() {
@@ -44,4 +44,96 @@ async fn a_daemon_that_stops_gives_its_lease_back() {
     assert_eq!(rig.leases.count(), 1);
     path.calls.stop().await;
     assert_eq!(rig.leases.count(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn syncs_run_in_their_order_of_arrival_on_whichever_daemon_they_wait() {
+    let (rig, first) = Rig::with_path(LEASED).await;
+    let paths = [first, rig.path(LEASED, ROUND_TRIP * 5, None).await, rig.path(LEASED, ROUND_TRIP, None).await];
+    rig.pause(true);
+    paths[0].cli().sync(APP, "0").await.unwrap();
+    let (notes, mut syncs) = (["1", "2", "3", "4", "5", "6", "7"], Vec::new());
+    for (note, daemon) in notes.into_iter().zip([1, 1, 0, 2, 1, 2, 0]) {
+        syncs.push(paths[daemon].enqueue(note).await);
+        sleep(seconds(1)).await;
+    }
+    rig.pause(false);
+    for sync in syncs {
+        sync.await.unwrap().unwrap();
+    }
+    assert_eq!(rig.operations()[1..], notes);
+    until("no lease is left", || rig.leases.count() == 0).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_ticket_of_a_daemon_that_is_cut_off_is_passed_over() {
+    let (rig, holder) = Rig::with_path(LEASED).await;
+    let (gone, next) = (rig.path(LEASED, ROUND_TRIP, None).await, rig.path(LEASED, ROUND_TRIP, None).await);
+    lock(&holder, &[APP]).await;
+    let _first = gone.enqueue("first").await;
+    sleep(seconds(1)).await;
+    let second = next.enqueue("second").await;
+    gone.link.go_down(seconds(50));
+    holder.calls.unlock().await;
+    let began = Instant::now();
+    second.await.unwrap().unwrap();
+    assert!(began.elapsed() < seconds(17), "{:?}", began.elapsed());
+    assert_eq!(rig.operations(), ["second"]);
+}
+
+async fn lock(path: &CallPath, names: &[&str]) {
+    let names: Vec<_> = names.iter().map(|name| name.parse().unwrap()).collect();
+    assert!(path.calls.lock(&names).await.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn syncs_inside_a_lock_do_not_wait_for_it_and_those_of_others_do() {
+    let (rig, holder) = Rig::with_path(LEASED).await;
+    let other = rig.path(LEASED, ROUND_TRIP, None).await;
+    lock(&holder, &[APP]).await;
+    let outside = other.enqueue("outside").await;
+    for note in ["one", "two"] {
+        holder.cli().sync(APP, note).await.unwrap();
+        sleep(seconds(100)).await;
+    }
+    holder.calls.unlock().await;
+    outside.await.unwrap().unwrap();
+    assert_eq!(rig.operations(), ["one", "two", "outside"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn locks_that_are_asked_for_in_opposite_orders_do_not_deadlock() {
+    let (rig, first) = Rig::with_path(LEASED).await;
+    let second = rig.path(LEASED, ROUND_TRIP, None).await;
+    let hold = async |path: &CallPath, names: &[&str]| {
+        lock(path, names).await;
+        sleep(seconds(100)).await;
+        path.calls.unlock().await;
+    };
+    let began = Instant::now();
+    tokio::join!(hold(&first, &["a", "b"]), hold(&second, &["argocd/b", "a"]));
+    assert!((seconds(200)..seconds(205)).contains(&began.elapsed()), "{:?}", began.elapsed());
+
+    // Each syncs what the other has locked, and the one that is out of order gives up.
+    tokio::join!(lock(&first, &[APP]), lock(&second, &["zoo"]));
+    assert_fails(second.cli().sync(APP, "circle").await, 9, "add --lock argocd/shop");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lock_outlasts_an_outage_unless_another_has_taken_it_and_then_no_write_gets_out() {
+    let (rig, holder) = Rig::with_path(LEASED).await;
+    let other = rig.path(LEASED, ROUND_TRIP, None).await;
+    lock(&holder, &[APP]).await;
+    holder.link.go_down(seconds(40));
+    holder.cli().sync(APP, "kept").await.unwrap();
+    sleep(seconds(60)).await;
+
+    holder.link.go_down(seconds(40));
+    let mut client = holder.cli();
+    let (held, (), lost) =
+        tokio::join!(client.sync(APP, "lost"), lock(&other, &[APP]), holder.calls.until_lock_is_lost());
+    assert_fails(held, 9, "the lock on argocd/shop was lost");
+    assert!(lost.cause.contains("has it now"), "{lost}");
+    assert_fails(holder.cli().delete(APP).await, 9, "was lost");
+    assert_eq!(rig.operations(), ["kept"]);
 }

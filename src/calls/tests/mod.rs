@@ -12,3 +12,4 @@ mod queue;
 mod results;
 mod resuming;
 mod rig;
+mod specs;

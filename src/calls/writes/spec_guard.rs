@@ -3,9 +3,16 @@
 //! `argocd app set` is a Get and then an `UpdateSpec` with no version check, so it writes back whatever the Get showed
 //! (`updateApp` in server/application/application.go). The Terraform provider reads by List, and so is never refused.
 
-use std::time::Duration;
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
-use tokio::{sync::OwnedMutexGuard, time::timeout};
+use futures_util::future::BoxFuture;
+use tokio::{
+    sync::OwnedMutexGuard,
+    time::{Instant, timeout},
+};
 
 use crate::{
     argo::{
@@ -13,17 +20,21 @@ use crate::{
         keys::{METADATA, SPEC, meta, query},
         methods::{Change, Resource, Rpc},
     },
-    base::{self, KeyedMutex, text},
+    base::{self, Fault, KeyedMutex, Kind, lock, text},
     calls::{
         Call,
         call::OBJECT,
-        client::{ArgoClient, ReadError},
+        client::{ArgoClient, ReadError, WriteFence},
+        client_connection::CallOrigin,
         leases::{ArrivalTime, Lease, Leases},
         read_request::AppRef,
         reply::{self, Answer},
     },
     config::QueueSettings,
 };
+
+/// Longer than the round trips between a check and its write usually are.
+const CHECK_LASTS: Duration = Duration::from_millis(500);
 
 pub struct SpecGuard {
     client: ArgoClient,
@@ -36,6 +47,18 @@ pub struct SpecGuard {
 pub struct ChangePermit {
     _gate: Option<OwnedMutexGuard<()>>,
     lease: Option<Lease>,
+    /// The client's connection, and the application's `namespace/name`.
+    reader: Option<(CallOrigin, String)>,
+}
+
+/// Compares the present spec with the one that a write was built on.
+struct SpecCheck {
+    client: ArgoClient,
+    call: Call,
+    application: AppRef,
+    name: String,
+    wanted: Doc,
+    passed_at: Mutex<Option<Instant>>,
 }
 
 fn name_of(application: &Doc) -> AppRef {
@@ -79,7 +102,7 @@ impl SpecGuard {
     }
 
     /// Waits for earlier changes to the application, and refuses a call that would undo one.
-    pub async fn admit(&self, call: &Call, queue: QueueSettings) -> Result<ChangePermit, Status> {
+    pub async fn admit(&self, call: &mut Call, queue: QueueSettings) -> Result<ChangePermit, Status> {
         let copy = call.clone();
         let change = base::offload(call.size(), move || change_in(&copy)).await;
         let Some((application, wanted)) = change.filter(|_| queue.is_on) else { return Ok(ChangePermit::default()) };
@@ -97,32 +120,42 @@ impl SpecGuard {
             {
                 known = Some(rival);
             }
-            Ok(ChangePermit { _gate: Some(gate), lease })
+            Ok(ChangePermit { _gate: Some(gate), lease, reader: Some((call.origin.clone(), name.clone())) })
         };
         let limit = queue.wait + self.client.hold();
         let permit = timeout(limit, wait).await.unwrap_or_else(|_| {
             let cause = format!("this change to {name} was not sent: it waited {} for others", text::duration(limit));
             Err(Status::ours(Code::Aborted, format!("{cause}; try again")))
         })?;
-        if let Some(wanted) = wanted
-            && let Err(status) = self.check(call, &application, &name, &wanted).await
-        {
+        let Some(wanted) = wanted else { return Ok(permit) };
+        let check = SpecCheck {
+            client: self.client.clone(),
+            call: call.clone(),
+            application,
+            name,
+            wanted,
+            passed_at: Mutex::default(),
+        };
+        if let Err(status) = check.run().await {
             permit.release().await;
             return Err(status);
         }
-        // The reply to its own write is the client's next reading.
-        call.origin.forget_specs(Some(&name));
+        call.fence = Some(Arc::new(check));
         Ok(permit)
     }
+}
 
-    async fn check(&self, call: &Call, application: &AppRef, name: &str, wanted: &Doc) -> Result<(), Status> {
-        let present = match self.client.read(call, &application.get()).await {
+impl SpecCheck {
+    async fn run(&self) -> Result<(), Status> {
+        let Self { client, call, application, name, wanted, passed_at } = self;
+        let present = match client.read(call, &application.get()).await {
             Ok(found) => found.at(&[SPEC]),
             // This connection could read it before, so the write would fail too, or else overwrite unchecked.
             Err(ReadError::Refused(status)) => return Err(status),
             Err(ReadError::Undelivered(fault)) => return Err(call.undelivered(&fault)),
         };
         if call.origin.is_spec_as_read(name, &present) || compare::is_identical(&present, wanted) {
+            *lock(passed_at) = Some(Instant::now());
             return Ok(());
         }
         let cause = format!("{name} has changed since this client read it, and this write would undo that change");
@@ -132,7 +165,30 @@ impl SpecGuard {
     }
 }
 
+/// A write that has been held is checked again before it is sent.
+impl WriteFence for SpecCheck {
+    fn confirm(&self, _: Duration) -> BoxFuture<'_, Result<(), Fault>> {
+        Box::pin(async move {
+            if lock(&self.passed_at).is_some_and(|at| at.elapsed() < CHECK_LASTS) {
+                return Ok(());
+            }
+            self.run().await.map_err(|status| {
+                let words = status.message.trim_start_matches("argotether: ");
+                let (cause, remedy) = words.split_once("; ").unwrap_or((words, "nothing was written; run it again"));
+                Fault::new(Kind::Denied, cause, remedy)
+            })
+        })
+    }
+}
+
 impl ChangePermit {
+    /// The reply to its own write is the client's next reading. After any other answer, it may send the same again.
+    pub fn note_written(&self) {
+        if let Some((origin, name)) = &self.reader {
+            origin.forget_specs(Some(name));
+        }
+    }
+
     /// Returns once any Lease has been given back, so that a command which ends next leaves none behind.
     pub async fn release(self) {
         if let Some(lease) = self.lease {

@@ -140,10 +140,15 @@ async fn run(
         Some(fault) = OptionFuture::from(locker.map(|calls| calls.until_lock_is_lost())) => Err(fault),
     };
     if ended.is_err() {
+        let below = child.id().map(platform::descendants).unwrap_or_default();
         child.id().inspect(|id| platform::send_signal(*id, Signal::Terminate));
         let drain = targets.iter().map(|settings| settings.drain).max().unwrap_or_default();
         if timeout(drain, wait(&mut child, &mut witness, signals)).await.is_err() {
             let _ = child.kill().await;
+        }
+        // A shell leaves what it has started running. Terraform needs its plugins until it has ended itself.
+        for process in below {
+            platform::send_signal(process, Signal::Terminate);
         }
     }
     witness.dismiss().await;

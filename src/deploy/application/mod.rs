@@ -20,20 +20,24 @@ use crate::doctor::app::model::{AppResource, Application};
 /// The controller compares against its own copy of the cluster, which can be a moment behind what it has applied.
 pub const CACHE_LAG: Duration = Duration::from_secs(5);
 /// An error with these words is about a part that is away, and says nothing of the commit.
-const OUTAGE: [&str; 7] = [
+pub const OUTAGE: [&str; 8] = [
     "code = Unavailable",
     "code = DeadlineExceeded",
     "connection refused",
     "connection reset",
     "i/o timeout",
+    "TLS handshake timeout",
     "failed to get cluster version",
     "apiserver not ready",
 ];
 /// A sync that fails like this may only have come before another application's, and then a retry mends it.
 const TOO_EARLY: [&str; 5] =
     ["not found", "no matches for kind", "could not find", "failed calling webhook", "the object has been modified"];
-/// Syncs of ours that an outage may spoil.
-const OUTAGE_RETRIES: u32 = 3;
+/// Syncs of ours that may fail for a reason that has passed.
+const SYNC_LIMIT: u32 = 3;
+/// Git hosts fail for a moment in too many ways to list, and some of those are also how a wrong address fails.
+pub const GIT_FAILURE: [&str; 3] = ["failed to list refs", "Failed to fetch", "failed to fetch"];
+const GIT_GRACE: Duration = Duration::from_secs(20);
 
 /// Who may sync an application that auto-sync leaves alone.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -70,6 +74,8 @@ pub struct Situation {
     pub has_hydrator: bool,
     pub syncer: Syncer,
     pub prunes: bool,
+    /// A later commit does not count.
+    pub is_exact: bool,
     /// Its last operation had ended before we first looked.
     pub is_operation_old: bool,
     /// When its parent began to apply the present revision.
@@ -78,6 +84,8 @@ pub struct Situation {
     pub syncs: u32,
     pub have_hooks_changed: Option<bool>,
     pub is_waiting_for_children: bool,
+    /// A child on which its last sync gave up has no verdict yet.
+    pub is_waiting_for_degraded: bool,
     pub degraded_grace: Duration,
 }
 
@@ -130,6 +138,8 @@ fn by_errors(app: &Application) -> Option<Judgement> {
     let is_render = error.message.has("Failed to load target state");
     Some(if error.message.has_any(&OUTAGE) && !error.message.has("(cached)") {
         Waiting.because("cannot be compared while repo-server, Git or its cluster is away").then(Action::RefreshAgain)
+    } else if error.message.has_any(&GIT_FAILURE) && !error.message.has_any(&["authentication", "not found"]) {
+        Failed.because("cannot be rendered, as its repository does not answer").after(GIT_GRACE)
     } else if is_render {
         Failed.because("cannot be rendered")
     } else {
@@ -143,6 +153,9 @@ fn by_position(position: &Position, it: &Situation) -> Option<Judgement> {
     let is_pinned =
         position.revision.starts_with(target.as_str()) && (git::is_hash(target) || position.revision == *target);
     Some(match position.relation {
+        Relation::Later if it.is_exact => Superseded.because(format!(
+            "follows {target}, which is at {revision}; to go back to {wanted}, revert the later commits or pin it"
+        )),
         Relation::Same | Relation::Later => return None,
         _ if !it.is_revision_confirmed => Waiting.because("is waiting for Argo CD to refresh it").then(Action::Refresh),
         Relation::Earlier if is_pinned => Failed.because(format!("is pinned to {revision}, which is before {wanted}")),
@@ -167,6 +180,14 @@ fn has_attempted_this(app: &Application) -> bool {
     result.at == sync.at && result.of.as_spec() == sync.compared_to.as_spec()
 }
 
+/// Whether its sync failed only because a child was Degraded, which the child may have been before this commit.
+fn gave_up_on_children(app: &Application) -> bool {
+    let mut degraded = app.degraded_in_sync().peekable();
+    degraded.peek().is_some()
+        && degraded.all(|id| id.is_application() || id.is_set())
+        && app.failures().next().is_none()
+}
+
 fn by_running_operation(app: &Application) -> Judgement {
     let operation = &app.status.operation_state;
     let is_between_tries = app.is_syncing() && operation.retry_count > 0 && operation.finished_at.is_some();
@@ -174,7 +195,8 @@ fn by_running_operation(app: &Application) -> Judgement {
     // Auto-sync tries five more times unasked, over five minutes, and all that time the phase is Running.
     let is_retry_unasked =
         operation.request["initiatedBy"]["automated"] == true && app.spec.sync_policy["retry"].is_null();
-    let may_pass_later = operation.message.has_any(&OUTAGE) || operation.message.has_any(&TOO_EARLY);
+    let may_pass_later =
+        operation.message.has_any(&OUTAGE) || operation.message.has_any(&TOO_EARLY) || gave_up_on_children(app);
     match () {
         () if is_of_another => Waiting.because("is waiting for a sync of another revision or spec to end"),
         () if is_between_tries && is_retry_unasked && !may_pass_later => {
@@ -198,12 +220,17 @@ fn by_failed_operation(app: &Application, it: &Situation, positions: &[Position]
     let is_of_release = !positions.is_empty()
         || !it.is_operation_old
         || it.parent_began.is_some_and(|began| operation.started_at >= Some(began));
-    let was_spoilt = operation.message.has_any(&OUTAGE) && it.syncs < OUTAGE_RETRIES;
+    if is_of_this && gave_up_on_children(app) && it.is_waiting_for_degraded {
+        return Some(Waiting.because("gave up its sync on a child that was Degraded").having(Applied::Partly));
+    }
+    let was_spoilt = (operation.message.has_any(&OUTAGE) || gave_up_on_children(app)) && it.syncs < SYNC_LIMIT;
+    // Its children stay in sight, so that one which has failed is the one that is named.
+    let applied = if is_of_this && gave_up_on_children(app) { Applied::Partly } else { Applied::Nothing };
     let deserves_another = was_spoilt || (it.syncs == 0 && (it.is_operation_old || !is_of_this));
     if it.syncer == Syncer::Us && deserves_another && (is_of_this || is_synced) {
-        return Some(Waiting.because("is waiting for its turn to sync").then(Action::Sync));
+        return Some(Waiting.because("is waiting for its turn to sync").then(Action::Sync).having(applied));
     }
-    (is_of_this && (is_of_release || !is_synced)).then(|| Failed.because("failed to sync"))
+    (is_of_this && (is_of_release || !is_synced)).then(|| Failed.because("failed to sync").having(applied))
 }
 
 fn sync_needed(it: &Situation, why: &str) -> Judgement {
@@ -238,10 +265,20 @@ fn by_difference(app: &Application, it: &Situation, positions: &[Position]) -> J
         return Failed.because("renders nothing, and auto-sync will not delete all that it has");
     }
     if needs_only_pruning && has_attempted && operation.request["sync"]["prune"] == true {
-        return Waiting.because("is waiting for what it has pruned to go").then(Action::RefreshAgain);
+        let is_kept = operation.sync_result.resources.iter().any(|result| result.status == "PruneSkipped");
+        return if is_kept {
+            Failed.because("has objects that are no longer in its source, and that Prune=false keeps")
+        } else {
+            Waiting.because("is waiting for what it has pruned to go").then(Action::RefreshAgain)
+        };
     }
     let is_automatic = app.is_automated() && (policy["prune"] == true || !needs_only_pruning);
-    if is_automatic && (!has_attempted || policy["selfHeal"] == true) {
+    // With this annotation, Argo CD 3 takes a commit that changes other paths for one that it has tried already.
+    let is_passed_over = !app.metadata.annotations["argocd.argoproj.io/manifest-generate-paths"].is_null()
+        && it.is_revision_confirmed
+        && operation.sync_result.of.as_spec() == app.status.sync.compared_to.as_spec();
+    let has_given_up = app.condition("Failed last sync attempt").is_some();
+    if is_automatic && !has_given_up && (!(has_attempted || is_passed_over) || policy["selfHeal"] == true) {
         return Waiting.because("is waiting for auto-sync to start").then(Action::RefreshAgain);
     }
     // What was seen just after a sync may be from before it.

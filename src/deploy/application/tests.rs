@@ -1,1 +1,179 @@
+//! Each case changes one thing about an application that is live.
 
+use serde_json::{Value, json};
+
+use super::*;
+use crate::deploy::judgement::MemberState;
+
+const MINE: &str = "aaaaaaa";
+const OLD: &str = "0000000";
+
+fn merge(into: &mut Value, patch: &Value) {
+    match patch.as_object().filter(|_| into.is_object()) {
+        Some(members) => members.iter().for_each(|(name, value)| merge(&mut into[name], value)),
+        None => *into = patch.clone(),
+    }
+}
+
+fn judged(patches: &[&Value], change: impl FnOnce(&mut Situation)) -> Judgement {
+    let mut json = json!({
+        "spec": { "syncPolicy": {} },
+        "status": {
+            "sync": { "status": "Synced", "revision": MINE }, "health": { "status": "Healthy" }, "history": [{ "revision": MINE }],
+            "operationState": { "phase": "Succeeded", "operation": {}, "syncResult": { "revision": MINE } },
+        },
+    });
+    for patch in patches {
+        merge(&mut json, patch);
+    }
+    let position = Position {
+        revision: MINE.into(),
+        wanted: MINE.into(),
+        target: "main".into(),
+        relation: Relation::Same,
+        was_reached: false,
+    };
+    let mut situation = Situation {
+        freshness: Freshness::OfOperation,
+        is_revision_confirmed: true,
+        positions: Some(vec![position]),
+        degraded_grace: Duration::from_secs(15),
+        ..Situation::default()
+    };
+    change(&mut situation);
+    judge(&serde_json::from_value(json).unwrap(), &situation)
+}
+
+#[track_caller]
+fn assert_is(judgement: &Judgement, state: MemberState, words: &str) {
+    assert!(judgement.state == state && judgement.detail.contains(words), "{judgement:?}");
+}
+
+fn operation(state: &Value) -> Value {
+    json!({ "status": { "operationState": state } })
+}
+
+fn out_of_sync() -> Value {
+    json!({ "status": {
+        "sync": { "status": "OutOfSync" }, "resources": [{ "status": "OutOfSync" }], "history": [{ "revision": OLD }],
+        "operationState": { "syncResult": { "revision": OLD } },
+    } })
+}
+
+fn ours(it: &mut Situation) {
+    it.syncer = Syncer::Us;
+}
+
+#[test]
+fn an_old_green_never_counts() {
+    assert_is(&judged(&[], |_| {}), Live, "at aaaaaaa");
+    for freshness in [Freshness::Stale, Freshness::OfSpec] {
+        let judgement = judged(&[], |it| it.freshness = freshness);
+        assert_eq!(
+            (judgement.state, judgement.action, judgement.applied),
+            (Waiting, Some(Action::Refresh), Applied::Nothing)
+        );
+    }
+    assert_is(&judged(&[&json!({ "operation": {} })], |_| {}), Waiting, "syncing");
+    assert_is(
+        &judged(&[&operation(&json!({ "operation": { "sync": { "manifests": ["{}"] } } }))], |_| {}),
+        Failed,
+        "local files",
+    );
+    assert_is(&judged(&[], |it| it.has_hydrator = true), Unchecked, "hydrator");
+}
+
+#[test]
+fn another_revision_counts_only_if_it_contains_mine() {
+    let at = |relation, was_reached, is_exact| {
+        judged(&[], |it| {
+            let position = &mut it.positions.as_mut().unwrap()[0];
+            (position.revision, position.relation, position.was_reached) = ("bbbbbbb".into(), relation, was_reached);
+            it.is_exact = is_exact;
+        })
+    };
+    assert_is(&at(Relation::Later, false, false), Live, "at bbbbbbb, which contains aaaaaaa");
+    assert_is(&at(Relation::Later, false, true), Superseded, "revert");
+    assert_is(&at(Relation::Earlier, false, false), Waiting, "been pushed");
+    assert_is(&at(Relation::Earlier, true, false), Superseded, "gone back");
+    assert_is(&at(Relation::Apart, false, false), Superseded, "lacks aaaaaaa");
+    assert_is(&at(Relation::Unknown, false, false), Unchecked, "no Git checkout");
+    assert_is(&at(Relation::Unknown, true, false), Superseded, "no Git checkout");
+}
+
+#[test]
+fn a_failed_operation_counts_against_its_own_revision_only() {
+    let failed = operation(&json!({ "phase": "Failed" }));
+    assert_is(&judged(&[&failed], |_| {}), Failed, "failed to sync");
+    assert_is(&judged(&[&failed], |it| it.is_operation_old = true), Failed, "failed to sync");
+    assert_is(&judged(&[&failed, &operation(&json!({ "syncResult": { "revision": OLD } }))], |_| {}), Live, "");
+    assert_is(
+        &judged(&[&failed, &operation(&json!({ "operation": { "sync": { "dryRun": true } } }))], |_| {}),
+        Live,
+        "",
+    );
+    assert_is(&judged(&[&failed], |it| (it.positions, it.is_operation_old) = (Some(vec![]), true)), Live, "");
+    // A pipeline that is run again syncs again, but only once.
+    assert_eq!(
+        judged(&[&failed], |it| (it.syncer, it.is_operation_old) = (Syncer::Us, true)).action,
+        Some(Action::Sync)
+    );
+    assert_is(&judged(&[&failed], |it| (it.syncer, it.syncs) = (Syncer::Us, 1)), Failed, "failed to sync");
+}
+
+#[test]
+fn a_retry_is_waited_for_if_it_was_asked_for_or_may_well_pass() {
+    let retrying = operation(&json!({
+        "phase": "Running", "retryCount": 1, "finishedAt": "2026-01-01T00:00:00Z", "operation": { "initiatedBy": { "automated": true } },
+    }));
+    assert_is(&judged(&[&retrying], |_| {}), Failed, "auto-sync will try again");
+    for reason in [
+        json!({ "spec": { "syncPolicy": { "retry": { "limit": 2 } } } }),
+        operation(&json!({ "message": "namespaces \"shop\" not found" })),
+        operation(&json!({ "syncResult": { "revision": OLD } })),
+    ] {
+        assert_eq!(judged(&[&retrying, &reason], |_| {}).state, Waiting, "{reason}");
+    }
+}
+
+#[test]
+fn a_parent_that_gave_up_on_a_degraded_child_lets_the_child_decide() {
+    let child = json!({ "group": "argoproj.io", "kind": "Application", "name": "db", "status": "Synced", "hookPhase": "Failed" });
+    let gave_up = operation(&json!({ "phase": "Failed", "syncResult": { "resources": [child] } }));
+    let waiting = judged(&[&gave_up], |it| (it.syncer, it.syncs, it.is_waiting_for_degraded) = (Syncer::Us, 1, true));
+    assert_eq!((waiting.state, waiting.action, waiting.applied), (Waiting, None, Applied::Partly));
+    assert_eq!(judged(&[&gave_up], |it| (it.syncer, it.syncs) = (Syncer::Us, 1)).action, Some(Action::Sync));
+}
+
+#[test]
+fn whoever_is_to_sync_it_is_named() {
+    let (behind, automated) = (out_of_sync(), json!({ "spec": { "syncPolicy": { "automated": {} } } }));
+    assert_eq!(judged(&[&behind], ours).action, Some(Action::Sync));
+    assert_is(&judged(&[&behind, &automated], ours), Waiting, "auto-sync");
+    assert_is(&judged(&[&behind], |_| {}), Failed, "--sync-children");
+    assert_is(&judged(&[&behind], |it| it.syncer = Syncer::SomebodyElse), Waiting, "somebody else");
+
+    let spare = json!({ "status": { "resources": [{ "status": "OutOfSync", "requiresPruning": true }] } });
+    assert_is(&judged(&[&behind, &spare, &automated], ours), Failed, "add --prune");
+    assert_eq!(judged(&[&behind, &spare], |it| (it.syncer, it.prunes) = (Syncer::Us, true)).action, Some(Action::Sync));
+    let pruned = |status| {
+        operation(
+            &json!({ "operation": { "sync": { "prune": true } }, "syncResult": { "revision": MINE, "resources": [{ "status": status }] } }),
+        )
+    };
+    assert_is(&judged(&[&behind, &spare, &pruned("Pruned")], ours), Waiting, "to go");
+    assert_is(&judged(&[&behind, &spare, &pruned("PruneSkipped")], ours), Failed, "Prune=false");
+}
+
+#[test]
+fn an_outage_is_waited_out_and_a_broken_render_is_not() {
+    let error = |message: &str| json!({ "status": { "conditions": [{ "type": "ComparisonError", "message": format!("Failed to load target state: {message}") }] } });
+    let broken = judged(&[&error("yaml: unexpected EOF")], |_| {});
+    assert_eq!((broken.state, broken.grace), (Failed, Duration::ZERO));
+    assert_is(&judged(&[&error("rpc error: code = Unavailable desc")], |_| {}), Waiting, "away");
+    assert!(!judged(&[&error("failed to list refs: 502")], |_| {}).grace.is_zero());
+
+    let degraded = json!({ "status": { "health": { "status": "Degraded" } } });
+    assert_eq!(judged(&[&degraded], |_| {}).grace, Duration::from_secs(15));
+    assert_is(&judged(&[&degraded], |it| it.is_waiting_for_children = true), Waiting, "Degraded");
+}

@@ -10,7 +10,7 @@ use crate::{
     both::faults::survives,
     real::{
         doctor, lab,
-        pipeline::releases,
+        pipeline::{releases, runners},
         queue::{self, Contest},
         terraform,
     },
@@ -135,4 +135,10 @@ async fn kubectl_parity() {
 async fn a_hundred_releases() {
     let steps = releases::plan(setting("RELEASES_SEED", 1), setting("RELEASES", 100).try_into().unwrap());
     releases::check(&steps, true).await;
+}
+
+#[tokio::test]
+#[ignore = "takes minutes"]
+async fn twenty_runners() {
+    runners::take_turns_under_a_lock(20).await;
 }

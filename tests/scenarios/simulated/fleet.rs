@@ -200,9 +200,10 @@ async fn init_writes_a_file_that_works_and_never_overwrites_one() {
 #[ignore = "needs Chromium and Node.js; .ci/run runs it"]
 async fn the_status_page_is_live_in_a_browser() {
     let (worlds, user) = three_clusters("admin = \"127.0.0.1:0\"").await;
-    let (daemon, _clients) = start(&user).await;
+    let (daemon, mut clients) = start(&user).await;
     worlds[2].link.set(|link| link.round_trip = std::time::Duration::from_millis(40));
     worlds[0].cluster().roll_out().await;
+    clients[2].sync("quick", "release").await.unwrap();
     let mut browser = user.program("node");
     browser
         .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/page/check.js"))

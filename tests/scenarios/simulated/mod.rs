@@ -6,6 +6,7 @@ mod doctor;
 mod exec;
 pub mod fleet;
 pub mod gateways;
+mod jobs;
 mod kubeconfig;
 mod lending;
 mod lifecycle;

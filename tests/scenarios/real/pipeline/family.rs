@@ -39,6 +39,8 @@ pub const FLAWS: [Flaw; 10] = [
     Flaw::LeafNeedsPruning,
 ];
 
+const UNPARSABLE: &str = "apiVersion: v1\nmetadata: {}\nkind: [";
+
 /// All that a commit holds.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Content {
@@ -183,8 +185,8 @@ impl Family {
             .extend((flaw != Some(Flaw::LeafNeedsPruning)).then(|| (format!("{db}/spare"), self.settings("spare", 0))));
         files.extend(flaw.and_then(|flaw| match flaw {
             Flaw::RootHookFails => Some(("root/hook".into(), self.hook("PreSync", "false"))),
-            Flaw::MidDoesNotRender => Some(("mid/broken".into(), "kind: [".into())),
-            Flaw::LeafDoesNotRender => Some((format!("{leaves}/web/broken"), "kind: [".into())),
+            Flaw::MidDoesNotRender => Some(("mid/broken".into(), UNPARSABLE.into())),
+            Flaw::LeafDoesNotRender => Some((format!("{leaves}/web/broken"), UNPARSABLE.into())),
             Flaw::LeafIsInvalid => Some((format!("{db}/broken"), self.settings("Not_A_Name", 0))),
             Flaw::PreSyncFails => Some((format!("{db}/hook"), self.hook("PreSync", "false"))),
             Flaw::PostSyncFails => Some((format!("{leaves}/web/hook"), self.hook("PostSync", "false"))),
@@ -203,9 +205,7 @@ impl Family {
         for (name, object) in files {
             let path = self.repository.join(format!("{name}.yaml"));
             std::fs::create_dir_all(path.parent().unwrap()).unwrap();
-            let text = object
-                .as_str()
-                .map_or_else(|| format!("---\n{object}\n"), |text| format!("apiVersion: v1\nmetadata: {{}}\n{text}\n"));
+            let text = object.as_str().map_or_else(|| format!("---\n{object}\n"), str::to_owned);
             std::fs::write(path, text).unwrap();
         }
         self.git(&format!("add -A; git commit -qm 'release {}' --allow-empty; git rev-parse HEAD", fastrand::u32(..)))
@@ -242,6 +242,7 @@ impl Family {
     pub async fn remove(&self) {
         self.end_retries().await;
         let script = "kubectl delete applications,applicationsets -l family=@ --wait=false
+            kubectl delete configmaps -l family=@ --wait=false
             kubectl delete deployments,configmaps -n default -l family=@ --wait=false";
         self.world.admin(&script.replace('@', &self.prefix)).await;
     }

@@ -2,4 +2,6 @@
 
 mod family;
 pub mod releases;
+pub mod runners;
+mod shapes;
 mod truth;

@@ -27,9 +27,11 @@ const COLLECTIONS: [&str; 4] = [
 #[derive(Default)]
 pub struct ClusterState(BTreeMap<String, Value>);
 
+/// When it came, its key, and the object unless that was deleted.
+type WatchEvent = (Instant, String, Option<Value>);
+
 pub struct Truth {
-    /// When each came, its key, and the object unless it was deleted.
-    events: Arc<Mutex<Vec<(Instant, String, Option<Value>)>>>,
+    events: Arc<Mutex<Vec<WatchEvent>>>,
     _watches: Vec<AbortOnDropHandle<()>>,
 }
 
@@ -53,6 +55,7 @@ impl Truth {
                     object["status"]["history"].take();
                     events.lock().unwrap().push((Instant::now(), key, (event["type"] != "DELETED").then_some(object)));
                 }
+                panic!("a watch ended: {:?}", kubectl.wait().await);
             }))
         };
         let watches = COLLECTIONS.map(watch).into();
