@@ -13,10 +13,10 @@ spec:
   templates:
     - name: sync
       container:
-        # The Dockerfile's `core` target, which has argocd too.
-        image: registry.example.com/argotether:0.1.0-core
+        # It has no Git checkout, so a commit that is pushed meanwhile ends the deploy as superseded (exit code 5).
+        image: registry.example.com/argotether:0.1.0
         command: [/usr/local/bin/argotether]
-        args: [exec, --in-cluster, --, argocd, app, sync, "{{workflow.parameters.application}}"]
+        args: [deploy, --in-cluster, "{{workflow.parameters.application}}"]
         env:
           - name: ARGOCD_AUTH_TOKEN
             valueFrom: {secretKeyRef: {name: argocd-ci, key: token}}

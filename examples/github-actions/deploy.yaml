@@ -1,21 +1,19 @@
-# Copy to .github/workflows. The runner needs argotether and argocd on its PATH, and a way to the cluster.
+# Copy to .github/workflows. The runner needs argotether, argocd and git on its PATH, and a way to the cluster.
 name: Deploy
 on:
   push:
     branches: [main]
-permissions: {}
+permissions:
+  contents: read
+# No concurrency group is needed: parallel runs take turns, and jobs can share a host.
 jobs:
-  sync:
+  deploy:
     runs-on: self-hosted
     steps:
-      - name: Tether
+      # The checkout tells whether a later commit contains this one.
+      - uses: actions/checkout@v4
+      - name: Write the kubeconfig
         env:
           KUBECONFIG_TEXT: ${{ secrets.KUBECONFIG }}
-        run: |
-          (umask 077; printf '%s\n' "$KUBECONFIG_TEXT" > "$RUNNER_TEMP/kubeconfig")
-          argotether run --detach --core --queue-lease --kubeconfig "$RUNNER_TEMP/kubeconfig"
-          argotether env --format github >> "$GITHUB_ENV"
-      - run: argocd app sync shop
-      - run: argocd app wait shop --health --timeout 300
-      - if: always()
-        run: argotether stop || true
+        run: (umask 077; printf '%s\n' "$KUBECONFIG_TEXT" > "$RUNNER_TEMP/kubeconfig")
+      - run: argotether deploy shop --revision "$GITHUB_SHA" --core --queue-lease --kubeconfig "$RUNNER_TEMP/kubeconfig"

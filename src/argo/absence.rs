@@ -8,17 +8,16 @@ const STEPS_BEFORE_WRITING: [&str; 3] = ["error resolving repo revision", "valid
 const CACHE_READ: &str = "error getting cached app";
 const BROKEN_CONNECTION: [&str; 8] =
     ["dial tcp", "dial unix", "i/o timeout", "connection reset", "broken pipe", "EOF", "LOADING Redis", "READONLY"];
-/// With these, the refusal only quotes an error from earlier, which may be about any connection.
-const QUOTATIONS: [&str; 3] = ["(cached)", "ComparisonError", "InvalidSpecError"];
+/// With these, a failed read of the cache only quotes the application's conditions, which may be about any connection.
+const CONDITIONS: [&str; 2] = ["ComparisonError", "InvalidSpecError"];
 
 /// The part that is away, if that is the reason for this refusal and nothing was written.
 pub fn absent_part(status: &Status, is_read: bool) -> Option<&'static str> {
     let has = |words: &[&str]| words.iter().any(|word| status.message.contains(word));
     // Only `testRepo` in server/repository/repository.go passes a write this bare error, and it comes first too.
-    let is_unreached = status.code == Code::Unavailable
-        && status.message.starts_with("connection error:")
-        && has(&["transport: Error while dialing"]);
-    if has(&QUOTATIONS) || !(is_read || is_unreached || has(&STEPS_BEFORE_WRITING)) {
+    let is_unreached = status.code == Code::Unavailable && status.message.starts_with("connection error:");
+    let is_quotation = has(&["(cached)"]) || (has(&[CACHE_READ]) && has(&CONDITIONS));
+    if is_quotation || !(is_read || is_unreached || has(&STEPS_BEFORE_WRITING)) {
         return None;
     }
     if is_unreached || has(&["rpc error: code = Unavailable"]) {
@@ -38,6 +37,7 @@ mod tests {
         for (message, is_read, expected) in [
             (format!("error resolving repo revision: {away}"), false, Some("repo-server")),
             (format!("error resolving repo revision: {git}"), false, None),
+            (format!("error validating and normalizing app: InvalidSpecError: {away}"), false, Some("repo-server")),
             (format!("error updating application: {away}"), false, None),
             (format!("error generating manifests: {away}"), true, Some("repo-server")),
             (format!("Manifest generation error (cached): {away}"), true, None),

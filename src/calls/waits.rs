@@ -40,7 +40,11 @@ impl Waits {
     }
 
     pub fn holding(&self) -> Holding {
-        Holding(self.clone(), Instant::now())
+        self.holding_since(Instant::now())
+    }
+
+    pub fn holding_since(&self, began: Instant) -> Holding {
+        Holding(self.clone(), began)
     }
 
     /// Also after a refusal that has put it back in the queue.

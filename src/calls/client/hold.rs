@@ -116,7 +116,7 @@ impl HoldPolicy {
         if refusals == 1 {
             tracing::info!("{} waits for {part}, which argocd-server cannot reach", call.describe());
         }
-        let _held = (call.waits.holding(), self.status_store.held_calls.enter());
+        let _held = self.status_store.held_calls.enter();
         self.stopped.run_until_cancelled(sleep_until(again_at)).await.is_some()
     }
 }
@@ -147,7 +147,7 @@ where
             let connection = connection.map_err(Undelivered::unsent)?;
             let request = call.request().ok_or_else(|| too_large_to_repeat(last.take()))?;
             let attempt = Attempt { connection: connection.clone(), call: call.clone(), request };
-            let is_read = call.rpc.is_safe_to_repeat();
+            let (is_read, sent_at) = (call.rpc.is_safe_to_repeat(), Instant::now());
             if !is_read {
                 call.waits.note_sent();
             }
@@ -155,6 +155,7 @@ where
                 Ok(mut reply) => {
                     let refusal = reply.refusal().filter(|_| !call.is_observer() && call.body().is_some());
                     let Some(part) = refusal.and_then(|status| absent_part(&status, is_read)) else { return Ok(reply) };
+                    let _holding = call.waits.holding_since(sent_at);
                     refusals += 1;
                     if self.policy.wait_for_part(part, &call, &mut deadline, refusals).await {
                         continue;

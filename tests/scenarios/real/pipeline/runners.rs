@@ -1,10 +1,10 @@
 //! Runners that share one application: locks, changes that clash, and the waits of a sync.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
 use futures_util::future::join_all;
 use serde_json::json;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::family::{Content, Family};
 use crate::{
@@ -149,11 +149,7 @@ async fn calls_and_a_deploy_wait_for_a_repo_server_that_is_away() {
         "argocd app set failing --revision-history-limit 9".to_owned(),
     ];
     let bring_back = async {
-        for _ in 0..300 {
-            if daemon.log().matches("waits for repo-server").count() < scripts.len() {
-                sleep(Duration::from_millis(100)).await;
-            }
-        }
+        daemon.until_logged_times("waits for repo-server", scripts.len()).await;
         world.admin("kubectl scale deployment argocd-repo-server --replicas 1").await;
     };
     let (finished, deployed, ()) =
@@ -161,7 +157,6 @@ async fn calls_and_a_deploy_wait_for_a_repo_server_that_is_away() {
     for finished in finished.into_iter().chain([deployed]) {
         finished.ok();
     }
-    daemon.until_logged_times("waits for repo-server", scripts.len()).await;
     world.admin(&format!("kubectl get configmap {}", family.name("values"))).await;
     family.remove().await;
 }

@@ -97,6 +97,12 @@ async fn it_syncs_what_has_changed_and_never_goes_back_unasked() {
     assert_eq!(value_of(&family, "root").await, "2");
     assert_ends(&family.deploy("@-root --allow-older").await, 0, &[]);
     assert_eq!(value_of(&family, "root").await, "1");
+    assert_ends(&family.deploy("@-root --revision HEAD").await, 5, &["has gone back"]);
+    family
+        .user
+        .shell("git -C checkout -c user.name=lab -c user.email=lab commit -qm unpushed --allow-empty")
+        .await
+        .ok();
     assert_ends(&family.deploy("@-root --revision HEAD --timeout 2s").await, 4, &["been pushed there?"]);
     family.remove().await;
 }
