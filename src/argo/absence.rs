@@ -4,7 +4,8 @@ use super::{Code, Status};
 
 /// The steps of a write that ask repo-server or Redis. Each comes before anything is stored (`Sync`,
 /// `validateAndUpdateApp` and `getAppLiveResource` in server/application/application.go).
-const STEPS_BEFORE_WRITING: [&str; 3] = ["error resolving repo revision", "validating and normalizing app", CACHE_READ];
+const STEPS_BEFORE_WRITING: [&str; 4] =
+    ["error resolving repo revision", "validating and normalizing app", "application spec for", CACHE_READ];
 const CACHE_READ: &str = "error getting cached app";
 const BROKEN_CONNECTION: [&str; 8] =
     ["dial tcp", "dial unix", "i/o timeout", "connection reset", "broken pipe", "EOF", "LOADING Redis", "READONLY"];
@@ -37,7 +38,7 @@ mod tests {
         for (message, is_read, expected) in [
             (format!("error resolving repo revision: {away}"), false, Some("repo-server")),
             (format!("error resolving repo revision: {git}"), false, None),
-            (format!("error validating and normalizing app: InvalidSpecError: {away}"), false, Some("repo-server")),
+            (format!("application spec for shop is invalid: InvalidSpecError: {away}"), false, Some("repo-server")),
             (format!("error updating application: {away}"), false, None),
             (format!("error generating manifests: {away}"), true, Some("repo-server")),
             (format!("Manifest generation error (cached): {away}"), true, None),

@@ -85,8 +85,10 @@ impl World {
         user.write(".kube/config", lab_file("kubeconfig").replace("10.244.0.1:6443", &link.address.to_string()));
         let world =
             Self { user, link, token, setup, simulator: None, suffix: format!("{:05x}", fastrand::u32(..1 << 20)) };
-        // A test that failed half-way may have left the controller stopped.
-        world.try_admin("lab signal CONT argocd-application-controller").await;
+        // A test that failed half-way may have left the controller stopped, or repo-server away.
+        let resume =
+            "kubectl scale deployment argocd-repo-server --replicas 1; lab signal CONT argocd-application-controller";
+        world.try_admin(resume).await;
         world.admin("lab node unstall; kubectl delete applications,applicationsets -l test --wait=false").await;
         if setup.replicas == 0 {
             world.admin("kubectl delete -f argocd/server.yaml --ignore-not-found").await;

@@ -113,19 +113,20 @@ impl Condition {
 impl Metadata {
     /// The last write by whoever asked for its operation.
     pub fn operation_written_at(&self) -> Option<Timestamp> {
-        self.last_write(|fields| fields.operation.is_some())
+        self.last_write(|entry| entry.fields_v1.operation.is_some())
     }
 
+    /// The application controller may own a part of a spec that it has normalised, and writes all the time.
     pub fn spec_written_at(&self) -> Option<Timestamp> {
-        self.last_write(|fields| fields.spec.is_some() && fields.status.is_none())
+        self.last_write(|entry| entry.fields_v1.spec.is_some() && entry.manager != "argocd-application-controller")
     }
 
     pub fn status_written_at(&self) -> Option<Timestamp> {
-        self.last_write(|fields| fields.status.is_some())
+        self.last_write(|entry| entry.fields_v1.status.is_some())
     }
 
-    fn last_write(&self, owns: fn(&OwnedFields) -> bool) -> Option<Timestamp> {
-        self.managed_fields.iter().filter(|entry| owns(&entry.fields_v1)).filter_map(|entry| entry.time).max()
+    fn last_write(&self, owns: fn(&ManagedFields) -> bool) -> Option<Timestamp> {
+        self.managed_fields.iter().filter(|entry| owns(entry)).filter_map(|entry| entry.time).max()
     }
 
     /// Whether it waits for an operator's finalizer, although no operator has ever written to it.
