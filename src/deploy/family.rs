@@ -10,30 +10,28 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use jiff::Timestamp;
-use serde_json::Value;
-use tokio::{sync::Notify, time::Instant};
+use tokio::sync::Notify;
 
 use super::{
     DeployOptions,
     api::{self, Api, Stored},
     application::{self, Situation, Syncer},
     judgement::{
-        Action, Applied, Judgement,
-        MemberState::{self, Blocked, Live, Superseded, Unchecked, Waiting},
+        Action, Judgement,
+        MemberState::{Blocked, Live, Superseded, Unchecked, Waiting},
     },
+    member::{Edge, Member},
     report::MemberReport,
     revisions::{WantedRevisions, short},
-    set::{self, SetTracker},
-    tracker::{AppTracker, began_applying},
+    set,
 };
 use crate::{
     base::{Fault, text},
     doctor::{
         ReadError,
         app::{
-            LOCAL_CLUSTER, is_marked_by,
-            model::{Application, ApplicationSet, ObjectId},
+            is_marked_by,
+            model::{Application, ObjectId},
         },
     },
 };
@@ -54,38 +52,6 @@ pub struct Family<'a> {
     reached: Vec<(ObjectId, Option<ObjectId>)>,
     /// Told when there is reason for another round at once.
     pub news: Arc<Notify>,
-}
-
-#[derive(Default)]
-struct Member {
-    application: Option<Stored<Application>>,
-    set: Option<Stored<ApplicationSet>>,
-    was_read: bool,
-    read_fault: Option<Fault>,
-    tracker: AppTracker,
-    set_tracker: SetTracker,
-    judgement: Judgement,
-    /// The judgement that is in its grace, and since when.
-    doubt: Option<(String, Instant)>,
-    /// It is not yet as its set generates it.
-    is_behind: bool,
-    children: Vec<ObjectId>,
-}
-
-/// A member, as its parent sees it.
-#[derive(Default)]
-#[expect(clippy::struct_excessive_bools, reason = "each is a fact of its own")]
-struct Edge {
-    id: ObjectId,
-    parent: Option<ObjectId>,
-    is_applied: bool,
-    parent_began: Option<Timestamp>,
-    /// The parent puts it on another cluster, where this Argo CD may have nothing to do with it.
-    is_remote: bool,
-    generated: Option<Value>,
-    /// Its set says that it exists.
-    is_listed: bool,
-    is_rolled_out: bool,
 }
 
 impl<'a> Family<'a> {
@@ -396,53 +362,5 @@ impl<'a> Family<'a> {
             });
         }
         reports
-    }
-}
-
-impl Member {
-    /// A judgement with a grace counts as waiting until it has lasted that long.
-    fn conclude(&mut self, judgement: Judgement) {
-        if judgement.grace.is_zero() {
-            // Neither of these says that the trouble is over.
-            if judgement.state != Blocked && judgement.action != Some(Action::Refresh) {
-                self.doubt = None;
-            }
-            self.judgement = judgement;
-            return;
-        }
-        self.doubt.take_if(|(detail, _)| *detail != judgement.detail);
-        let (_, since) = self.doubt.get_or_insert_with(|| (judgement.detail.clone(), Instant::now()));
-        let state: MemberState = if since.elapsed() < judgement.grace { Waiting } else { judgement.state };
-        self.judgement = Judgement { state, ..judgement };
-    }
-
-    fn edges(&self, own: &Edge) -> Vec<Edge> {
-        let (parent, applied) = (Some(own.id.clone()), self.judgement.applied);
-        if let Some(Stored { object: set, .. }) = &self.set {
-            let listed: BTreeSet<_> = set::listed(set).collect();
-            let edge = |(id, generated)| Edge {
-                is_listed: listed.contains(&id),
-                id,
-                parent: parent.clone(),
-                is_applied: applied == Applied::All,
-                parent_began: own.parent_began,
-                is_remote: false,
-                generated,
-                is_rolled_out: set::is_rolling(set),
-            };
-            return self.set_tracker.children(set).into_iter().map(edge).collect();
-        }
-        let Some(Stored { object: app, .. }) = &self.application else { return Vec::new() };
-        let (destination, results) = (&app.spec.destination, &app.status.operation_state.sync_result.resources);
-        let is_in_sync = |id: &ObjectId| app.has_applied(id) && results.iter().any(|result| result.id.matches(id));
-        let edge = |id: &ObjectId| Edge {
-            id: id.clone(),
-            parent: parent.clone(),
-            is_applied: applied == Applied::All || (applied == Applied::Partly && is_in_sync(id)),
-            parent_began: began_applying(app),
-            is_remote: destination.server.trim_end_matches('/') != LOCAL_CLUSTER && destination.name != "in-cluster",
-            ..Edge::default()
-        };
-        app.objects().map(|object| &object.id).filter(|id| id.is_application() || id.is_set()).map(edge).collect()
     }
 }

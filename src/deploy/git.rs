@@ -5,8 +5,8 @@ use std::{collections::HashMap, process::Stdio, time::Duration};
 use tokio::{process::Command, time::timeout};
 
 const DEADLINE: Duration = Duration::from_secs(30);
-/// How many commits are fetched into a shallow checkout, below each of the two.
-const DEPTH: &str = "--depth=100";
+/// By how many commits a shallow checkout is deepened.
+const DEEPEN: u64 = 100;
 
 /// What one revision is to another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,11 +101,14 @@ impl Checkout {
             None => return false,
         };
         let (is_shallow, mut has_fetched) = (is_shallow().await, false);
+        // A depth counts from the fetched commit, and a smaller one than the checkout has would cut its history.
+        let present = git(&["rev-list", "--count", "HEAD"]).await.and_then(|count| count.parse().ok()).unwrap_or(0);
+        let depth = format!("--depth={}", DEEPEN + present);
         for commit in commits {
             if is_shallow || resolve(commit).await.is_none() {
                 let mut words =
                     vec!["fetch", "--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules"];
-                words.extend(is_shallow.then_some(DEPTH).into_iter().chain(["--", &remote, commit]));
+                words.extend(is_shallow.then_some(&*depth).into_iter().chain(["--", &remote, commit]));
                 has_fetched |= git(&words).await.is_some();
             }
         }

@@ -6,6 +6,7 @@ mod display;
 mod family;
 mod git;
 mod judgement;
+mod member;
 mod report;
 mod revisions;
 mod set;

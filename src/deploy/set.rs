@@ -22,7 +22,7 @@ use crate::{
     base::{self, Task},
     doctor::{
         ReadError,
-        app::model::{ApplicationSet, ObjectId},
+        app::model::{Application, ApplicationSet, ObjectId},
     },
 };
 
@@ -178,7 +178,7 @@ impl SetTracker {
         let project = set.spec["template"]["spec"]["project"].as_str().filter(|name| !name.contains("{{"));
         let mut owned = api.list("projects", project.unwrap_or_default()).await?;
         owned.retain(|app| app.set() == Some(set.id()));
-        self.owned = owned.iter().map(crate::doctor::app::model::Application::id).collect();
+        self.owned = owned.iter().map(Application::id).collect();
         let last_sign =
             owned.iter().map(|app| app.metadata.spec_written_at()).chain([set.metadata.status_written_at()]).max();
         let has_answered = last_sign.flatten() >= set.metadata.spec_written_at();

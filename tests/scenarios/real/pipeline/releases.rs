@@ -164,7 +164,10 @@ async fn try_one(
             (1, truth.since(ended, |it| it.shows_failure(&commit)).map(|at| at + grace))
         }
         Kind::Replaced => (5, Some(began)),
-        _ => (0, truth.since(ended, |it| it.is_live(mine, &[&commit, &later]) || it.is_live(*content, &[&later]))),
+        _ => (
+            0,
+            truth.since(ended, |it| it.is_live(mine, &[&commit, &later]) || it.is_live(*content, &[&commit, &later])),
+        ),
     };
     let is_green = finished.code == Some(0);
     Trial {

@@ -104,6 +104,16 @@ async fn a_lock_covers_a_deploy_inside_it_and_its_loss_stops_the_command() {
     assert_mentions(&user.run(&["exec", "--lock", &root, "--", "sh", "-c", &inside]).await.ok(), &["Live after"]);
     assert_eq!(live_values(&family).await["tag"], "2");
 
+    // With a daemon running, the lock is taken in that daemon's cluster, whatever context is current by then.
+    let (mut daemon, kubeconfig) = (user.start(&[]).await, user.read(".kube/config"));
+    user.shell("kubectl config unset current-context").await.ok();
+    for flags in ["", "--lock @-root"] {
+        assert_mentions(&family.deploy(&format!("@-root {flags}")).await.ok(), &["Live after"]);
+    }
+    user.write(".kube/config", kubeconfig);
+    daemon.signal("TERM").await;
+    daemon.process.wait().await.unwrap();
+
     // The output is read to its end, so this returns only when `sleep` has been stopped too.
     let arguments = ["exec", "--lock", &root, "--", "sh", "-c", "touch began; sleep 1000; touch ended"];
     let take_away = async {
