@@ -94,7 +94,7 @@ impl<'a> Family<'a> {
                     let judgement = self.judge(&edge, &mut member).await;
                     member.conclude(judgement.map_err(|error| error.fault)?);
                     if let Some(app) = &member.application {
-                        member.tracker.act(&member.judgement, app, self.options.prunes, &self.api, &self.news);
+                        member.tracker.act(&member.judgement, app, self.prunes(&app.object), &self.api, &self.news);
                     }
                     let edges = member.edges(&edge);
                     member.children = edges.iter().map(|edge| edge.id.clone()).collect();
@@ -245,7 +245,7 @@ impl<'a> Family<'a> {
             positions,
             is_root: self.roots.contains(&edge.id),
             syncer,
-            prunes: options.prunes,
+            prunes: self.prunes(&app.object),
             is_exact: options.allows_older && options.revision.is_some(),
             is_waiting_for_degraded: app.object.degraded_in_sync().any(|id| is_applied(id) && is_unsettled_below(id)),
             parent_began: edge.parent_began,
@@ -253,6 +253,11 @@ impl<'a> Family<'a> {
             degraded_grace: options.degraded_grace,
             ..known
         }
+    }
+
+    /// A sync of ours keeps auto-sync from that revision, so it has to prune where auto-sync would have.
+    fn prunes(&self, app: &Application) -> bool {
+        self.options.prunes || (app.is_automated() && app.spec.sync_policy["automated"]["prune"] == true)
     }
 
     fn below(&self, top: &ObjectId) -> BTreeSet<ObjectId> {

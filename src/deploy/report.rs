@@ -149,6 +149,7 @@ impl DeployReport {
                 .collect::<Vec<_>>()
                 .join("; ")
         };
+        let reason = if reason.is_empty() { "the last check of the family had not ended".to_owned() } else { reason };
         let examine = if matches!(outcome, Outcome::Live | Outcome::Superseded) { Vec::new() } else { roots };
         Self { revisions, members, notes, examine, ..Self::bare(outcome, &reason) }
     }
