@@ -17,7 +17,7 @@ use crate::{
     base::{Fault, lock},
     calls::Calls,
     config::{Address, Settings},
-    login::LocalAccess,
+    login::{CliToken, Loan, LocalAccess, cli_token, join_tokens},
     pool::Pool,
     route::borrowers::INVITATION_PATH,
     telemetry::{Snapshot, StatusStore},
@@ -42,11 +42,35 @@ pub struct Handout {
     pub address: Address,
     pub is_plaintext_only: bool,
     pub local_token: Option<String>,
+    /// What that token is for.
+    #[serde(default)]
+    pub loan: Loan,
+    #[serde(default)]
+    pub is_by_url: bool,
     /// The CLI's config folder for this target.
     pub logins: Option<PathBuf>,
     pub certificate: Option<String>,
     /// The one that the target was given, if any.
     pub kubeconfig: Option<PathBuf>,
+}
+
+impl Handout {
+    pub fn lends_login(&self) -> bool {
+        self.local_token.is_some() && self.loan == Loan::Login
+    }
+
+    /// The token that the CLI would send to this target by itself.
+    pub fn users_token(&self) -> Option<CliToken> {
+        cli_token(self.logins.as_deref(), &self.address.to_string(), self.is_by_url)
+    }
+
+    /// What a client has to send, if `own` is its Argo CD token.
+    pub fn token_for(&self, own: Option<&str>) -> Option<String> {
+        match &self.local_token {
+            Some(local) => Some(join_tokens(local, own.filter(|_| !self.lends_login()))),
+            None => own.map(str::to_owned),
+        }
+    }
 }
 
 impl Target {
@@ -55,6 +79,8 @@ impl Target {
             address: self.address.clone(),
             is_plaintext_only: self.status_store.read(|status| status.plaintext_only),
             local_token: self.local.as_ref().map(|access| access.token.clone()),
+            loan: self.local.as_ref().map(|access| access.loan).unwrap_or_default(),
+            is_by_url: self.status_store.read(|status| status.by_url),
             logins: self.calls.credentials.logins.get().map(|logins| logins.folder.clone()),
             certificate: lock(&self.certificate).clone(),
             kubeconfig: lock(&self.settings).cluster.kubeconfig.clone(),

@@ -1,7 +1,8 @@
 //! What a call's headers say of who made it: its Argo CD credentials, and its kind of client.
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
-use http::{HeaderMap, HeaderName, header};
+use http::{HeaderMap, HeaderName, HeaderValue, header};
+use jiff::Timestamp;
 
 use super::{Doc, Encoding, Key, Protocol};
 
@@ -22,6 +23,10 @@ pub const CREDENTIAL_HEADERS: [HeaderName; 8] = [
     HeaderName::from_static("grpc-metadata-grpcgateway-cookie"),
     HeaderName::from_static("grpcgateway-authorization"),
 ];
+
+/// The headers that hold a plain token, each with what goes before it.
+pub const TOKEN_SOURCES: [(HeaderName, &str); 4] =
+    [(TOKEN, ""), (REST_TOKEN, ""), (header::AUTHORIZATION, "Bearer "), (header::COOKIE, "argocd.token=")];
 
 /// Only the credentials. Two calls for which these are equal come from the same user.
 pub fn credentials(headers: &HeaderMap) -> HeaderMap {
@@ -66,14 +71,36 @@ pub fn portable_credentials(protocol: Protocol, headers: &HeaderMap) -> Option<H
 
 /// The token in a header of its own, or in the one cookie that we set ourselves.
 pub fn token(headers: &HeaderMap) -> Option<String> {
-    let sources =
-        [(TOKEN, ""), (REST_TOKEN, ""), (header::AUTHORIZATION, "Bearer "), (header::COOKIE, "argocd.token=")];
-    sources.iter().find_map(|(name, prefix)| Some(headers.get(name)?.to_str().ok()?.strip_prefix(prefix)?.to_owned()))
+    TOKEN_SOURCES
+        .iter()
+        .find_map(|(name, prefix)| Some(headers.get(name)?.to_str().ok()?.strip_prefix(prefix)?.to_owned()))
+}
+
+/// Copies the caller's token to the header that argocd-server reads first, so that `Authorization` is free for a
+/// gateway's login (`getToken` in server/server.go).
+pub fn prefer_own_token(protocol: Protocol, headers: &mut HeaderMap) {
+    let bearer = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+    let own = bearer.map(str::to_owned).or_else(|| cookie_token(headers));
+    if let Some(mut own) = own.and_then(|own| HeaderValue::try_from(own).ok()) {
+        own.set_sensitive(true);
+        headers.entry(if protocol == Protocol::Rest { REST_TOKEN } else { TOKEN }).or_insert(own);
+    }
+}
+
+/// A long token is split over several cookies, of which the first has their number (`JoinCookies` in util/http/http.go).
+fn cookie_token(headers: &HeaderMap) -> Option<String> {
+    let lines = [header::COOKIE, GRPC_COOKIE].into_iter().flat_map(|name| headers.get_all(name));
+    let cookies: Vec<_> = lines.filter_map(|line| line.to_str().ok()).flat_map(|line| line.split(';')).collect();
+    let part = |name: &str| cookies.iter().find_map(|cookie| cookie.trim().strip_prefix(name)?.strip_prefix('='));
+    let first = part("argocd.token")?;
+    let Some((count, start)) = first.split_once(':') else { return Some(first.to_owned()) };
+    let rest = (1..count.parse::<u8>().ok()?).map(|number| part(&format!("argocd.token-{number}")));
+    [Some(start)].into_iter().chain(rest).collect()
 }
 
 /// Whether the call means to be somebody's. Other cookies than Argo CD's say nothing.
 pub fn has_token(headers: &HeaderMap) -> bool {
-    let is_ours = |cookie: &http::HeaderValue| cookie.to_str().is_ok_and(|text| text.contains("argocd.token"));
+    let is_ours = |cookie: &HeaderValue| cookie.to_str().is_ok_and(|text| text.contains("argocd.token"));
     token(headers).is_some_and(|token| !token.is_empty()) || headers.get_all(header::COOKIE).iter().any(is_ours)
 }
 
@@ -88,6 +115,11 @@ pub fn claimed_account(headers: &HeaderMap) -> Option<String> {
 /// What a JWT says of itself.
 pub fn claims(token: &str) -> Option<Doc> {
     Some(Doc::new(Encoding::Json, URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?))
+}
+
+/// When a JWT says that it expires.
+pub fn expiry(token: &str) -> Option<Timestamp> {
+    Timestamp::from_second(claims(token)?.text(Key(0, "exp")).parse().ok()?).ok()
 }
 
 fn user_agent(headers: &HeaderMap) -> &str {

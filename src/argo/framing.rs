@@ -8,7 +8,7 @@ use super::{Doc, Encoding, Key, Protocol, Status};
 /// Argo CD's own limit is 200 MiB; JSON is given the same and a margin.
 pub const MESSAGE_LIMIT: usize = 256 << 20;
 pub const GRPC_HEADER: usize = 5;
-const WEB_TRAILER: u8 = 0x80;
+pub const WEB_TRAILER: u8 = 0x80;
 pub const RESULT: Key = Key(0, "result");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +61,15 @@ pub fn grpc_frame(message: &[u8]) -> Bytes {
     [&grpc_header(message.len()), message].concat().into()
 }
 
+/// What the last frame of a gRPC-web reply holds.
+pub fn web_trailers(payload: &[u8]) -> HeaderMap {
+    let header = |line: &str| {
+        let (name, value) = line.split_once(':')?;
+        Some((name.trim().parse().ok()?, value.trim().parse().ok()?))
+    };
+    String::from_utf8_lossy(payload).lines().take(100).filter_map(header).collect()
+}
+
 /// The pieces of a gRPC or gRPC-web body that is complete. Nothing is copied.
 pub fn grpc_pieces(mut body: Bytes) -> impl Iterator<Item = Piece> {
     std::iter::from_fn(move || {
@@ -105,6 +114,10 @@ impl Splitter {
         self.buffer.extend_from_slice(bytes);
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.buffer.is_empty()
+    }
+
     pub fn next(&mut self) -> Result<Option<Piece>, TooLarge> {
         Ok(self.next_raw()?.map(|raw| self.framing.read(raw)))
     }
@@ -135,7 +148,7 @@ impl Splitter {
     }
 }
 
-fn frame_length(bytes: &[u8]) -> Option<usize> {
+pub fn frame_length(bytes: &[u8]) -> Option<usize> {
     let mut length = bytes.get(1..GRPC_HEADER)?;
     Some(GRPC_HEADER.saturating_add(length.get_u32() as usize))
 }

@@ -6,8 +6,8 @@ use percent_encoding::percent_decode;
 use serde_json::json;
 pub use tonic::Code;
 
-use super::{Doc, Encoding, Key, Protocol};
-use crate::base::{Body, Fault, body, text};
+use super::{Doc, Encoding, Key, Protocol, framing};
+use crate::base::{Body, Fault, Kind, body, text};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Status {
@@ -26,11 +26,21 @@ impl Status {
 
     /// For a call that did nothing. Clients repeat a call on Unavailable, which is pointless if the fault will last.
     pub fn undelivered(fault: &Fault) -> Self {
-        Self::ours(if fault.is_lasting() { Code::FailedPrecondition } else { Code::Unavailable }, fault)
+        let code = match fault.kind {
+            Kind::Timeout => Code::DeadlineExceeded,
+            _ if fault.is_lasting() => Code::FailedPrecondition,
+            _ => Code::Unavailable,
+        };
+        Self::ours(code, fault)
     }
 
     pub fn is_ours(&self) -> bool {
         self.message.starts_with("argotether: ")
+    }
+
+    /// argocd-server could not connect to its own gRPC port, or to repo-server, and so has sent nothing there.
+    pub fn is_dial_failure(&self) -> bool {
+        self.message.starts_with("connection error:") && self.message.contains("Error while dialing")
     }
 
     pub fn is_ok(&self) -> bool {
@@ -46,20 +56,27 @@ impl Status {
 
     /// From the last frame of a gRPC-web reply.
     pub fn from_web_trailer(payload: &[u8]) -> Option<Self> {
-        let header = |line: &str| {
-            let (name, value) = line.split_once(':')?;
-            Some((name.trim().parse().ok()?, value.trim().parse().ok()?))
-        };
-        Self::from_headers(&String::from_utf8_lossy(payload).lines().take(100).filter_map(header).collect())
+        Self::from_headers(&framing::web_trailers(payload))
     }
 
     /// From the body of a failed REST call, or the `error` of a stream's last line.
     pub fn from_json(error: &Doc) -> Self {
+        let (code, message) = Self::code_and_message(error);
+        Self { code: code.unwrap_or(Code::Unknown), message }
+    }
+
+    /// Like [`Self::from_json`], if the error has Argo CD's form. Other servers put an HTTP status there, or no code.
+    pub fn in_json(error: &Doc) -> Option<Self> {
+        let (code, message) = Self::code_and_message(error);
+        Some(Self { code: code?, message })
+    }
+
+    fn code_and_message(error: &Doc) -> (Option<Code>, String) {
         let nested = error.get(Key(0, "error")).filter(Doc::is_well_formed);
         let error = nested.as_ref().unwrap_or(error);
         let code = error.number(Key(0, "code")).max(error.number(Key(0, "grpc_code")));
-        let code = i32::try_from(code).ok().filter(|code| *code != 0).map_or(Code::Unknown, Code::from_i32);
-        Self { code, message: error.text(Key(0, "message")) }
+        let code = i32::try_from(code).ok().filter(|code| (1..=Code::Unauthenticated as i32).contains(code));
+        (code.map(Code::from_i32), error.text(Key(0, "message")))
     }
 
     /// From a REST reply that is not a success. A stream's error comes in the stream's own framing.

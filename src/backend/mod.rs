@@ -1,5 +1,6 @@
 //! What the call path needs from whatever leads to Argo CD. A backend knows nothing of kinds of call.
 
+mod buffering;
 mod lifecycle;
 mod speed;
 
@@ -12,7 +13,7 @@ use k8s_openapi::api::coordination::v1::Lease as KubeLease;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
-pub use self::{lifecycle::Lifecycle, speed::LinkSpeed};
+pub use self::{buffering::Buffering, lifecycle::Lifecycle, speed::LinkSpeed};
 use crate::{
     argo::{Doc, Protocol, Status, framing, unary},
     base::{Body, Fault, Kind, body},
@@ -39,7 +40,7 @@ pub trait Backend: Send + Sync {
     fn site(&self) -> Option<Site>;
 }
 
-/// Everything that is open to one argocd-server. It closes when the backend and the last call have let go of it.
+/// Everything that is open to one argocd-server, or to one gateway. It closes when the backend and the last call have let go of it.
 pub trait Connection: Send + Sync {
     /// Sends one request, whose path has no root path yet. Unless it is safe to repeat, the connection first has to
     /// prove that it is alive: that costs a round trip, and keeps a write from vanishing in one that had already died.
@@ -69,8 +70,18 @@ pub trait Connection: Send + Sync {
     /// The Kubernetes cluster that Argo CD runs in, if this connection goes through it.
     fn cluster(&self) -> Option<&Arc<Cluster>>;
 
-    /// The Leases in Argo CD's namespace. They can be reached also after this connection has died.
-    fn leases(&self) -> Option<Arc<dyn LeaseStore>>;
+    /// The target's Leases, or why it has none. They can be reached also after this connection has died.
+    fn leases(&self) -> Result<Arc<dyn LeaseStore>, Fault>;
+
+    /// Whether two calls may reach two replicas, of which one may be behind.
+    fn spans_replicas(&self) -> bool {
+        false
+    }
+
+    /// Present if something on the way may keep back what a stream in this protocol sends, until that ends.
+    fn buffering(&self, _protocol: Protocol) -> Option<&Buffering> {
+        None
+    }
 
     /// The fault behind an error in one of this connection's replies.
     fn explain(&self, error: &(dyn std::error::Error + 'static)) -> Fault {
@@ -100,7 +111,7 @@ pub struct LeaseList {
 /// Where an Argo CD lives.
 #[derive(Clone, Default)]
 pub struct Site {
-    /// Its own namespace, which is what an empty application namespace means.
+    /// Its own namespace, which is what an empty application namespace means. Empty if only Argo CD can tell.
     pub namespace: Arc<str>,
     /// Such as `/argo`, or empty.
     pub root_path: Arc<str>,

@@ -1,12 +1,18 @@
 //! The one HTTP body type.
 
+use std::io::Read;
+
 use bytes::Bytes;
-use http::{HeaderMap, Request, Response};
+use flate2::read::GzDecoder;
+use http::{HeaderMap, Request, Response, header::CONTENT_ENCODING, response::Parts};
 use http_body::Frame;
 use http_body_util::{BodyExt, Empty, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper_util::rt::TokioIo;
 
 use super::BoxIo;
+
+/// More than Kubernetes stores for one object.
+const INFLATED_LIMIT: u64 = 8 << 20;
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;
@@ -48,6 +54,14 @@ pub async fn read_with_trailers(mut body: Body, limit: usize) -> Result<(Bytes, 
         }
     }
     Ok((whole.into(), trailers))
+}
+
+/// A whole body, without the compression that its client asked for.
+pub fn plain(head: &Parts, body: Bytes) -> Option<Bytes> {
+    let Some(encoding) = head.headers.get(CONTENT_ENCODING) else { return Some(body) };
+    let mut inflated = Vec::new();
+    let read = GzDecoder::new(&*body).take(INFLATED_LIMIT).read_to_end(&mut inflated);
+    (encoding == "gzip" && read.is_ok()).then(|| inflated.into())
 }
 
 /// Sends one HTTP/1.1 request over a connection of its own, and reads the whole reply.

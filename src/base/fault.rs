@@ -29,7 +29,7 @@ pub enum Kind {
     Tls,
     /// RBAC, a policy, a proxy or a gateway refuses the request.
     Denied,
-    /// No Service, or several.
+    /// No Service, or several; or no Argo CD at a URL.
     NoService,
     /// The API server does not answer.
     Unreachable,
@@ -39,6 +39,10 @@ pub enum Kind {
     Tunnel,
     /// The tunnel stands, but argocd-server does not answer.
     Server,
+    /// A gateway answers in Argo CD's place, or breaks off, and another try may pass.
+    Gateway,
+    /// A gateway, or our own limit, has ended one call for its age, while others get through.
+    Timeout,
 }
 
 impl Fault {
@@ -61,7 +65,10 @@ impl Fault {
 
     /// Whether a person has to act: waiting alone will not mend it.
     pub fn is_lasting(&self) -> bool {
-        !matches!(self.kind, Kind::Unreachable | Kind::NoPod | Kind::Tunnel | Kind::Server)
+        !matches!(
+            self.kind,
+            Kind::Unreachable | Kind::NoPod | Kind::Tunnel | Kind::Server | Kind::Gateway | Kind::Timeout
+        )
     }
 }
 

@@ -78,6 +78,26 @@ impl Call {
         })
     }
 
+    /// Only good for making reads with that token.
+    pub fn of_token(token: Option<&str>) -> Self {
+        let token = token.and_then(|token| HeaderValue::from_str(token).ok());
+        Self {
+            protocol: Protocol::Grpc,
+            rpc: Rpc::Read,
+            method: Method::POST,
+            uri: Uri::default(),
+            headers: token.map(|token| (caller::TOKEN, token)).into_iter().collect(),
+            deadline: None,
+            origin: CallOrigin::default(),
+            withdrawn: None,
+            dispatched: None,
+            waits: Waits::default(),
+            fence: None,
+            upload: Upload::whole(Bytes::new()),
+            name_in_path: None,
+        }
+    }
+
     /// A read with this call's credentials and deadline, whose reply has this call's encoding.
     pub fn reading(&self, read: &ReadRequest) -> Self {
         let arguments = read.arguments.iter().filter(|(_, value)| !value.is_empty());
@@ -263,7 +283,7 @@ impl Call {
     }
 
     /// Whether its reply may grow with the number of applications, or with a log or a file.
-    fn may_be_large(&self) -> bool {
+    pub fn may_be_large(&self) -> bool {
         let lacks = |key| self.argument().is_none_or(|argument| argument.text(key).is_empty());
         match self.rpc {
             Rpc::Read if methods::lists_applications(self.uri.path()) => lacks(keys::query::NAME),

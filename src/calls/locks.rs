@@ -48,7 +48,14 @@ impl Locks {
     /// Every runner takes its locks in the order of their names, so none can wait for one that waits for it.
     pub async fn take(&self, client: &ArgoClient, names: &[AppName], queue: QueueSettings) -> Result<(), LockError> {
         let (began, connected) = (Instant::now(), client.connect(&mut HoldDeadline::default()).await);
-        let home = connected.map_err(LockError::Failed)?.site().namespace.clone();
+        connected.map_err(LockError::Failed)?;
+        let home = client.home_namespace();
+        if let Some(name) = names.iter().find(|name| home.is_empty() && name.namespace.is_none()) {
+            let cause =
+                format!("the lock on {} was not taken: Argo CD tells its namespace only after a login", name.name);
+            let remedy = "set ARGOCD_AUTH_TOKEN to a current token, or write --lock NAMESPACE/NAME";
+            return Err(LockError::Failed(Fault::new(Kind::Rejected, cause, remedy)));
+        }
         for application in names.iter().map(|name| name.qualified(&home)).collect::<BTreeSet<_>>() {
             let (lease, mut known) = (self.leases.claim(client, &application, ArrivalTime::now(), None), None::<Rival>);
             let standing = lease.standing.clone();

@@ -42,7 +42,8 @@ use self::{
 use crate::{
     argo::{
         Key, Status,
-        methods::{self, Rpc, Stream},
+        keys::query,
+        methods::{self, Change, Rpc, Stream},
     },
     backend::{Backend, Site},
     base::{Body, Fault},
@@ -101,6 +102,10 @@ impl Calls {
         {
             call.origin.forget_specs(None);
         }
+        if let Err(status) = Box::pin(self.learn_home_for(&call)).await {
+            record.end(Some(status.clone()));
+            return status.to_response(protocol);
+        }
         let answered = match call.rpc {
             Rpc::Stream(Stream::Applications) => return opened(Box::pin(self.watch_applications(call)).await, record),
             _ if self.shutdown.stopped.is_cancelled() => Err(Status::undelivered(&Fault::shutting_down())),
@@ -116,6 +121,25 @@ impl Calls {
         };
         record.end(answered.as_ref().map_or_else(|status| Some(status.clone()), |it| it.message(protocol).err()));
         answered.map_or_else(|status| status.to_response(protocol), Answer::into_response)
+    }
+
+    /// Plain reads do not need it, and so are spared the round trip.
+    async fn learn_home_for(&self, call: &Call) -> Result<(), Status> {
+        let names_application = matches!(
+            call.rpc,
+            Rpc::Sync
+                | Rpc::Rollback
+                | Rpc::Change(..)
+                | Rpc::PatchApplication
+                | Rpc::Stream(Stream::Applications | Stream::ApplicationSets)
+        );
+        if !names_application || !self.client.lacks_home() {
+            return Ok(());
+        }
+        // In a create or an update, that field holds the whole object.
+        let name = call.argument().filter(|_| !matches!(call.rpc, Rpc::Change(_, Change::Create | Change::Update)));
+        let name = name.map(|argument| argument.text(query::NAME)).unwrap_or_default();
+        self.client.learn_home(call, &name).await.map_err(|fault| call.undelivered(&fault))
     }
 
     async fn get_application(&self, call: Call) -> Result<Answer, Status> {
@@ -198,8 +222,11 @@ impl Calls {
     }
 
     /// Holds these applications' turns until [`Self::stop`]. Every client counts as inside, so this is only for a
-    /// private tether. Returns the value for [`HOLDERS_VARIABLE`].
-    pub async fn lock(&self, names: &[AppName]) -> Result<String, LockError> {
+    /// private tether. `token` is the user's own, if any. Returns the value for [`HOLDERS_VARIABLE`].
+    pub async fn lock(&self, names: &[AppName], token: Option<&str>) -> Result<String, LockError> {
+        if let Some(name) = names.iter().find(|name| name.namespace.is_none() && self.client.lacks_home()) {
+            self.client.learn_home(&Call::of_token(token), &name.name).await.map_err(LockError::Failed)?;
+        }
         let _ = self.policy.fence.set(self.locks.clone());
         self.locks.take(&self.client, names, self.queue.settings()).await?;
         Ok(self.locks.leases.holders())

@@ -31,6 +31,10 @@ impl ReadRequest {
         Self { grpc: "/project.ProjectService/Get", rest: "projects/{}", arguments: vec![(query::NAME, name.into())] }
     }
 
+    pub fn settings() -> Self {
+        Self { grpc: "/cluster.SettingsService/Get", rest: "settings", arguments: Vec::new() }
+    }
+
     pub fn user_info() -> Self {
         Self { grpc: "/session.SessionService/GetUserInfo", rest: "session/userinfo", arguments: Vec::new() }
     }

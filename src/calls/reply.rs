@@ -1,14 +1,9 @@
 //! A reply on its way back: withheld from the client until it is safe to pass on, or read whole by us.
 
-use std::{future::poll_fn, io::Read, sync::Arc};
+use std::{future::poll_fn, sync::Arc};
 
 use bytes::Bytes;
-use flate2::read::GzDecoder;
-use http::{
-    HeaderMap, Response, StatusCode,
-    header::{CONTENT_ENCODING, CONTENT_TYPE},
-    response::Parts,
-};
+use http::{HeaderMap, Response, StatusCode, header::CONTENT_TYPE, response::Parts};
 use http_body::Frame;
 use http_body_util::BodyExt;
 
@@ -23,8 +18,6 @@ use crate::{
 const SMALL: usize = 64 << 10;
 /// A larger error is not one of a server that is shutting down.
 const ERROR_LIMIT: usize = 16 << 10;
-/// More than Kubernetes stores for one object.
-const INFLATED_LIMIT: u64 = 8 << 20;
 
 /// As much of a reply as has been read so far.
 pub struct Reply {
@@ -94,7 +87,7 @@ impl Reply {
         }
         let bytes = self.rest.is_none().then(|| self.spool.take_small(ERROR_LIMIT)).flatten();
         let bytes = bytes.filter(|bytes| self.spool.push(bytes.clone()).is_ok());
-        Some(Status::from_http(self.head.status, &bytes.and_then(|it| plain(&self.head, it)).unwrap_or_default()))
+        Some(Status::from_http(self.head.status, &bytes.and_then(|it| body::plain(&self.head, it)).unwrap_or_default()))
     }
 
     /// For a reply that has been read to its end.
@@ -112,14 +105,6 @@ impl Reply {
         tokio::spawn(sender.finish(self.trailers));
         Response::from_parts(self.head, body)
     }
-}
-
-/// A whole body, without the compression that its client asked for.
-pub fn plain(head: &Parts, body: Bytes) -> Option<Bytes> {
-    let Some(encoding) = head.headers.get(CONTENT_ENCODING) else { return Some(body) };
-    let mut inflated = Vec::new();
-    let read = GzDecoder::new(&*body).take(INFLATED_LIMIT).read_to_end(&mut inflated);
-    (encoding == "gzip" && read.is_ok()).then(|| inflated.into())
 }
 
 pub fn no_room(error: &std::io::Error) -> Fault {

@@ -55,13 +55,21 @@ impl ClientOptions {
         };
         let given = flags.as_array().into_iter().flatten().filter_map(Value::as_object).flatten();
         let flags = given.flat_map(|(name, value)| match value {
+            // These may be secrets, so the reader has to fill them in.
+            Value::String(_) | Value::Array(_) if name.starts_with("header") => vec![format!("--{name}"), "...".into()],
             Value::String(text) => vec![format!("--{name}"), text.clone()],
             Value::Bool(true) => vec![format!("--{name}")],
             Value::Bool(false) => vec![format!("--{name}=false")],
             _ => Vec::new(),
         });
-        let kubeconfig = argocd.kubeconfig.as_ref().map(|path| ["--kubeconfig".to_owned(), path.display().to_string()]);
-        let context = (status.context != IN_CLUSTER).then(|| ["--context".to_owned(), status.context.clone()]);
+        let kubeconfig = argocd
+            .kubeconfig
+            .as_ref()
+            .filter(|_| !status.by_url)
+            .map(|path| ["--kubeconfig".to_owned(), path.display().to_string()]);
+        // Behind a URL the cluster is unknown, and kubectl must not fall back on the current one.
+        let context = if status.by_url { "CONTEXT-OF-ARGO-CD" } else { &status.context };
+        let context = (context != IN_CLUSTER).then(|| ["--context".to_owned(), context.to_owned()]);
         Commands {
             wrapper: ["argotether".to_owned(), subcommand.to_owned()]
                 .into_iter()

@@ -149,6 +149,9 @@ async fn connect(arguments: &DeployArguments) -> Result<(ArgoCd, Commands), Faul
         (settings.queue.wait, settings.queue.is_timeout) = (limit, true);
         settings.queue.uses_lease |= arguments.queue_lease;
         settings.queue.is_on |= arguments.queue_lease;
+        if settings.gateway.is_some() && (arguments.queue_lease || !arguments.locks.is_empty()) {
+            settings.lease_namespace()?;
+        }
         let patience = settings.hold.min(limit);
         ArgoCd::connect_within(settings, patience).await
     };
@@ -163,7 +166,7 @@ async fn connect(arguments: &DeployArguments) -> Result<(ArgoCd, Commands), Faul
     let status = argocd.status().or(daemon.as_ref().map(|running| running.status.clone())).unwrap_or_default();
     // A tether of our own has logged as much.
     if argocd.own_tether().is_none() || client.general.log_level < LevelFilter::INFO {
-        deploy::tell(&format!("using Argo CD in context {} ({})", status.context, status.server));
+        deploy::tell(&format!("using Argo CD {}", status.place()));
     }
     let commands = client.commands(daemon.as_ref(), &argocd, &status);
     Ok((argocd, commands))
@@ -200,8 +203,9 @@ async fn release(
     let calls = argocd.own_tether().filter(|_| !arguments.locks.is_empty()).map(|tether| &tether.target.calls);
     if let Some(calls) = calls {
         display.note("taking the lock");
+        let token = argocd.token.as_ref().map(|token| token.value.as_str());
         // The lock's own limit is the same, and its error names the holder.
-        match timeout_at(deadline + Duration::from_secs(5), calls.lock(&arguments.locks)).await {
+        match timeout_at(deadline + Duration::from_secs(5), calls.lock(&arguments.locks, token)).await {
             Ok(Ok(_)) => {}
             Ok(Err(LockError::TimedOut(fault))) => return DeployReport::bare(Outcome::TimedOut, &fault),
             Ok(Err(LockError::Failed(fault))) => return DeployReport::bare(Outcome::Unchecked, &fault),

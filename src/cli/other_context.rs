@@ -8,6 +8,8 @@ use std::{ffi::OsString, path::Path};
 use crate::{discover::kubeconfig::Pinned, telemetry::Snapshot};
 
 pub fn warning(target: &Snapshot) -> Option<String> {
+    // For a URL, not even this reads a kubeconfig.
+    (!target.by_url).then_some(())?;
     let current = Pinned::ambient().filter(|_| !target.server.is_empty())?;
     let server = current.server_text();
     (current.context != target.context || server != target.server).then(|| {

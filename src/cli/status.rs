@@ -44,7 +44,7 @@ fn row(target: &Snapshot) -> [String; 10] {
         if target.ready { "ready" } else { "not ready" }.into(),
         text::one_line(&target.listen),
         known(target.identity.clone()),
-        known(target.pod.clone()),
+        known(target.pod.clone().or(target.by_url.then(|| target.server.clone()))),
         known(target.transport.clone()),
         known(target.round_trip_ms.map(|milliseconds| format!("{milliseconds} ms"))),
         target.clients.to_string(),
@@ -54,7 +54,9 @@ fn row(target: &Snapshot) -> [String; 10] {
 }
 
 fn table(targets: &[Snapshot]) -> String {
-    let rows: Vec<_> = std::iter::once(COLUMNS.map(str::to_owned)).chain(targets.iter().map(row)).collect();
+    let has_url = targets.iter().any(|target| target.by_url);
+    let titles = COLUMNS.map(|title| if title == "POD" && has_url { "POD OR URL" } else { title }.to_owned());
+    let rows: Vec<_> = std::iter::once(titles).chain(targets.iter().map(row)).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let line = |(number, row): (usize, &[String; 10])| {
         let cell = |(column, text): (usize, &String)| {
@@ -81,5 +83,12 @@ fn notes(target: &Snapshot) -> Vec<String> {
     } else {
         Some(target.reason())
     };
-    fault.into_iter().chain(queues).map(|note| format!("{}: {}\n", target.name, text::one_line(&note))).collect()
+    let buffering =
+        (target.buffers_streams == Some(true)).then(|| "the gateway buffers streams, so they are polled".into());
+    fault
+        .into_iter()
+        .chain(buffering)
+        .chain(queues)
+        .map(|note| format!("{}: {}\n", target.name, text::one_line(&note)))
+        .collect()
 }

@@ -10,7 +10,17 @@ use super::{Address, Options};
 use crate::base::{Fault, files, text};
 
 /// Keys whose values are paths, which start at the file's own folder.
-const PATH_KEYS: [&str; 6] = ["kubeconfig", "token-file", "password-file", "local-token-file", "tls-cert", "tls-key"];
+const PATH_KEYS: [&str; 9] = [
+    "kubeconfig",
+    "token-file",
+    "password-file",
+    "local-token-file",
+    "tls-cert",
+    "tls-key",
+    "server-ca",
+    "client-cert",
+    "client-key",
+];
 const ADMIN: &str = "admin";
 const TARGETS: &str = "targets";
 
@@ -131,7 +141,7 @@ impl SourceText<'_> {
             {
                 files::resolve(path.as_ref(), self.path.parent().unwrap_or(Path::new(""))).to_string_lossy().into()
             }
-            Value::String(host) if key == "allow-host" => vec![host].into(),
+            Value::String(only) if ["allow-host", "header"].contains(&key) => vec![only].into(),
             Value::Number(number) if key != "queue-limit" => number.to_string().into(),
             value => value,
         }

@@ -11,10 +11,11 @@ use super::{
 };
 use crate::base::{Fault, files, text};
 
-/// These say which cluster is meant, so they cannot apply to several targets at once.
-const CLUSTER_KEYS: [&str; 3] = ["kubeconfig", "context", "in-cluster"];
+/// These say which cluster or URL is meant, so they cannot apply to several targets at once.
+const CLUSTER_KEYS: [&str; 4] = ["kubeconfig", "context", "in-cluster", "server"];
 /// Nor can these, or one target's secrets would go to another.
-const OWN_KEYS: [&str; 3] = ["token-file", "password-file", "local-token-file"];
+const OWN_KEYS: [&str; 6] =
+    ["token-file", "password-file", "local-token-file", "header", "header-command", "client-cert"];
 
 /// Everything that the command line says about settings. It is kept, so that a reload reads the file the same way.
 #[derive(Clone)]
@@ -66,6 +67,9 @@ impl Sources {
             ));
         }
         let is_named = targets.len() > 1;
+        for (name, own) in &targets {
+            require_same_server(name, &[&shared, own], &flags)?;
+        }
         let settings = targets.into_iter().map(|(name, own)| {
             let settings = merge(&[&shared, &own, &flags]).and_then(|options| Settings::new(&name, options));
             settings.map_err(|fault| {
@@ -73,6 +77,21 @@ impl Sources {
             })
         });
         Ok(Loaded { file: path, admin, targets: require_own_addresses(settings.collect::<Result<_, _>>()?)? })
+    }
+}
+
+/// A variable left in a shell must not send a target's secrets to another Argo CD.
+fn require_same_server(name: &str, layers: &[&Layer], flags: &Layer) -> Result<(), Fault> {
+    let in_file = |key: &str| layers.iter().rev().find_map(|layer| layer.get(key));
+    let is_another = |key: &&str| in_file(key).is_some_and(|value| Some(value) != flags.get(*key));
+    let is_cluster = layers.iter().all(|layer| !layer.contains_key("server"));
+    let described = if is_cluster { &CLUSTER_KEYS[..] } else { &["server"] };
+    match described.iter().copied().find(is_another).filter(|_| flags.contains_key("server")) {
+        Some(key) => Err(Fault::config(
+            format!("--server or ARGOTETHER_SERVER leads elsewhere than the `{key}` of the target {name}"),
+            "give only one",
+        )),
+        None => Ok(()),
     }
 }
 

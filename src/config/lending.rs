@@ -50,10 +50,6 @@ impl Lending {
                 "--username has no password to go with it",
                 "add --password-file or --password-secret, or drop it",
             )),
-            None if options.local_token_file.is_some() => Err(Fault::config(
-                "there is no local token for --local-token-file, as nothing is lent",
-                "add --core, --token-file or the like, or drop it",
-            )),
             source => Ok(source),
         }
     }

@@ -1,6 +1,7 @@
 //! Settings, from flags, then `ARGOTETHER_*` variables, then the TOML file.
 
 mod file;
+mod gateway;
 mod layers;
 mod lending;
 mod options;
@@ -11,6 +12,7 @@ use std::{path::PathBuf, time::Duration};
 use serde::{Deserialize, Serialize};
 
 pub use self::{
+    gateway::{Concealed, GatewaySettings, parse_headers},
     layers::{Sources, default_file},
     lending::{Lending, Origin},
     options::{CallOptions, ListenOptions, Options, TargetOptions},
@@ -30,6 +32,9 @@ pub const DEFAULT_ADDRESS: &str = "localhost:8080";
 #[expect(clippy::struct_excessive_bools, reason = "each is a setting of its own")]
 pub struct Settings {
     pub name: String,
+    /// With it, `cluster` and `wanted` only say where Leases are kept.
+    #[serde(default)]
+    pub gateway: Option<GatewaySettings>,
     pub cluster: Choice,
     pub wanted: Wanted,
     pub transport: Transport,
@@ -99,6 +104,21 @@ impl Settings {
         })
     }
 
+    /// Whether clients need the local token, since the daemon has some access that it lends them.
+    pub fn is_guarded(&self) -> bool {
+        self.lending.is_some() || self.gateway.as_ref().is_some_and(GatewaySettings::lends_access)
+    }
+
+    /// For a target behind a URL: the namespace for its Leases, if that and a cluster are named.
+    pub fn lease_namespace(&self) -> Result<&str, Fault> {
+        self.wanted.namespace.as_deref().filter(|_| self.cluster != Choice::default()).ok_or_else(|| {
+            Fault::config(
+                "--lock and --queue-lease keep a Lease in Kubernetes, and --server reads no kubeconfig by itself",
+                "name a cluster for it with --kubeconfig or --context, and a namespace with --namespace",
+            )
+        })
+    }
+
     pub fn has_same_address(&self, other: &Self) -> bool {
         (&self.listen, self.allow_remote) == (&other.listen, other.allow_remote)
     }
@@ -124,8 +144,9 @@ impl Settings {
         if queue.uses_lease && !queue.is_on {
             return Err(Fault::config("--queue-lease needs the queue, which is turned off", "drop one of the two"));
         }
-        let is_lazy = target.lazy.unwrap_or(false);
-        if is_lazy && target.kubeconfig.is_none() && target.context.is_none() {
+        let lending = Lending::chosen(&target.lending, target.core == Some(true))?;
+        let (gateway, is_lazy) = (GatewaySettings::chosen(&target, lending.as_ref())?, target.lazy.unwrap_or(false));
+        if is_lazy && target.kubeconfig.is_none() && target.context.is_none() && gateway.is_none() {
             return Err(Fault::config(
                 "--lazy would use whichever context is current at the first call",
                 "say which with --kubeconfig or --context",
@@ -153,8 +174,9 @@ impl Settings {
         }
         let service =
             target.service.map(|name| name.trim_start_matches("svc/").trim_start_matches("service/").to_owned());
-        Ok(Self {
+        let settings = Self {
             name: name.to_owned(),
+            gateway,
             cluster: Choice { kubeconfig: path(target.kubeconfig), context: target.context, in_cluster },
             wanted: Wanted {
                 namespace: kubernetes_name("--namespace", target.namespace)?,
@@ -163,7 +185,7 @@ impl Settings {
             transport: target.transport.unwrap_or(Transport::Auto),
             root_path: target.root_path.map(root_path).transpose()?,
             is_lazy,
-            lending: Lending::chosen(&target.lending, core.is_some())?,
+            lending,
             core,
             local_token_file: path(target.lending.local_token_file),
             hold: calls.hold.map_or(Duration::from_secs(60), |span| span.0),
@@ -183,7 +205,21 @@ impl Settings {
                 .collect::<Result<_, _>>()?,
             is_plaintext_only: listener.plaintext.unwrap_or(false),
             certificate,
-        })
+        };
+        settings.checked()
+    }
+
+    fn checked(self) -> Result<Self, Fault> {
+        if self.local_token_file.is_some() && !self.is_guarded() {
+            return Err(Fault::config(
+                "there is no local token for --local-token-file, as nothing is lent",
+                "add --core, --token-file or the like, or drop it",
+            ));
+        }
+        if self.gateway.is_some() && self.queue.uses_lease {
+            self.lease_namespace()?;
+        }
+        Ok(self)
     }
 }
 

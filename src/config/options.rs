@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, builder::BoolishValueParser};
 use serde::{Deserialize, Serialize};
 
-use super::{Address, Span, Transport};
+use super::{Address, Concealed, Span, Transport};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Options {
@@ -63,12 +63,45 @@ pub struct TargetOptions {
     /// Run --core even though anonymous access lets other local users in
     #[arg(long, env = "ARGOTETHER_CORE_ALLOW_ANONYMOUS", switch = ())]
     pub core_allow_anonymous: Option<bool>,
-    /// Look for the target at the first call; needs --kubeconfig or --context
+    /// Look for the target at the first call; needs --kubeconfig, --context or --server
     #[arg(long, env = "ARGOTETHER_LAZY", switch = ())]
     pub lazy: Option<bool>,
     #[command(flatten)]
     #[serde(flatten)]
+    pub gateway: GatewayOptions,
+    #[command(flatten)]
+    #[serde(flatten)]
     pub lending: LendingOptions,
+}
+
+#[derive(Args, Clone, Debug, Default, Serialize, Deserialize)]
+#[command(next_help_heading = "Target behind a URL (in place of a cluster)")]
+#[serde(rename_all = "kebab-case")]
+pub struct GatewayOptions {
+    /// Argo CD's own address, with any root path; no kubeconfig is read
+    #[arg(long, env = "ARGOTETHER_SERVER", hide_env_values = true, value_name = "URL")]
+    pub server: Option<String>,
+    /// Trust the authorities in this PEM file [default: the system's]
+    #[arg(long, env = "ARGOTETHER_SERVER_CA", value_name = "FILE")]
+    pub server_ca: Option<PathBuf>,
+    /// Do not verify its certificate
+    #[arg(long, env = "ARGOTETHER_SERVER_INSECURE", switch = ())]
+    pub server_insecure: Option<bool>,
+    /// Permit an http:// URL
+    #[arg(long, env = "ARGOTETHER_SERVER_PLAINTEXT", switch = ())]
+    pub server_plaintext: Option<bool>,
+    /// Show it this client certificate, as PEM
+    #[arg(long, env = "ARGOTETHER_CLIENT_CERT", value_name = "FILE")]
+    pub client_cert: Option<PathBuf>,
+    /// That certificate's private key, as PEM
+    #[arg(long, env = "ARGOTETHER_CLIENT_KEY", value_name = "FILE")]
+    pub client_key: Option<PathBuf>,
+    /// Add 'Name: value' to every request; may be repeated
+    #[arg(long, env = "ARGOTETHER_HEADER", hide_env_values = true, value_name = "HEADER")]
+    pub header: Option<Vec<Concealed>>,
+    /// Add the 'Name: value' lines that this shell command prints, and run it again when they expire
+    #[arg(long, env = "ARGOTETHER_HEADER_COMMAND", hide_env_values = true, value_name = "COMMAND")]
+    pub header_command: Option<Concealed>,
 }
 
 #[derive(Args, Clone, Debug, Default, Serialize, Deserialize)]

@@ -9,12 +9,12 @@ use tracing::{Instrument, Span, error, error_span, info};
 use super::{
     Tether,
     tether::{Reconfiguration, Socket},
+    upstream::Findings,
 };
 use crate::{
     admin::{Hub, control},
     base::{Fault, Task},
     config::{DEFAULT_TARGET, Settings},
-    discover::Cluster,
     listen::Listener,
     telemetry::StatusStore,
 };
@@ -116,7 +116,7 @@ impl Fleet {
                     ));
                 }
                 (_, Some(new)) if is_ready && !new.is_lazy => {
-                    Cluster::pin(&new.cluster, Arc::default())?;
+                    Findings::pin(new, &Arc::default())?;
                     Reconfiguration::check(new, false)?;
                 }
                 _ => {}

@@ -21,14 +21,17 @@ use super::{
 };
 use crate::{
     admin::{Hub, Target, control},
-    base::{self, Fault, Kind, Task, ci_job, lock, platform::LocalListener, text},
+    base::{
+        self, Fault, Kind, Task, ci_job, lock,
+        platform::{self, LocalListener},
+        text,
+    },
     calls::Calls,
     config::{Address, Settings},
     core_server::child,
-    discover::Cluster,
     listen::{Listener, Server, certificate},
-    login::{self, Lender, LocalAccess},
-    pool::Pool,
+    login::{self, Lender, Loan, LocalAccess, saved::Logins},
+    pool::{Pool, gateway},
     route::{Router, guard::Guard},
     telemetry::StatusStore,
 };
@@ -69,6 +72,12 @@ impl Reconfiguration {
             .filter(|_| !may_come_later && !settings.is_lazy)
             .map(login::check_files)
             .transpose()?;
+        settings
+            .gateway
+            .as_ref()
+            .filter(|_| !may_come_later && !settings.is_lazy)
+            .map(gateway::Route::load)
+            .transpose()?;
         let (tls, certificate) = (!settings.is_plaintext_only)
             .then(|| certificate::acceptor(settings.certificate.as_ref(), &settings.allowed_hosts))
             .transpose()?
@@ -87,17 +96,25 @@ impl Tether {
         purpose: Purpose,
         is_patient: bool,
     ) -> Result<Self, Fault> {
-        let pinned = (!settings.is_lazy).then(|| Cluster::pin(&settings.cluster, status_store.clone())).transpose();
-        let cluster = pinned.or_else(|fault| if is_patient { Ok(None) } else { Err(fault) })?;
+        let findings = Findings::pin(settings, &status_store);
+        let findings = findings.or_else(|fault| if is_patient { Ok(Findings::default()) } else { Err(fault) })?;
         let Reconfiguration { tls, certificate, .. } = Reconfiguration::check(settings, is_patient)?;
         let (listener, address) = inherited.map_or_else(|| bind(settings), Ok)?;
-        let access = |_| LocalAccess::new(settings.local_token_file.as_deref(), &address.to_string()).map(Arc::new);
-        let local = settings.lending.as_ref().map(access).transpose()?;
+        let loan = match settings.lending {
+            Some(_) => Loan::Login,
+            None if purpose == Purpose::Private && platform::can_trace_connections() => Loan::PassageToOwnCommand,
+            None => Loan::Passage,
+        };
+        let access =
+            || LocalAccess::new(settings.local_token_file.as_deref(), &address.to_string(), loan).map(Arc::new);
+        let local = settings.is_guarded().then(access).transpose()?;
         status_store.update(|status| {
-            (status.listen, status.plaintext_only) = (address.to_string(), settings.is_plaintext_only)
+            (status.listen, status.plaintext_only) = (address.to_string(), settings.is_plaintext_only);
+            (status.guarded, status.by_url) = (local.is_some(), settings.gateway.is_some());
+            settings.gateway.as_ref().inspect(|gateway| status.server = gateway.url());
         });
 
-        let pool = Pool::new(status_store.clone());
+        let pool = Pool::new(status_store.clone(), settings.gateway.as_ref().map(gateway::site));
         let lender = settings.lending.clone().map(|source| Lender::new(source, status_store.clone()));
         let calls = Calls::new(pool.clone(), &status_store, settings.hold, settings.queue, lender);
         let router = Router {
@@ -112,10 +129,15 @@ impl Tether {
             closing: CancellationToken::new(),
             clients: TaskTracker::new(),
         });
+        if let Some(gateway) = settings.gateway.as_ref().filter(|_| settings.lending.is_none())
+            && let Ok(logins) = Logins::open_by_url(&gateway.url())
+        {
+            let _ = server.router.calls.credentials.logins.set(logins);
+        }
         let (report, progress) = watch::channel(Progress::Looking(None));
         let upstream = Upstream {
             settings: settings.clone(),
-            findings: Arc::new(Findings::new(cluster)),
+            findings: Arc::new(findings),
             pool: pool.clone(),
             status_store: status_store.clone(),
             calls: calls.clone(),
@@ -145,7 +167,8 @@ impl Tether {
     /// Whether these settings lead from the same address to the same Argo CD, so that clients can stay connected.
     pub fn can_become(&self, new: &Settings) -> bool {
         let old = &self.upstream.settings;
-        let access = |it: &Settings| (it.core.is_some(), it.lending.is_some(), it.local_token_file.clone());
+        let access =
+            |it: &Settings| (it.core.is_some(), it.lending.is_some(), it.is_guarded(), it.local_token_file.clone());
         // Only pinning anew gets a target out of this.
         let is_wrong_cluster =
             self.target.status_store.snapshot().fault.is_some_and(|it| it.kind == Kind::WrongCluster);

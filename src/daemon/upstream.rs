@@ -1,4 +1,4 @@
-//! The cluster's side of a target: pin it, find Argo CD in it, and keep a link to that.
+//! The far side of a target: pin its cluster, find Argo CD in it, and keep a link to that; or keep one to its URL.
 
 use std::{
     sync::{Arc, OnceLock},
@@ -9,13 +9,13 @@ use tokio::{
     sync::{Notify, watch},
     time::{sleep, timeout},
 };
-use tracing::{Instrument, info};
+use tracing::{Instrument, info, warn};
 
 use super::supervise::supervise;
 use crate::{
     base::{self, Fault, Kind, Task, clock},
     calls::Calls,
-    config::{Settings, Transport},
+    config::{GatewaySettings, Settings, Transport},
     core_server::{CoreServer, Install},
     dial::Dialer,
     discover::{
@@ -23,7 +23,7 @@ use crate::{
         service::{self, Service},
     },
     login::saved::Logins,
-    pool::{self, Connector, Control, Pool},
+    pool::{self, Connector, Control, Pool, gateway::Gateway},
     telemetry::StatusStore,
 };
 
@@ -62,6 +62,7 @@ pub struct Upstream {
 }
 
 /// What makes the target the one that it is. It outlasts every restart of the upstream, which so cannot swap it.
+#[derive(Default)]
 pub struct Findings {
     cluster: OnceLock<Arc<Cluster>>,
     /// Argo CD's namespace, and outside core mode its Service.
@@ -69,8 +70,11 @@ pub struct Findings {
 }
 
 impl Findings {
-    pub fn new(cluster: Option<Arc<Cluster>>) -> Self {
-        Self { cluster: cluster.map(OnceLock::from).unwrap_or_default(), place: OnceLock::new() }
+    /// Pins the cluster now, unless that is to wait for the first call or the target has none.
+    pub fn pin(settings: &Settings, status_store: &Arc<StatusStore>) -> Result<Self, Fault> {
+        let is_due = !settings.is_lazy && settings.gateway.is_none();
+        let cluster = is_due.then(|| Cluster::pin(&settings.cluster, status_store.clone())).transpose()?;
+        Ok(Self { cluster: cluster.map(OnceLock::from).unwrap_or_default(), place: OnceLock::new() })
     }
 }
 
@@ -93,7 +97,9 @@ impl Upstream {
             old == new || (new.is_some() && new.as_ref() == found)
         };
         let (old, place) = (&self.settings, self.findings.place.get());
-        (&old.cluster.kubeconfig, old.cluster.in_cluster) == (&new.cluster.kubeconfig, new.cluster.in_cluster)
+        let url = |it: &Settings| it.gateway.as_ref().map(GatewaySettings::url);
+        url(old) == url(new)
+            && (&old.cluster.kubeconfig, old.cluster.in_cluster) == (&new.cluster.kubeconfig, new.cluster.in_cluster)
             && is_same(
                 &old.cluster.context,
                 &new.cluster.context,
@@ -106,7 +112,13 @@ impl Upstream {
     /// Whether it has to be started again for these settings to take effect.
     pub fn is_changed_by(&self, new: &Settings) -> bool {
         let used = |it: &Settings| {
-            (it.transport, it.root_path.clone(), it.is_lazy, it.core.clone().map(|core| (core, it.hold)))
+            (
+                it.gateway.clone(),
+                it.transport,
+                it.root_path.clone(),
+                it.is_lazy,
+                it.core.clone().map(|core| (core, it.hold)),
+            )
         };
         used(&self.settings) != used(new)
     }
@@ -114,7 +126,8 @@ impl Upstream {
     /// Returns only if one of its parts has ended, which none should.
     async fn run(&self) {
         let mut control = self.pool.control();
-        if self.settings.is_lazy && self.findings.cluster.get().is_none() {
+        let is_found = matches!(*self.progress.borrow(), Progress::Found);
+        if self.settings.is_lazy && self.findings.cluster.get().is_none() && !is_found {
             control.idle(Fault::new(
                 Kind::Config,
                 "the target is not looked for until the first call, because of --lazy",
@@ -122,6 +135,9 @@ impl Upstream {
             ));
             control.retry_requested().await;
             control.begin();
+        }
+        if let Some(gateway) = &self.settings.gateway {
+            return self.run_by_url(gateway, control).await;
         }
         let mut failures = 0;
         let (cluster, server) = loop {
@@ -163,6 +179,37 @@ impl Upstream {
         tokio::select! {
             () = discover => {}
             () = pool::supervise(control, connector, found, retry_now.clone()) => {}
+            () = self.calls.keep_logged_in() => {}
+        }
+    }
+
+    async fn run_by_url(&self, settings: &GatewaySettings, mut control: Control) {
+        let attempted = |fault: Option<&Fault>| {
+            if !matches!(*self.progress.borrow(), Progress::Found) {
+                self.progress
+                    .send_replace(fault.map_or(Progress::Found, |fault| Progress::Looking(Some(fault.clone()))));
+            }
+        };
+        let prepare = || {
+            let gateway = Gateway::new(settings, &self.settings)?;
+            self.settings.queue.uses_lease.then(|| gateway.leases()).transpose().map(|_| gateway)
+        };
+        let gateway = loop {
+            match prepare() {
+                Ok(gateway) => break gateway,
+                Err(fault) => {
+                    attempted(Some(&fault));
+                    sleep(Duration::from_millis(1)).await;
+                    control.fail(fault);
+                    let _ = timeout(clock::retry_cap(control.outage()), control.retry_requested()).await;
+                }
+            }
+        };
+        if settings.skips_verification {
+            warn!("the certificate of {} is not verified, because of --server-insecure", settings.origin);
+        }
+        tokio::select! {
+            () = gateway.supervise(control, attempted) => {}
             () = self.calls.keep_logged_in() => {}
         }
     }

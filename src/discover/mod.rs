@@ -11,9 +11,10 @@ pub mod network;
 pub mod pods;
 pub mod refusal;
 pub mod resources;
-mod retry_after;
+pub mod retry_after;
 pub mod service;
 mod session;
 
 pub use api::{Access, Cluster};
+pub use connect::ApiDialer;
 pub use pods::{Found, Pod};

@@ -3,7 +3,7 @@
 use std::{sync::Mutex, time::Duration};
 
 use bytes::Bytes;
-use http::{Request, Response, StatusCode, header::RETRY_AFTER};
+use http::{HeaderMap, Request, Response, StatusCode, header::RETRY_AFTER};
 use tokio::time::{Instant, sleep_until};
 
 use super::{api_connections::ApiConnections, refusal};
@@ -31,26 +31,35 @@ impl RetryAfter {
         }
     }
 
-    pub async fn send(&self, connections: &ApiConnections, request: &Request<Bytes>) -> Result<Response<Body>, Fault> {
+    /// A shorter pause than the one under way changes nothing.
+    pub fn pause(&self, length: Duration, reason: Fault) {
+        let (mut current, end) = (lock(&self.0), Instant::now() + length);
+        if current.as_ref().is_none_or(|(known, _)| *known < end) {
+            *current = Some((end, reason));
+        }
+    }
+
+    pub(super) async fn send(
+        &self,
+        connections: &ApiConnections,
+        request: &Request<Bytes>,
+    ) -> Result<Response<Body>, Fault> {
         let began = Instant::now();
         loop {
             self.wait(began).await?;
             let response = connections.send(request).await?;
-            let Some(pause) = requested_pause(&response) else { return Ok(response) };
-            let (status, end) = (response.status(), Instant::now() + pause);
+            let Some(pause) = requested_pause(response.status(), response.headers()) else { return Ok(response) };
+            let status = response.status();
             let reason = refusal::read(response).await.message;
             let answer = format!("{status} and asks us to wait {}: {reason}", text::duration(pause));
-            let mut current = lock(&self.0);
-            if current.as_ref().is_none_or(|(known, _)| *known < end) {
-                *current = Some((end, connections.dialer.failing(&answer)));
-            }
+            self.pause(pause, connections.dialer.failing(&answer));
         }
     }
 }
 
-fn requested_pause(response: &Response<Body>) -> Option<Duration> {
-    let is_busy = response.status() == StatusCode::TOO_MANY_REQUESTS || response.status().is_server_error();
-    let value = response.headers().get(RETRY_AFTER).filter(|_| is_busy)?.to_str().ok()?.trim();
+pub fn requested_pause(status: StatusCode, headers: &HeaderMap) -> Option<Duration> {
+    let is_busy = status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error();
+    let value = headers.get(RETRY_AFTER).filter(|_| is_busy)?.to_str().ok()?.trim();
     let until_date = || {
         let date = jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(value).ok()?;
         Some(jiff::Timestamp::now().duration_until(date).try_into().unwrap_or_default())

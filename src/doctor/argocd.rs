@@ -15,7 +15,7 @@ use crate::{
     base::{Body, BoxError, BoxIo, Fault, Kind, body, platform},
     config::{Address, Settings},
     daemon::{Fleet, Progress, Purpose, Tether},
-    login::{CliToken, cli_token},
+    login::CliToken,
     telemetry::Snapshot,
 };
 
@@ -27,6 +27,8 @@ const REPLY_LIMIT: usize = 512 << 20;
 pub struct ArgoCd {
     address: Address,
     pub token: Option<CliToken>,
+    /// That token, with the local one where it is needed too.
+    bearer: Option<String>,
     /// The one that the target was given, if any.
     pub kubeconfig: Option<PathBuf>,
     turns: Semaphore,
@@ -58,10 +60,12 @@ pub fn escaped(text: &str) -> String {
 
 impl ArgoCd {
     pub fn through(handout: Handout) -> Self {
-        let lent = handout.local_token.map(|value| CliToken { value, origin: "the lent credentials".into() });
-        let token = lent.or_else(|| cli_token(handout.logins.as_deref(), &handout.address.to_string()));
+        let lent = handout.local_token.clone().filter(|_| handout.lends_login());
+        let token = lent.map(|value| CliToken { value, origin: "the lent credentials".into() });
+        let token = token.or_else(|| handout.users_token());
+        let bearer = handout.token_for(token.as_ref().map(|token| token.value.as_str()));
         let Handout { address, kubeconfig, .. } = handout;
-        Self { address, token, kubeconfig, turns: Semaphore::new(CONCURRENCY), own: None }
+        Self { address, token, bearer, kubeconfig, turns: Semaphore::new(CONCURRENCY), own: None }
     }
 
     /// Returns once Argo CD has been found. The tether lasts as long as the result does.
@@ -164,8 +168,8 @@ impl ArgoCd {
             Address::Localhost(port) => Box::new(TcpStream::connect(("127.0.0.1", *port)).await?),
         };
         let mut request = request.header(header::HOST, "localhost");
-        if let Some(token) = &self.token {
-            request = request.header(header::AUTHORIZATION, format!("Bearer {}", token.value));
+        if let Some(token) = &self.bearer {
+            request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
         }
         body::fetch(io, request.body(content)?, REPLY_LIMIT).await
     }

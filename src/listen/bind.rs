@@ -72,7 +72,8 @@ impl Listener {
             let _ = socket2::SockRef::from(&stream).set_tcp_keepalive(&keepalive);
         }
         let local = stream.local_addr().map_or(IpAddr::from(Ipv4Addr::LOCALHOST), |address| address.ip());
-        Ok((Box::new(stream), Arrival { local: Some(local), is_remote, ..Arrival::default() }))
+        let ends = stream.local_addr().ok().map(|own| (peer, own));
+        Ok((Box::new(stream), Arrival { local: Some(local), is_remote, ends, ..Arrival::default() }))
     }
 }
 

@@ -9,6 +9,8 @@ use crate::base::{files, text, yaml};
 pub struct Login {
     pub context: String,
     pub server: String,
+    /// Where the CLI itself would take this login, spelled as `--server` is after it has been checked.
+    pub url: String,
     pub user: Value,
     pub is_current: bool,
 }
@@ -63,7 +65,14 @@ pub fn logins_in(config: &Path) -> Vec<Login> {
     let login = |context: Value| {
         let user =
             list("users").into_iter().find(|user| user["name"] == context["user"] && user["auth-token"].is_string())?;
+        let server =
+            list("servers").into_iter().find(|server| server["server"] == context["server"]).unwrap_or_default();
+        let (scheme, port) = if server["plain-text"] == true { ("http", ":80") } else { ("https", ":443") };
+        let (host, root) =
+            (context["server"].as_str()?.to_lowercase(), server["grpc-web-root-path"].as_str().unwrap_or_default());
+        let url = format!("{scheme}://{}/{}", host.trim_end_matches(port), root.trim_matches('/'));
         Some(Login {
+            url: url.trim_end_matches('/').to_owned(),
             context: context["name"].as_str().unwrap_or_default().to_owned(),
             server: context["server"].as_str()?.to_owned(),
             user,

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use super::{
-    LOCAL_TOKEN_PREFIX,
     cli_config::{Login, logins_in, users_config},
+    own_part,
     saved::{is_another_targets, known_login},
 };
 use crate::base::text;
@@ -14,17 +14,24 @@ pub struct CliToken {
     pub origin: String,
 }
 
-/// The token that the CLI would send to `address`, unless it is known to be another target's.
-pub fn cli_token(folder: Option<&Path>, address: &str) -> Option<CliToken> {
-    let options = std::env::var("ARGOCD_OPTS").ok().and_then(|options| shlex::split(&options)).unwrap_or_default();
-    let option = |flag| text::option_value(&options, flag).map(str::to_owned);
+fn option(flag: &str) -> Option<String> {
+    let options = shlex::split(&std::env::var("ARGOCD_OPTS").ok()?)?;
+    text::option_value(&options, flag).map(str::to_owned)
+}
+
+/// The user's own token in the environment, which the CLI prefers to any saved login.
+pub fn given_token() -> Option<CliToken> {
     let given =
         [(option("--auth-token"), "ARGOCD_OPTS"), (std::env::var("ARGOCD_AUTH_TOKEN").ok(), "ARGOCD_AUTH_TOKEN")];
-    let given = given.into_iter().find_map(|(value, origin)| {
-        let value = value?.trim().to_owned();
-        (!value.is_empty() && !value.starts_with(LOCAL_TOKEN_PREFIX)).then(|| CliToken { value, origin: origin.into() })
-    });
-    given.or_else(|| {
+    given
+        .into_iter()
+        .find_map(|(value, origin)| Some(CliToken { value: own_part(value?.trim())?.into(), origin: origin.into() }))
+}
+
+/// The token that the CLI would send to `address`, unless it is known to be another target's. A saved login names its
+/// server, so for a target that is a URL, one for any other server is.
+pub fn cli_token(folder: Option<&Path>, address: &str, is_by_url: bool) -> Option<CliToken> {
+    given_token().or_else(|| {
         let config = option("--config").map(PathBuf::from).or_else(users_config);
         let mut saved = config.map(|config| logins_in(&config)).unwrap_or_default();
         let mut take = |fits: &dyn Fn(&Login) -> bool| saved.extract_if(.., |login| fits(login)).next();
@@ -33,7 +40,7 @@ pub fn cli_token(folder: Option<&Path>, address: &str) -> Option<CliToken> {
             Some(name) => take(&|login| login.context == name),
             None => take(&|login| login.server == address && may_be_ours(login))
                 .or_else(|| known_login(folder?))
-                .or_else(|| take(&|login| login.is_current && may_be_ours(login))),
+                .or_else(|| take(&|login| login.is_current && !is_by_url && may_be_ours(login))),
         }?;
         Some(CliToken { value: login.token().to_owned(), origin: format!("the saved login {}", login.context) })
     })

@@ -201,7 +201,7 @@ impl Lender {
         self.status_store.update(|status| status.argocd_user = Some(user));
         let now = clock::now();
         // A token that Argo CD accepts past its expiry shows that our clock is ahead.
-        let expires_at = expiry(&token).filter(|at| *at > now);
+        let expires_at = caller::expiry(&token).filter(|at| *at > now);
         let half_life = expires_at.map(|at| now.duration_until(at).unsigned_abs() / 2);
         let fresh_for = match source {
             Lending::Token(_) => half_life.unwrap_or(Duration::MAX).min(clock::scaled(REREAD_AFTER)),
@@ -238,8 +238,4 @@ async fn allows_anonymous(connection: &Arc<dyn Connection>) -> Result<bool, Faul
         .with_text(Key(3, "subresource"), "*/*");
     let answer = connection.call("/account.AccountService/CanI", HeaderMap::new(), &question).await?;
     Ok(!answer.is_err_and(|status| status.code == Code::Unauthenticated))
-}
-
-fn expiry(token: &str) -> Option<Timestamp> {
-    Timestamp::from_second(caller::claims(token)?.text(Key(0, "exp")).parse().ok()?).ok()
 }

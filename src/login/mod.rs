@@ -10,8 +10,8 @@ mod source;
 
 pub use self::{
     cli_config::is_config_ours,
-    cli_token::{CliToken, cli_token},
+    cli_token::{CliToken, cli_token, given_token},
     lender::{Lender, authorize, conceal},
-    local::{LOCAL_TOKEN_PREFIX, LocalAccess},
+    local::{LOCAL_TOKEN_PREFIX, Loan, LocalAccess, Unwrapped, join_tokens, own_part},
     source::check_files,
 };

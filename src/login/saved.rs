@@ -12,7 +12,10 @@ use std::{
 use serde_json::{Value, json};
 
 use super::cli_config::{Login, logins_in, users_config, wants_prompts};
-use crate::base::{self, files, lock, platform, text};
+use crate::{
+    argo::{Key, caller},
+    base::{self, files, lock, platform, text},
+};
 
 /// Digests of tokens and addresses that were this target's, oldest first.
 const RECORD: &str = "known";
@@ -39,6 +42,11 @@ impl Logins {
         Ok(Self { folder, noted: Mutex::default() })
     }
 
+    /// For a target that is a URL.
+    pub fn open_by_url(url: &str) -> io::Result<Self> {
+        Self::open(&url_identity(url))
+    }
+
     /// Records that this target issued or accepted a token.
     pub async fn note(&self, token: &str) {
         let is_new = {
@@ -56,6 +64,11 @@ impl Logins {
             .await;
         }
     }
+}
+
+/// Saved logins are found by this, so it has to stay the same in every release.
+fn url_identity(url: &str) -> String {
+    format!("url {url}")
 }
 
 fn records(folder: &Path) -> Vec<String> {
@@ -100,8 +113,14 @@ pub(super) fn known_login(folder: &Path) -> Option<Login> {
         Some((rank(login.token()).or(is_for_us.then_some(usize::MAX))?, login))
     });
     let theirs = users_config().map(|config| logins_in(&config)).unwrap_or_default();
+    let (direct, theirs): (Vec<_>, Vec<_>) =
+        theirs.into_iter().partition(|login| folder.ends_with(text::digest(&url_identity(&login.url))));
     let theirs = theirs.into_iter().filter_map(|login| Some((rank(login.token())?, login)));
-    theirs.chain(ours).max_by_key(|(rank, _)| *rank).map(|(_, login)| login)
+    let recorded = theirs.chain(ours).max_by_key(|(rank, _)| *rank).map(|(_, login)| login);
+    // A refresh token is spent by its use, so that of a login made straight at the URL stays with the user's own CLI.
+    let direct = direct.into_iter().map(|login| Login { user: json!({ "auth-token": login.token() }), ..login });
+    let issued_at = |login: &Login| caller::claims(login.token()).map(|claims| claims.number(Key(0, "iat")));
+    recorded.into_iter().chain(direct).max_by_key(issued_at)
 }
 
 /// How the CLI is to treat the listener.

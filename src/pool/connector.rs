@@ -11,9 +11,8 @@ use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use super::{
-    Link, grpc, http1,
+    About, Link, grpc, http1,
     lane::{Lane, Lanes},
-    link::About,
     pod_socket::{LastHeard, PodSocket},
 };
 use crate::{
@@ -57,11 +56,13 @@ impl Connector {
         let paths = [Arc::new(first), Arc::new(second)];
         let last_failure = Mutex::new(server_fault(format!("pod {} does not answer", pod.name)));
         let keep_asking = async |uses_tls| {
-            let sockets = paths.clone().map(|path| PodSocket {
-                path,
-                uses_tls,
-                tunnel_health: tunnel_health.clone(),
-                heard: LastHeard::just_now(),
+            let sockets = paths.clone().map(|path| {
+                Arc::new(PodSocket {
+                    path,
+                    uses_tls,
+                    tunnel_health: tunnel_health.clone(),
+                    heard: LastHeard::just_now(),
+                })
             });
             let cap = Duration::from_millis(if transport == Transport::Legacy { 800 } else { 300 });
             let mut failures = 1;
@@ -82,13 +83,14 @@ impl Connector {
             () = tunnel_health.network.deadline(ANSWER_DEADLINE) => Err(lock(&last_failure).clone()),
         };
         let (about, lanes, leaving) = answered.inspect_err(|fault| tunnel_health.fail(fault.clone()))?;
-        Ok(Link::new(self.dialer.clone(), pod.clone(), about, lanes, leaving, tunnel_health))
+        Ok(Link::new(self.dialer.clone(), pod, about, lanes, leaving, tunnel_health))
     }
 
     /// The token that it returns is cancelled when the server leaves.
-    async fn ask(&self, pod: &Pod, sockets: [PodSocket; 2]) -> Result<(About, Lanes, CancellationToken), Fault> {
+    async fn ask(&self, pod: &Pod, sockets: [Arc<PodSocket>; 2]) -> Result<(About, Lanes, CancellationToken), Fault> {
         let (transport, uses_tls, leaving) = (sockets[0].path.transport, sockets[0].uses_tls, CancellationToken::new());
-        let [small_http, large_http] = sockets.clone().map(http1::Connections::new);
+        let [small_http, large_http] = sockets.clone().map(|socket| http1::Connections::new(socket));
+        let [small_heard, large_heard] = sockets.each_ref().map(|socket| socket.heard.clone());
         // argocd-server sends no GOAWAY on a connection that has not been used.
         let [small_grpc, large_grpc] = sockets.map(async |socket| {
             let connection = grpc::H2Connection::open(socket, leaving.clone()).await?;
@@ -103,8 +105,15 @@ impl Connector {
             lock(&self.root_path).clone_from(&root_path);
         }
         let version = crate::base::text::one_line(&version);
-        let lanes = Lanes { small: Lane::new(small_grpc, small_http), large: Lane::new(large_grpc, large_http) };
-        Ok((About { transport, uses_tls, root_path, version }, lanes, leaving))
+        let lanes = Lanes {
+            small: Lane::new(small_grpc, small_http, small_heard),
+            large: Lane::new(large_grpc, large_http, large_heard),
+        };
+        Ok((
+            About { pod: Some(pod.name.clone()), transport: transport.name(), uses_tls, root_path, version },
+            lanes,
+            leaving,
+        ))
     }
 
     /// No reply gives a root path away, so the places that may name it are tried in turn.

@@ -1,4 +1,4 @@
-//! The HTTP/2 connection that carries a lane's gRPC calls.
+//! An HTTP/2 connection that carries gRPC calls.
 
 use std::{future::poll_fn, pin::pin, sync::Arc};
 
@@ -8,7 +8,7 @@ use http::{HeaderMap, Request, Response, Uri, Version, uri::Authority};
 use http_body_util::BodyExt;
 use tokio_util::sync::CancellationToken;
 
-use super::pod_socket::{self, LastHeard, PodSocket};
+use super::Socket;
 use crate::{
     argo::{Doc, Encoding, Key, Status, unary},
     backend::{Dispatched, Payload, Undelivered, own_reply, own_request, server_fault},
@@ -23,14 +23,14 @@ const CONNECTION_WINDOW: u32 = 1 << 30;
 #[derive(Clone)]
 pub struct H2Connection {
     sender: SendRequest<Bytes>,
-    socket: PodSocket,
+    socket: Arc<dyn Socket>,
     _driver: Arc<Task>,
 }
 
 impl H2Connection {
     /// `leaving` is cancelled once the server has sent GOAWAY or closed the connection.
-    pub async fn open(socket: PodSocket, leaving: CancellationToken) -> Result<Self, Fault> {
-        let io = socket.connect(&pod_socket::H2).await?;
+    pub async fn open(socket: Arc<dyn Socket>, leaving: CancellationToken) -> Result<Self, Fault> {
+        let io = socket.connect(Version::HTTP_2).await?;
         let (sender, connection) = h2::client::Builder::new()
             .initial_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
@@ -39,7 +39,7 @@ impl H2Connection {
             .handshake(io)
             .await
             .map_err(|error| socket.fault(&error))?;
-        let (mut spare, tunnel_health) = (sender.clone(), socket.tunnel_health.clone());
+        let (mut spare, carrier) = (sender.clone(), socket.clone());
         let driver = base::spawn(async move {
             let _on_close = leaving.clone().drop_guard();
             let mut connection = pin!(connection);
@@ -53,14 +53,15 @@ impl H2Connection {
             tokio::select! {
                 biased;
                 _ = run => {}
-                _ = tunnel_health.failed() => {}
+                _ = carrier.failed() => {}
             }
         });
         Ok(Self { sender, socket, _driver: Arc::new(driver) })
     }
 
-    pub fn heard(&self) -> &LastHeard {
-        &self.socket.heard
+    /// How many streams the server allows at once. Further ones would wait.
+    pub fn stream_limit(&self) -> usize {
+        self.sender.current_max_send_streams()
     }
 
     pub async fn version(&self) -> Result<String, Fault> {
@@ -82,7 +83,7 @@ impl H2Connection {
         let unsent = |error: &(dyn std::error::Error + 'static)| Undelivered::unsent(self.socket.fault(error));
         let (mut head, payload) = request.into_parts();
         let mut uri = head.uri.into_parts();
-        uri.scheme = Some(if self.socket.uses_tls { http::uri::Scheme::HTTPS } else { http::uri::Scheme::HTTP });
+        uri.scheme = Some(if self.socket.uses_tls() { http::uri::Scheme::HTTPS } else { http::uri::Scheme::HTTP });
         uri.authority.get_or_insert(Authority::from_static("localhost"));
         head.uri = Uri::from_parts(uri).map_err(|error| unsent(&error))?;
         head.version = Version::HTTP_2;

@@ -6,12 +6,13 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::join_all;
 use http::{HeaderValue, Request, Response, StatusCode, Version, header};
 use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
 use tokio::{sync::oneshot, time::Instant};
 
-use super::pod_socket::{self, LastHeard, PodSocket};
+use super::Socket;
 use crate::{
     backend::{Dispatched, Payload, Undelivered, server_fault},
     base::{Body, Fault, body, lock},
@@ -25,13 +26,13 @@ const IDLE_FOR: Duration = Duration::from_secs(30);
 const OPENING_LIMIT: usize = 16;
 const OPEN_DEADLINE: Duration = Duration::from_secs(30);
 
-type Sender = SendRequest<Body>;
+pub type Sender = SendRequest<Body>;
 
 #[derive(Clone)]
 pub struct Connections(Arc<Http1Pool>);
 
 struct Http1Pool {
-    socket: PodSocket,
+    socket: Arc<dyn Socket>,
     state: Mutex<Http1State>,
 }
 
@@ -43,12 +44,8 @@ struct Http1State {
 }
 
 impl Connections {
-    pub fn new(socket: PodSocket) -> Self {
+    pub fn new(socket: Arc<dyn Socket>) -> Self {
         Self(Arc::new(Http1Pool { socket, state: Mutex::default() }))
-    }
-
-    pub fn heard(&self) -> &LastHeard {
-        &self.0.socket.heard
     }
 
     /// With `confirm`, the connection has to answer a health check first. One that the pod has closed can look open
@@ -66,13 +63,24 @@ impl Connections {
                 sender = async { self.healthy(self.checkout().await?).await } => sender,
             },
         };
-        let mut sender = sender.map_err(Undelivered::unsent)?;
+        self.send_on(sender.map_err(Undelivered::unsent)?, request).await
+    }
+
+    /// The connection comes back by itself.
+    pub async fn send_on(&self, mut sender: Sender, request: Request<Payload>) -> Result<Response<Body>, Undelivered> {
+        let response = self.exchange(&mut sender, request).await?;
+        self.recycle(sender);
+        Ok(response)
+    }
+
+    pub async fn exchange(
+        &self,
+        sender: &mut Sender,
+        request: Request<Payload>,
+    ) -> Result<Response<Body>, Undelivered> {
         Dispatched::note(request.extensions());
         match sender.try_send_request(to_http1(request)).await {
-            Ok(response) => {
-                self.recycle(sender);
-                Ok(response.map(body::boxed))
-            }
+            Ok(response) => Ok(response.map(body::boxed)),
             Err(error) if error.message().is_some() => Err(Undelivered::unsent(self.0.socket.fault(error.error()))),
             Err(error) => Err(Undelivered::lost(self.0.socket.fault(error.error()))),
         }
@@ -108,15 +116,7 @@ impl Connections {
 
     /// Closes what a burst left behind, and replaces the warm connections that streams have taken.
     pub async fn tend(&self) {
-        let warm = {
-            let mut state = lock(&self.0.state);
-            state.idle.retain(|(sender, _)| sender.is_ready());
-            while state.idle.len() > WARM && state.idle.front().is_some_and(|(_, since)| since.elapsed() > IDLE_FOR) {
-                state.idle.pop_front();
-            }
-            state.idle.len()
-        };
-        if warm < WARM
+        if self.shortfall() > 0
             && let Ok(sender) = self.0.open().await
             && let Ok(sender) = self.healthy(sender).await
         {
@@ -124,7 +124,27 @@ impl Connections {
         }
     }
 
-    async fn checkout(&self) -> Result<Sender, Fault> {
+    /// Like [`Self::tend`], where a connection need not have been used to be of use.
+    pub async fn top_up(&self) {
+        let opened = join_all((0..self.shortfall()).map(|_| self.0.open())).await;
+        opened.into_iter().flatten().for_each(|sender| self.0.offer(sender));
+    }
+
+    fn shortfall(&self) -> usize {
+        let mut state = lock(&self.0.state);
+        state.idle.retain(|(sender, _)| sender.is_ready());
+        while state.idle.len() > WARM && state.idle.front().is_some_and(|(_, since)| since.elapsed() > IDLE_FOR) {
+            state.idle.pop_front();
+        }
+        WARM.saturating_sub(state.idle.len())
+    }
+
+    /// A new connection, past the pool.
+    pub async fn open(&self) -> Result<Sender, Fault> {
+        self.0.open().await
+    }
+
+    pub async fn checkout(&self) -> Result<Sender, Fault> {
         let next_free = {
             let mut state = lock(&self.0.state);
             while let Some((sender, _)) = state.idle.pop_back() {
@@ -141,7 +161,7 @@ impl Connections {
     }
 
     /// Takes the connection back once its reply has been read to the end.
-    fn recycle(&self, mut sender: Sender) {
+    pub fn recycle(&self, mut sender: Sender) {
         if sender.is_ready() {
             return self.0.offer(sender);
         }
@@ -176,15 +196,15 @@ impl Http1Pool {
 
     async fn open(&self) -> Result<Sender, Fault> {
         let opened = async {
-            let io = TokioIo::new(self.socket.connect(&pod_socket::HTTP1).await?);
+            let io = TokioIo::new(self.socket.connect(Version::HTTP_11).await?);
             let handshake = Builder::new().title_case_headers(true).writev(false).handshake(io).await;
             let (mut sender, connection) = handshake.map_err(|error| self.socket.fault(&error))?;
-            let tunnel_health = self.socket.tunnel_health.clone();
+            let carrier = self.socket.clone();
             tokio::spawn(async move {
                 tokio::select! {
                     biased;
                     _ = connection.with_upgrades() => {}
-                    _ = tunnel_health.failed() => {}
+                    _ = carrier.failed() => {}
                 }
             });
             sender.ready().await.map_err(|error| self.socket.fault(&error))?;
@@ -192,10 +212,10 @@ impl Http1Pool {
         };
         tokio::select! {
             opened = opened => opened,
-            () = self.socket.tunnel_health.network.deadline(OPEN_DEADLINE) => {
+            () = self.socket.network().deadline(OPEN_DEADLINE) => {
                 Err(server_fault("argocd-server does not accept a new connection"))
             }
-            fault = self.socket.tunnel_health.failed() => Err(fault),
+            fault = self.socket.failed() => Err(fault),
         }
     }
 

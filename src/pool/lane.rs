@@ -12,7 +12,7 @@ use bytes::Bytes;
 use http_body::{Frame, SizeHint};
 use tokio::time::Instant;
 
-use super::{grpc::H2Connection, http1};
+use super::{grpc::H2Connection, http1, pod_socket::LastHeard};
 use crate::base::{Body, BoxError, body, lock};
 
 /// A reply counts as a download once this much of it has come, until it ends or pauses.
@@ -22,6 +22,7 @@ const PAUSE: Duration = Duration::from_secs(1);
 pub struct Lane {
     pub grpc: H2Connection,
     pub http: http1::Connections,
+    pub heard: LastHeard,
     downloading_until: Arc<Mutex<Option<Instant>>>,
 }
 
@@ -42,8 +43,8 @@ impl Lanes {
 }
 
 impl Lane {
-    pub fn new(grpc: H2Connection, http: http1::Connections) -> Self {
-        Self { grpc, http, downloading_until: Arc::default() }
+    pub fn new(grpc: H2Connection, http: http1::Connections, heard: LastHeard) -> Self {
+        Self { grpc, http, heard, downloading_until: Arc::default() }
     }
 
     fn is_downloading(&self) -> bool {

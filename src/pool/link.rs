@@ -10,36 +10,24 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{lane::Lanes, leases::ClusterLeases, pod_socket::LastHeard};
+use super::{About, lane::Lanes, leases::ClusterLeases, pod_socket::LastHeard};
 use crate::{
     argo::Protocol,
     backend::{
         Connection, LeaseStore, Lifecycle, LinkSpeed, MayBeLarge, PROBE_AFTER, Payload, Site, Undelivered, server_fault,
     },
     base::{self, Body, Fault, Task, clock},
-    config::Transport,
     dial::{Dialer, TunnelHealth},
     discover::{Cluster, Pod, network::LONGEST_QUEUE},
 };
 
 const PROBE_IDLE_EVERY: Duration = Duration::from_secs(15);
 /// How many times longer a server may take to answer the probe while it sends other things.
-const BUSY_FACTOR: u32 = 4;
+pub const BUSY_FACTOR: u32 = 4;
 /// How long writes already sent to a hung pod may wait for it to come round.
-const HUNG_GRACE: Duration = Duration::from_secs(15);
-
-/// What was found out while connecting.
-#[derive(Clone)]
-pub struct About {
-    pub transport: Transport,
-    pub uses_tls: bool,
-    /// Such as `/argo`, or empty.
-    pub root_path: String,
-    pub version: String,
-}
+pub const HUNG_GRACE: Duration = Duration::from_secs(15);
 
 pub struct Link {
-    pub pod: Pod,
     pub about: About,
     cluster: Arc<Cluster>,
     site: Site,
@@ -61,7 +49,7 @@ struct LinkMonitor {
 impl Link {
     pub(super) fn new(
         dialer: Arc<Dialer>,
-        pod: Pod,
+        pod: &Pod,
         about: About,
         lanes: Lanes,
         server_leaving: CancellationToken,
@@ -82,11 +70,7 @@ impl Link {
                 watched.lifecycle.kill(Fault::task_died("watching the link"));
             }
         });
-        Self { pod, about, cluster, site, speed: LinkSpeed::default(), monitor, _monitoring: monitoring }
-    }
-
-    pub fn measured_round_trip(&self) -> Option<Duration> {
-        self.monitor.tunnel_health.round_trip().or(*base::lock(&self.monitor.probe_time))
+        Self { about, cluster, site, speed: LinkSpeed::default(), monitor, _monitoring: monitoring }
     }
 
     /// HTTP/1.1 wants the host in a header. The root path goes before everything but the health check.
@@ -144,7 +128,7 @@ impl Connection for Link {
     }
 
     fn round_trip(&self) -> Duration {
-        self.measured_round_trip().unwrap_or_default()
+        self.monitor.tunnel_health.round_trip().or(*base::lock(&self.monitor.probe_time)).unwrap_or_default()
     }
 
     fn shortest_round_trip(&self) -> Option<Duration> {
@@ -159,8 +143,8 @@ impl Connection for Link {
         Some(&self.cluster)
     }
 
-    fn leases(&self) -> Option<Arc<dyn LeaseStore>> {
-        Some(Arc::new(ClusterLeases { cluster: self.cluster.clone(), namespace: self.site.namespace.clone() }))
+    fn leases(&self) -> Result<Arc<dyn LeaseStore>, Fault> {
+        Ok(Arc::new(ClusterLeases { cluster: self.cluster.clone(), namespace: self.site.namespace.clone() }))
     }
 
     /// A broken tunnel explains an error better than anything that followed from it.
@@ -221,9 +205,9 @@ impl LinkMonitor {
         };
         let health = || async { drop(large.http.status_of("/healthz").await) };
         tokio::select! {
-            () = self.until_unanswered(for_small, small.grpc.heard(), 1, version) => server_fault("argocd-server stopped answering"),
+            () = self.until_unanswered(for_small, &small.heard, 1, version) => server_fault("argocd-server stopped answering"),
             // This probe may have to open a connection first.
-            () = self.until_unanswered(for_large, large.http.heard(), 2, health) => {
+            () = self.until_unanswered(for_large, &large.heard, 2, health) => {
                 server_fault("argocd-server stopped answering on the tunnel for large replies")
             }
         }

@@ -1,6 +1,7 @@
-//! Keeps one working link to one argocd-server pod, and makes calls wait while there is none.
+//! Keeps one working link to one argocd-server pod or one URL, and makes calls wait while there is none.
 
 mod connector;
+pub mod gateway;
 mod grpc;
 mod http1;
 mod lane;
@@ -8,10 +9,14 @@ mod leases;
 mod link;
 mod pod_selector;
 mod pod_socket;
+mod socket;
 mod supervisor;
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -22,6 +27,7 @@ use tokio::{
 };
 use tracing::{debug, info, warn};
 
+use self::socket::Socket;
 pub use self::{connector::Connector, link::Link, supervisor::supervise};
 use crate::{
     backend::{Backend, Connection, Site},
@@ -35,9 +41,21 @@ const FRESH_ATTEMPT: Duration = Duration::from_secs(5);
 /// long before calls stop waiting.
 const LASTING_AFTER: Duration = Duration::from_secs(5);
 
+/// What was found out while connecting.
+#[derive(Clone)]
+pub struct About {
+    /// Behind a URL there is no telling.
+    pub pod: Option<String>,
+    pub transport: &'static str,
+    pub uses_tls: bool,
+    /// Such as `/argo`, or empty.
+    pub root_path: String,
+    pub version: String,
+}
+
 #[derive(Clone)]
 enum PoolState {
-    Serving(Arc<Link>),
+    Serving(Arc<dyn Connection>),
     Down(Outage),
 }
 
@@ -55,6 +73,7 @@ pub struct Pool {
     state: watch::Sender<PoolState>,
     retry_now: Notify,
     site: Mutex<Option<Site>>,
+    has_served: AtomicBool,
     status_store: Arc<StatusStore>,
 }
 
@@ -102,11 +121,18 @@ impl Backend for Pool {
 }
 
 impl Pool {
-    pub fn new(status_store: Arc<StatusStore>) -> Arc<Self> {
+    /// `site` is what is known before the first link.
+    pub fn new(status_store: Arc<StatusStore>, site: Option<Site>) -> Arc<Self> {
         let outage = Outage::before_first_link();
         status_store.update(|status| status.fault = Some(outage.fault.clone()));
         let state = watch::Sender::new(PoolState::Down(outage));
-        Arc::new(Self { state, retry_now: Notify::new(), site: Mutex::default(), status_store })
+        Arc::new(Self {
+            state,
+            retry_now: Notify::new(),
+            site: Mutex::new(site),
+            has_served: false.into(),
+            status_store,
+        })
     }
 
     /// Has a fresh attempt made, as a waiting call would.
@@ -116,7 +142,7 @@ impl Pool {
 
     /// There must be only one at a time.
     pub fn control(self: &Arc<Self>) -> Control {
-        Control { pool: self.clone(), has_served: self.site().is_some(), lasting_since: None }
+        Control { pool: self.clone(), has_served: self.has_served.load(Relaxed), lasting_since: None }
     }
 
     /// Where waiting is pointless, it waits for one fresh attempt only.
@@ -181,33 +207,36 @@ impl Control {
         }
     }
 
-    fn serve(&mut self, link: Arc<Link>) {
-        let (pod, about) = (&link.pod.name, &link.about);
+    fn serve(&mut self, about: &About, link: Arc<dyn Connection>) {
+        let name = about.pod.clone().unwrap_or_else(|| self.pool.status_store.read(|status| status.server.clone()));
+        let (at, kind) = if about.pod.is_some() { ("in", "pod ") } else { ("at", "") };
         let after = if self.has_served { format!(", after {}", text::duration(self.outage())) } else { String::new() };
-        self.pool.status_store.record(|history| history.change(true, format!("serving from {pod}{after}")));
+        self.pool.status_store.record(|history| history.change(true, format!("serving from {name}{after}")));
         if self.has_served {
-            info!("serving again from pod {pod}{after}");
+            info!("serving again from {kind}{name}{after}");
         } else {
             let security = if about.uses_tls { "TLS" } else { "plaintext" };
             let root =
                 if about.root_path.is_empty() { String::new() } else { format!(", root path {}", about.root_path) };
-            info!("ready: Argo CD {} in pod {pod}, by {} ({security}{root})", about.version, about.transport);
+            info!("ready: Argo CD {} {at} {kind}{name}, by {} ({security}{root})", about.version, about.transport);
         }
         self.pool.status_store.update(|status| {
-            (status.ready, status.fault, status.pod) = (true, None, Some(pod.clone()));
+            (status.ready, status.fault, status.pod) = (true, None, about.pod.clone());
             status.transport = Some(about.transport.to_string());
             status.upstream_tls = Some(about.uses_tls);
             status.root_path = Some(about.root_path.clone());
             status.argocd_version = Some(about.version.clone());
         });
         (self.has_served, self.lasting_since) = (true, None);
+        self.pool.has_served.store(true, Relaxed);
         *lock(&self.pool.site) = Some(link.site().clone());
         self.pool.state.send_replace(PoolState::Serving(link));
+        self.report_round_trip();
     }
 
     fn report_round_trip(&self) {
         let round_trip = match &*self.pool.state.borrow() {
-            PoolState::Serving(link) => link.measured_round_trip(),
+            PoolState::Serving(link) => Some(link.round_trip()).filter(|time| !time.is_zero()),
             PoolState::Down(_) => None,
         };
         let milliseconds = round_trip.map(|time| (time.as_secs_f64() * 1e4).round() / 10.0);

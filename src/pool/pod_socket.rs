@@ -8,6 +8,8 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::BoxFuture;
+use http::Version;
 use rustls::pki_types::ServerName;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
@@ -15,6 +17,7 @@ use tokio::{
 };
 use tokio_rustls::TlsConnector;
 
+use super::Socket;
 use crate::{
     backend::server_fault,
     base::{
@@ -24,6 +27,7 @@ use crate::{
         tls::{self, Trust},
     },
     dial::{Path, TunnelHealth},
+    discover::network::Network,
 };
 
 /// The certificate is self-signed, and the API server has already vouched for the pod at the end of the tunnel.
@@ -31,11 +35,9 @@ fn connector(alpn: &str) -> TlsConnector {
     tls::connector(Arc::new(Trust::Any), None, &[alpn])
 }
 
-/// Offered both names, argocd-server picks HTTP/1.1, so each kind of connection offers only its own.
-pub static H2: LazyLock<TlsConnector> = LazyLock::new(|| connector("h2"));
-pub static HTTP1: LazyLock<TlsConnector> = LazyLock::new(|| connector("http/1.1"));
+static H2: LazyLock<TlsConnector> = LazyLock::new(|| connector("h2"));
+static HTTP1: LazyLock<TlsConnector> = LazyLock::new(|| connector("http/1.1"));
 
-#[derive(Clone)]
 pub struct PodSocket {
     pub path: Arc<Path>,
     pub uses_tls: bool,
@@ -57,22 +59,37 @@ impl LastHeard {
     }
 }
 
-impl PodSocket {
-    pub async fn connect(&self, tls: &TlsConnector) -> Result<BoxIo, Fault> {
-        let io = Listening { io: self.path.connect().await?, heard: self.heard.clone() };
-        if !self.uses_tls {
-            return Ok(Box::new(io));
-        }
-        let name = ServerName::try_from("localhost").map_err(|error| self.fault(&error))?;
-        Ok(Box::new(tls.connect(name, io).await.map_err(|error| self.fault(&error))?))
+impl Socket for PodSocket {
+    fn connect(&self, version: Version) -> BoxFuture<'_, Result<BoxIo, Fault>> {
+        Box::pin(async move {
+            let io = Listening { io: self.path.connect().await?, heard: self.heard.clone() };
+            if !self.uses_tls {
+                return Ok(Box::new(io) as BoxIo);
+            }
+            let name = ServerName::try_from("localhost").map_err(|error| self.fault(&error))?;
+            let tls = if version == Version::HTTP_2 { &H2 } else { &HTTP1 };
+            Ok(Box::new(tls.connect(name, io).await.map_err(|error| self.fault(&error))?))
+        })
+    }
+
+    fn uses_tls(&self) -> bool {
+        self.uses_tls
     }
 
     /// A broken tunnel explains an error better than the error does.
-    pub fn fault(&self, error: &(dyn std::error::Error + 'static)) -> Fault {
+    fn fault(&self, error: &(dyn std::error::Error + 'static)) -> Fault {
         self.tunnel_health
             .failure()
             .cloned()
             .unwrap_or_else(|| server_fault(format!("the connection to argocd-server failed: {}", root_cause(error))))
+    }
+
+    fn failed(&self) -> BoxFuture<'_, Fault> {
+        Box::pin(self.tunnel_health.failed())
+    }
+
+    fn network(&self) -> &Network {
+        &self.tunnel_health.network
     }
 }
 

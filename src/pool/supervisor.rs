@@ -103,8 +103,7 @@ impl Supervisor {
                 PodAction::Leave(pod) => self.leave(&pod),
                 PodAction::Promote(pod) => {
                     if let Some(link) = self.contacts.get(&pod.uid).and_then(|contact| contact.link.clone()) {
-                        self.control.serve(link);
-                        self.control.report_round_trip();
+                        self.control.serve(&link.about.clone(), link);
                         self.serving = Some(pod.uid);
                     }
                 }

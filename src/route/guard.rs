@@ -1,9 +1,10 @@
 //! Keeps web pages out. argocd-server checks neither Host nor Origin, so without this any site that the user visits
 //! could reach it, by DNS rebinding or by a WebSocket.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use http::{header, request::Parts, uri::Authority};
+use tokio::sync::OnceCell;
 
 use crate::{
     argo::{Code, Status},
@@ -18,6 +19,10 @@ pub struct Arrival {
     /// The client is on another machine.
     pub is_remote: bool,
     pub connection: ClientConnection,
+    /// The client's address and ours.
+    pub ends: Option<(SocketAddr, SocketAddr)>,
+    /// Found out when it first matters.
+    pub is_from_descendant: OnceCell<bool>,
 }
 
 pub struct Guard {

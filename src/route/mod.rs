@@ -99,8 +99,9 @@ impl Router {
                 "this is not a forward proxy; use it as Argo CD's own address",
             ));
         }
-        if let Some(answer) =
-            self.local.as_ref().map(|access| borrowers::admit(access, &mut head)).transpose()?.flatten()
+        if let Some(access) = &self.local
+            && let Some(answer) =
+                borrowers::admit(access, &mut head, arrival, self.calls.credentials.logins.get()).await?
         {
             return Ok(answer);
         }

@@ -22,10 +22,17 @@ pub struct Snapshot {
     pub pid: u32,
     /// The CI job that started it.
     pub job: Option<String>,
-    /// A pod has answered a real call, and nothing since says otherwise.
+    /// Argo CD has answered a real call, and nothing since says otherwise.
     pub ready: bool,
     pub context: String,
+    /// The Kubernetes API server, or Argo CD's own URL.
     pub server: String,
+    /// The target is a URL, and has no context, pod or Kubernetes identity.
+    pub by_url: bool,
+    /// Clients need the local token.
+    pub guarded: bool,
+    /// Whether a gateway has been seen to buffer any stream. Unknown until there has been one that it might.
+    pub buffers_streams: Option<bool>,
     pub user: String,
     /// Who the API server says that we are.
     pub identity: Option<String>,
@@ -73,6 +80,15 @@ impl Snapshot {
     /// Callers in all queues together.
     pub fn queued(&self) -> usize {
         self.queues.iter().map(|queue| queue.waiting).sum()
+    }
+
+    /// Such as `in context prod (https://cluster.test)`.
+    pub fn place(&self) -> String {
+        if self.by_url {
+            format!("at {}", self.server)
+        } else {
+            format!("in context {} ({})", self.context, self.server)
+        }
     }
 
     /// Why it is not ready.

@@ -7,7 +7,8 @@
  * @typedef {{at: string, account: string, call: string, object: string, outcome: string, held_ms: number,
  *   queued_ms: number}} Write
  * @typedef {{changes: Change[], round_trips: [string, number | null][], writes: Write[]}} Past
- * @typedef {{name: string, listen: string, plaintext_only: boolean, lends: boolean, ready: boolean, context: string,
+ * @typedef {{name: string, listen: string, plaintext_only: boolean, guarded: boolean, ready: boolean, context: string,
+ *   by_url: boolean, server: string,
  *   identity: string | null, pod: string | null, round_trip_ms: number | null, clients: number, held_calls: number,
  *   queues: {application: string, waiting: number}[], fault: Fault | null, last_fault: Fault | null,
  *   hint: string | null}} Status
@@ -69,9 +70,9 @@ function show(card, status, history) {
   const texts = {
     name: status.name,
     state: status.ready ? 'Ready' : 'Not ready',
-    link: hasPort ? `Open Argo CD at ${status.listen}${status.lends ? ' (sign in with argotether open)' : ''}` : status.listen,
+    link: hasPort ? `Open Argo CD at ${status.listen}${status.guarded ? ' (sign in with argotether open)' : ''}` : status.listen,
     fault: status.hint ?? (fault ? `${status.ready ? 'Last fault: ' : ''}${fault.cause}; ${fault.remedy}` : ''),
-    context: status.context || '–',
+    context: (status.by_url ? status.server : status.context) || '–',
     identity: status.identity ?? '–',
     pod: status.pod ?? '–',
     clients: String(status.clients),

@@ -1,9 +1,11 @@
 //! Everything that differs between operating systems.
 
+mod connections;
 #[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod system;
 
+pub use connections::{can_trace_connections, is_descendants_connection};
 pub use system::*;
 
 /// The signals that ask a process to stop, or that a wrapper has to pass on.

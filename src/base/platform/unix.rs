@@ -195,6 +195,12 @@ pub fn is_attached_to_terminal() -> bool {
 /// Opens a link in the user's browser.
 pub const OPENER: &str = if cfg!(target_os = "macos") { "open" } else { "xdg-open" };
 
+pub fn shell(line: &str) -> tokio::process::Command {
+    let mut command = tokio::process::Command::new("/bin/sh");
+    command.args(["-c", line]);
+    command
+}
+
 pub fn in_own_group(command: &mut tokio::process::Command) {
     command.process_group(0);
 }

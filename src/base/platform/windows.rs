@@ -110,6 +110,12 @@ pub fn descendants(_: u32) -> Vec<u32> {
     Vec::new()
 }
 
+pub fn shell(line: &str) -> tokio::process::Command {
+    let mut command = tokio::process::Command::new("cmd");
+    command.arg("/C").raw_arg(line);
+    command
+}
+
 pub fn in_own_group(command: &mut tokio::process::Command) {
     const CREATE_NEW_PROCESS_GROUP: u32 = 0x200;
     command.creation_flags(CREATE_NEW_PROCESS_GROUP);

@@ -22,6 +22,8 @@ use crate::{
 
 /// A read that keeps failing on healthy connections may itself be what breaks them.
 const LOST_LIMIT: u32 = 8;
+/// Each of these has cost the server a gateway's whole timeout in vain.
+const TIMEOUT_LIMIT: u32 = 3;
 
 /// What has to hold at the moment when a write is sent, however long it has waited.
 pub trait WriteFence: Send + Sync {
@@ -137,7 +139,7 @@ where
 
     async fn deliver(self, call: Arc<Call>) -> Result<Reply, Undelivered> {
         let (mut deadline, mut attempts, mut lost) = (HoldDeadline::of(&call), 0, 0);
-        let (mut last, mut refusals) = (None, 0);
+        let (mut last, mut refusals, mut timeouts) = (None, 0, 0);
         loop {
             let connection = tokio::select! {
                 biased;
@@ -165,16 +167,19 @@ where
                 Err(failure) => failure,
             };
             attempts += 1;
-            lost += u32::from(failure.may_have_arrived);
+            // A gateway with one dead replica fails calls at random, so only the hold limits those.
+            lost += u32::from(failure.may_have_arrived && failure.fault.kind != Kind::Gateway);
+            timeouts += u32::from(failure.fault.kind == Kind::Timeout);
             let is_final = (failure.may_have_arrived && !is_read)
                 || failure.fault.is_lasting() && connection.lifecycle().is_ready();
             let is_late = |at: Instant| Instant::now() >= at;
             if is_final
                 || lost >= LOST_LIMIT
+                || timeouts >= TIMEOUT_LIMIT
                 || call.answer_by().is_some_and(is_late)
                 || (attempts > 1 && is_late(deadline.at(self.policy.hold())))
             {
-                return Err(failure);
+                return Err(with_count(failure, timeouts));
             }
             tracing::debug!("sending {} again: {}", call.describe(), failure.fault.cause);
             connection.request_probe();
@@ -200,6 +205,13 @@ where
     fn call(&mut self, call: Arc<Call>) -> Self::Future {
         Box::pin(self.clone().deliver(call))
     }
+}
+
+fn with_count(mut failure: Undelivered, timeouts: u32) -> Undelivered {
+    if failure.fault.kind == Kind::Timeout && timeouts > 1 {
+        failure.fault.cause = format!("{timeouts} times, {}", failure.fault.cause);
+    }
+    failure
 }
 
 fn too_large_to_repeat(last: Option<Undelivered>) -> Undelivered {

@@ -9,11 +9,16 @@
 mod compress;
 mod credentials;
 mod hold;
+mod home;
 mod inflate;
 mod stream;
 mod whole_reply;
+mod window;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use http::{Request, Response};
 use tokio::time::{Instant, sleep, timeout};
@@ -48,6 +53,8 @@ struct Attempt {
 #[derive(Clone)]
 pub struct ArgoClient {
     policy: Arc<HoldPolicy>,
+    /// Argo CD's namespace, where the backend does not know it.
+    learned_home: Arc<OnceLock<Arc<str>>>,
     calls: BoxCloneSyncService<Arc<Call>, Reply, Undelivered>,
     streams: BoxCloneSyncService<Attempt, Response<Body>, Undelivered>,
 }
@@ -73,7 +80,12 @@ impl ArgoClient {
             .layer_fn(|inner| Hold::new(inner, policy.clone()))
             .layer_fn(|inner| WholeReply::new(inner, policy.backend.clone()))
             .service(streams.clone());
-        Self { calls: BoxCloneSyncService::new(calls), streams: BoxCloneSyncService::new(streams), policy }
+        Self {
+            calls: BoxCloneSyncService::new(calls),
+            streams: BoxCloneSyncService::new(streams),
+            policy,
+            learned_home: Arc::default(),
+        }
     }
 
     pub fn backend(&self) -> &dyn Backend {
@@ -82,11 +94,6 @@ impl ArgoClient {
 
     pub fn hold(&self) -> Duration {
         self.policy.hold()
-    }
-
-    /// Empty until there has been a connection.
-    pub fn home_namespace(&self) -> Arc<str> {
-        self.backend().site().unwrap_or_default().namespace
     }
 
     /// Waits for a connection as a call would.
@@ -124,7 +131,8 @@ impl ArgoClient {
 
     /// One stream on one connection. Nothing is sent until it is first read.
     pub fn open(&self, connection: Arc<dyn Connection>, call: Arc<Call>) -> ServerStream {
-        ServerStream::open(self.streams.clone(), connection, call)
+        let (client, used, opened) = (self.clone(), connection.clone(), call.clone());
+        ServerStream::open(self, connection, call, async move { window::window_for(&client, &used, &opened).await })
     }
 
     /// Returns once calls could have got through for this long in all. Each step counts only when a real call has

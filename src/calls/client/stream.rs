@@ -1,23 +1,30 @@
 //! One stream from argocd-server, as a series of events.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::{HeaderMap, Response, StatusCode, response::Parts};
 use http_body::Frame;
 use http_body_util::BodyExt;
-use tower::{ServiceExt, util::BoxCloneSyncService};
+use tokio::{sync::watch, time::Instant};
+use tower::ServiceExt;
 
-use super::Attempt;
+use super::{ArgoClient, Attempt};
 use crate::{
     argo::{Code, Protocol, Status},
-    backend::{Connection, Undelivered, server_fault},
-    base::{Body, Fault, body},
+    backend::{Connection, server_fault},
+    base::{Body, Fault, Kind, body, clock},
     calls::{Call, reply::Answer},
 };
 
 const ERROR_BODY_LIMIT: usize = 1 << 20;
+/// A gateway may drop the header that sets a stream's window. It is then closed from our side, this much later.
+const OVERDUE_AFTER: Duration = Duration::from_secs(3);
+
+fn expired() -> Fault {
+    Fault::new(Kind::Timeout, "the gateway buffers streams, so this one was ended", "turn its buffering off")
+}
 
 pub enum StreamEvent {
     Head(Parts),
@@ -44,6 +51,9 @@ impl From<Status> for StreamEnd {
 pub struct ServerStream {
     pub connection: Arc<dyn Connection>,
     protocol: Protocol,
+    /// When its window closes, once that is known.
+    closes_at: watch::Sender<Option<Instant>>,
+    heard_at: Instant,
     source: StreamSource,
 }
 
@@ -53,13 +63,22 @@ enum StreamSource {
 }
 
 impl ServerStream {
+    /// `window` says how long the server is to keep it open, if there is a limit.
     pub(super) fn open(
-        service: BoxCloneSyncService<Attempt, Response<Body>, Undelivered>,
+        client: &ArgoClient,
         connection: Arc<dyn Connection>,
-        call: Arc<Call>,
+        mut call: Arc<Call>,
+        window: impl Future<Output = Option<Duration>> + Send + 'static,
     ) -> Self {
-        let (protocol, used) = (call.protocol, connection.clone());
+        let (service, protocol, used) = (client.streams.clone(), call.protocol, connection.clone());
+        let (closes_at, heard_at) = (watch::Sender::new(None), Instant::now());
+        let closing = closes_at.clone();
         let opening = async move {
+            let end = window.await.map(|window| Instant::now() + window);
+            if let Some(end) = end.filter(|end| call.deadline.is_none_or(|own| *end < own)) {
+                Arc::make_mut(&mut call).deadline = Some(end);
+                closing.send_replace(Some(end));
+            }
             let request = call.request().ok_or_else(|| StreamEvent::Lost(server_fault("the request broke off")))?;
             let response = service.oneshot(Attempt { connection: used.clone(), call, request }).await;
             let response = response.map_err(|failure| StreamEvent::Lost(failure.fault))?;
@@ -74,17 +93,35 @@ impl ServerStream {
                 .unwrap_or_else(|| Status::from_http(whole.head.status, &whole.body));
             Err(StreamEvent::End(StreamEnd { whole: Some(Box::new(whole)), ..status.into() }))
         };
-        Self { connection, protocol, source: StreamSource::Opening(Box::pin(opening)) }
+        Self { connection, protocol, closes_at, heard_at, source: StreamSource::Opening(Box::pin(opening)) }
+    }
+
+    /// The fault to resume from, if this is how the server ends a stream whose window has closed.
+    pub fn expiry(&self, end: &Status) -> Option<Fault> {
+        let is_orderly = matches!(end.code, Code::Ok | Code::DeadlineExceeded | Code::Cancelled)
+            || ["context deadline exceeded", "context canceled"].iter().any(|words| end.message.contains(words));
+        (is_orderly && self.closes_at.borrow().is_some_and(|at| at <= Instant::now())).then(expired)
     }
 
     /// The stream is lost the moment that its connection is retired: argocd-server does not listen again while any
     /// stream is open. Cancel safe. Must not be called again after an `End` or a `Lost`.
     pub async fn next(&mut self) -> StreamEvent {
-        let connection = self.connection.clone();
-        tokio::select! {
+        let (connection, mut closes_at, heard_at) =
+            (self.connection.clone(), self.closes_at.subscribe(), self.heard_at);
+        let overdue = async {
+            let at = closes_at.wait_for(Option::is_some).await.ok().and_then(|at| *at);
+            clock::until(at.map(|at| at.max(heard_at) + OVERDUE_AFTER + connection.round_trip() * 4)).await;
+        };
+        let event = tokio::select! {
             biased;
             fault = connection.lifecycle().retired() => StreamEvent::Lost(fault),
             event = self.read() => event,
+            () = overdue => StreamEvent::Lost(expired()),
+        };
+        self.heard_at = Instant::now();
+        match event {
+            StreamEvent::End(end) => self.expiry(&end.status).map_or(StreamEvent::End(end), StreamEvent::Lost),
+            event => event,
         }
     }
 

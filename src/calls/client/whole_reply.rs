@@ -68,10 +68,8 @@ where
             && is_shutdown_error(&connection, &status, is_safe).await
         {
             // The REST gateway reaches its own gRPC port over loopback. If that dial failed, no handler ran.
-            let never_left_gateway =
-                status.message.starts_with("connection error:") && status.message.contains("Error while dialing");
             let fault = connection.lifecycle().retired().await;
-            return Err(Undelivered { fault, may_have_arrived: !never_left_gateway });
+            return Err(Undelivered { fault, may_have_arrived: !status.is_dial_failure() });
         }
         Ok(reply)
     }

@@ -95,9 +95,7 @@ fn holder_of(lease: &KubeLease) -> Option<&str> {
 }
 
 async fn store_of(client: &ArgoClient) -> Result<Arc<dyn LeaseStore>, Fault> {
-    let no_cluster =
-        || Fault::config("this target has no Kubernetes access for a Lease", "drop --queue-lease or --lock");
-    client.connect(&mut HoldDeadline::default()).await?.leases().ok_or_else(no_cluster)
+    client.connect(&mut HoldDeadline::default()).await?.leases()
 }
 
 impl Leases {

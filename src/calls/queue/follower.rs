@@ -17,7 +17,7 @@ use crate::{
         Code, Doc, event,
         framing::{Content, Splitter},
     },
-    base::{self, Observable, Task, clock, push_within},
+    base::{self, Kind, Observable, Task, clock, push_within},
     calls::{
         client::{ArgoClient, ReadError, StreamEvent},
         pacer::{self, Pacer},
@@ -85,12 +85,13 @@ impl FollowerTask {
 
     async fn watch(&self, pacer: &Pacer) {
         let call = Arc::new(self.request.call.reading(&self.request.application.watch()));
-        for number in 0..u32::MAX {
+        let mut failures = 0;
+        for number in 0..u32::MAX / 2 {
             let connection = self.client.backend().ready().await;
             let mut permit = pacer.open(true, number > 0).await;
             let (mut stream, mut splitter) =
                 (self.client.open(connection.clone(), call.clone()), Splitter::new(call.framing()));
-            let permit_until = Instant::now() + pacer::PERMIT_LIMIT;
+            let (permit_until, mut is_spent) = (Instant::now() + pacer::PERMIT_LIMIT, false);
             'stream: loop {
                 let event = if permit.is_some() {
                     timeout_at(permit_until, stream.next()).await.ok()
@@ -100,20 +101,28 @@ impl FollowerTask {
                 permit = None;
                 match event {
                     Some(StreamEvent::Data(bytes)) => splitter.push(&bytes),
-                    Some(StreamEvent::End(_) | StreamEvent::Lost(_)) => break,
+                    Some(StreamEvent::End(_)) => break,
+                    Some(StreamEvent::Lost(fault)) => {
+                        is_spent = fault.kind == Kind::Timeout;
+                        break;
+                    }
                     Some(StreamEvent::Head(_)) | None => {}
                 }
                 while let Some(piece) = splitter.next().transpose() {
                     match piece.map(|piece| piece.content) {
                         Ok(Content::Message(message)) => self.hear(&message, number),
                         Ok(Content::Other) => {}
+                        Ok(Content::End(status)) if stream.expiry(&status).is_some() => {}
                         Ok(Content::End(_)) | Err(_) => break 'stream,
                     }
                 }
             }
             drop(stream);
             self.is_watching.store(false, Relaxed);
-            let _ = timeout(clock::backoff(number.saturating_add(4), POLL), connection.lifecycle().retired()).await;
+            failures = if is_spent { 0 } else { failures + 1 };
+            if failures > 0 {
+                let _ = timeout(clock::backoff(failures + 3, POLL), connection.lifecycle().retired()).await;
+            }
         }
     }
 

@@ -284,7 +284,7 @@ impl Connection for MemoryConnection {
         None
     }
 
-    fn leases(&self) -> Option<Arc<dyn LeaseStore>> {
-        Some(self.backend.upgrade()?.leases.across(self.backend.clone(), self.one_way))
+    fn leases(&self) -> Result<Arc<dyn LeaseStore>, Fault> {
+        Ok(self.backend.upgrade().ok_or_else(Fault::shutting_down)?.leases.across(self.backend.clone(), self.one_way))
     }
 }

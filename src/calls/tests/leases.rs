@@ -83,7 +83,7 @@ async fn the_ticket_of_a_daemon_that_is_cut_off_is_passed_over() {
 
 async fn lock(path: &CallPath, names: &[&str]) {
     let names: Vec<_> = names.iter().map(|name| name.parse().unwrap()).collect();
-    assert!(path.calls.lock(&names).await.is_ok());
+    assert!(path.calls.lock(&names, None).await.is_ok());
 }
 
 #[tokio::test(start_paused = true)]

@@ -59,6 +59,9 @@ pub trait ResumeState: Send + Sync {
         None
     }
 
+    /// Notes that the reads so far may have reached a replica that is behind, so that they are needed again.
+    fn doubt_reads(&mut self) {}
+
     /// Whether a List lacks something that the client knows, which it would then be told is deleted.
     fn absence_in(&self, _list: &Listing) -> Option<Absence> {
         None

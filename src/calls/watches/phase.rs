@@ -15,12 +15,14 @@ const CATCH_UP_AT_LATEST: Duration = Duration::from_secs(5);
 const STABLE_AFTER: Duration = Duration::from_secs(10);
 /// Failures in a row on a healthy connection, after which the failure is the answer.
 const FAILURE_LIMIT: u32 = 6;
+/// The same for a gateway's failures, which one dead replica among several causes at random.
+const GATEWAY_FAILURE_LIMIT: u32 = 30;
 /// Reads for one upstream stream. A replica that still lags after these is not catching up.
 const READ_LIMIT: u32 = 18;
 
 /// Every phase with an upstream stream also leaves when that breaks: to `Connecting` if its connection went too,
 /// otherwise to `BackingOff`, or to `GivenUp` at the sixth time in a row or if its reads were given up. It leaves to
-/// `Connecting` when a part is done. A real end of the stream needs no phase.
+/// `Connecting` when a part is done or its time is up. A real end of the stream needs no phase.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StreamPhase {
     /// Waits for a connection, and for the pacer. Leaves to `Silent` by opening an upstream stream.
@@ -70,6 +72,12 @@ pub enum StreamInput {
     Broken {
         is_connection_lost: bool,
     },
+    /// A gateway has failed it, or cut it off.
+    Interrupted,
+    /// It has met a time limit, and its reads have been seen through.
+    Expired,
+    /// The reads so far may have reached a replica that is behind.
+    Doubted,
     PauseOver,
 }
 
@@ -80,6 +88,8 @@ pub struct StreamMachine {
     /// Its reads have been given up, so it could not learn what it missed in a gap.
     pub is_blind: bool,
     failures: u32,
+    interruptions: u32,
+    has_read_failed: bool,
     reads: u32,
     opened: Option<Instant>,
     quiet: Duration,
@@ -92,6 +102,8 @@ impl StreamMachine {
             is_resumed: false,
             is_blind: false,
             failures: 0,
+            interruptions: 0,
+            has_read_failed: false,
             reads: 0,
             opened: None,
             quiet: QUIET,
@@ -106,6 +118,12 @@ impl StreamMachine {
         }
     }
 
+    /// Whether no read is under way or due, and another could be made.
+    pub fn is_caught_up(&self) -> bool {
+        !self.is_blind
+            && matches!(self.phase, StreamPhase::Silent { read_at: None } | StreamPhase::Live { read_at: None })
+    }
+
     /// Whether the present upstream stream has delivered no message.
     pub fn is_silent(&self) -> bool {
         matches!(self.phase, StreamPhase::Silent { .. } | StreamPhase::CatchingUp(FirstMessage::NotYet))
@@ -117,7 +135,12 @@ impl StreamMachine {
             let latest = began + CATCH_UP_AT_LATEST;
             Snapshot { read_at: latest.min(now + quiet), latest }
         };
+        if let StreamInput::ReadAnswered { is_ok } = input {
+            self.has_read_failed = !is_ok;
+        }
+        let was_stable = self.opened.is_some_and(|opened| now - opened > STABLE_AFTER);
         self.phase = match (self.phase, input) {
+            (GivenUp, _) => GivenUp,
             (Connecting, StreamInput::Opened { round_trip, awaits_snapshot, reads_at_once }) => {
                 (self.opened, self.reads, self.quiet) = (Some(now), 0, QUIET + round_trip * 2);
                 let wait = self.quiet + if awaits_snapshot { SLOW_SNAPSHOT } else { Duration::ZERO };
@@ -153,20 +176,44 @@ impl StreamMachine {
                 }
             }
 
-            (_, StreamInput::Broken { .. }) if self.is_blind => GivenUp,
+            (Silent { read_at: None }, StreamInput::Doubted) => {
+                self.reads = 0;
+                Silent { read_at: Some(now) }
+            }
+            (Live { read_at: None }, StreamInput::Doubted) => {
+                self.reads = 0;
+                Live { read_at: Some(now) }
+            }
+
+            (_, StreamInput::Broken { .. } | StreamInput::Interrupted | StreamInput::Expired) if self.is_blind => {
+                GivenUp
+            }
             (_, StreamInput::Broken { is_connection_lost }) => {
-                let was_stable = self.opened.is_some_and(|opened| now - opened > STABLE_AFTER);
-                self.is_resumed = true;
+                self.interruptions = if is_connection_lost { 0 } else { self.interruptions };
                 self.failures = if is_connection_lost || was_stable { 0 } else { self.failures + 1 };
-                match self.failures {
-                    0 => Connecting,
-                    FAILURE_LIMIT.. => GivenUp,
-                    failures => BackingOff(clock::backoff(failures + 1, Duration::from_secs(2))),
-                }
+                self.resume(self.failures, FAILURE_LIMIT)
+            }
+            (_, StreamInput::Interrupted) => {
+                self.interruptions = if was_stable { 0 } else { self.interruptions + 1 };
+                self.resume(self.interruptions, GATEWAY_FAILURE_LIMIT)
+            }
+            // A stream whose reads keep failing would otherwise stay quiet for ever about what it has missed.
+            (_, StreamInput::Expired) => {
+                (self.failures, self.interruptions) = (if self.has_read_failed { self.failures + 1 } else { 0 }, 0);
+                self.resume(self.failures, FAILURE_LIMIT)
             }
             (BackingOff(_), StreamInput::PauseOver) | (_, StreamInput::PartDone) => Connecting,
             (phase, _) => phase,
         };
+    }
+
+    fn resume(&mut self, failures: u32, limit: u32) -> StreamPhase {
+        self.is_resumed = true;
+        match failures {
+            0 => StreamPhase::Connecting,
+            _ if failures >= limit => StreamPhase::GivenUp,
+            _ => StreamPhase::BackingOff(clock::backoff(failures + 1, Duration::from_secs(2))),
+        }
     }
 }
 
@@ -196,6 +243,15 @@ mod tests {
         assert_eq!(after(&rounds(true)), StreamPhase::Connecting);
         assert_eq!(after(&rounds(false)[..15]), StreamPhase::Connecting);
         assert_eq!(after(&rounds(false)), StreamPhase::GivenUp);
+    }
+
+    #[test]
+    fn time_limits_are_outlived_for_ever_unless_the_reads_after_them_keep_failing() {
+        let round = |is_ok| [OPENED, ReadDue { is_needed: true }, ReadAnswered { is_ok }, Expired, PauseOver];
+        assert_eq!(after(&round(true).repeat(100)), StreamPhase::Connecting);
+        assert_eq!(after(&round(false).repeat(6)), StreamPhase::GivenUp);
+        assert_eq!(after(&[OPENED, Interrupted, PauseOver].repeat(29)), StreamPhase::Connecting);
+        assert_eq!(after(&[OPENED, Interrupted, PauseOver].repeat(30)), StreamPhase::GivenUp);
     }
 
     #[test]

@@ -1,6 +1,9 @@
 //! Does what the phase of a resumed stream calls for, and tells the state machine what came of it.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream::SelectAll};
@@ -29,6 +32,9 @@ use crate::{
 };
 
 const SLOW_TO_READ: usize = 4 << 10;
+/// Where a read may reach another replica than the stream, it is made again this many seconds after resuming. A replica
+/// that is behind can take a minute to watch Kubernetes again.
+const DOUBT_AFTER: [u64; 4] = [2, 8, 30, 90];
 
 pub struct StreamRelay {
     watches: Watches,
@@ -49,6 +55,8 @@ struct UpstreamLeg {
     /// The pacer's permit, and when it has to be given back.
     permit: Option<(OwnedSemaphorePermit, Instant)>,
     probe_at: Option<Instant>,
+    /// The last comes first.
+    doubt_at: Vec<Instant>,
 }
 
 impl StreamRelay {
@@ -110,7 +118,9 @@ impl StreamRelay {
             let now = Instant::now();
             self.on(StreamInput::Opened { round_trip: connection.round_trip(), awaits_snapshot, reads_at_once });
             let dispatched = request.dispatched.insert(Dispatched::default()).clone();
+            let doubts = DOUBT_AFTER.iter().rev().filter(|_| is_resumed && connection.spans_replicas());
             return Ok(UpstreamLeg {
+                doubt_at: doubts.map(|seconds| now + clock::scaled(Duration::from_secs(*seconds))).collect(),
                 stream: self.watches.client.open(connection, Arc::new(request)),
                 splitter: Splitter::new(self.call.framing()),
                 dispatched,
@@ -131,6 +141,11 @@ impl StreamRelay {
                 self.catch_up(found, leg, sink).await?;
             }
             () = clock::until(self.machine.read_at()) => self.start_read(leg),
+            () = clock::until(leg.doubt_at.last().copied()), if self.machine.is_caught_up() => {
+                leg.doubt_at.pop();
+                lock(&self.encoder).state.doubt_reads();
+                self.on(StreamInput::Doubted);
+            }
             () = clock::until(leg.permit.as_ref().map(|(_, until)| *until)) => leg.permit = None,
             () = clock::until(leg.probe_at.filter(|_| self.machine.is_silent())) => {
                 leg.probe_at = None;
@@ -149,19 +164,20 @@ impl StreamRelay {
                 return Ok(());
             }
             StreamEvent::Data(bytes) => match self.pass_on(&bytes, &mut leg.splitter, sink).await? {
-                Some(end) => Ok(end),
+                Some(end) => leg.stream.expiry(&end.status).map_or(Ok(end), Err),
                 None => return Ok(()),
             },
             StreamEvent::End(end) => Ok(end),
             StreamEvent::Lost(fault) => Err(fault),
         };
+        let kind = end.as_ref().err().map(|fault| fault.kind);
         let failure = match end {
             Ok(end) if end.status.is_ok() && lock(&self.encoder).state.completes_part() => {
                 self.on(StreamInput::PartDone);
                 return Ok(());
             }
             Ok(end) => self.unless_final(end)?,
-            Err(fault) if fault.kind == Kind::Config && !is_connection_lost(leg) => {
+            Err(fault) if matches!(fault.kind, Kind::Config | Kind::Denied) && !is_connection_lost(leg) => {
                 return Err(Status::undelivered(&fault).into());
             }
             Err(fault) => Status::undelivered(&fault),
@@ -174,7 +190,29 @@ impl StreamRelay {
         if !self.machine.is_blind {
             self.last_failure = failure;
         }
-        self.on(StreamInput::Broken { is_connection_lost: is_connection_lost(leg) });
+        match kind.filter(|_| !is_connection_lost(leg)) {
+            Some(Kind::Timeout) => {
+                self.finish_reads(leg, sink).await?;
+                self.on(StreamInput::Expired);
+            }
+            Some(Kind::Gateway) => self.on(StreamInput::Interrupted),
+            _ => self.on(StreamInput::Broken { is_connection_lost: is_connection_lost(leg) }),
+        }
+        Ok(())
+    }
+
+    /// The next upstream stream will meet the same time limit, so its reads would never get any further than these.
+    async fn finish_reads(&mut self, leg: &mut UpstreamLeg, sink: &Sink) -> Result<(), StreamEnd> {
+        (leg.permit, leg.probe_at) = (None, None);
+        // If it never left, no read must wait for that.
+        leg.dispatched.0.cancel();
+        if self.machine.read_at().is_some() {
+            self.start_read(leg);
+        }
+        while matches!(self.machine.phase, StreamPhase::CatchingUp(_)) {
+            let found = leg.reads.try_next().await;
+            self.catch_up(found, leg, sink).await?;
+        }
         Ok(())
     }
 

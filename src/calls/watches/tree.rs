@@ -1,5 +1,7 @@
 //! Resumes a watch of an application's resource tree. Each message is a whole tree, so the newest is all it takes.
 
+use std::hash::{BuildHasher, RandomState};
+
 use super::{
     ResumeState,
     catch_up::{CatchUp, Finding},
@@ -15,11 +17,19 @@ use crate::{
 pub struct Tree {
     current: ReadRequest,
     is_stale: bool,
+    /// Of the tree that the client has.
+    shown: Option<u64>,
+    hasher: RandomState,
 }
 
 impl Tree {
     pub fn new(rpc: Rpc, argument: &Doc) -> Self {
-        Self { current: AppRef::in_argument(rpc, argument).resource_tree(), is_stale: false }
+        Self {
+            current: AppRef::in_argument(rpc, argument).resource_tree(),
+            is_stale: false,
+            shown: None,
+            hasher: RandomState::new(),
+        }
     }
 }
 
@@ -32,8 +42,8 @@ impl ResumeState for Tree {
         self.is_stale = true;
     }
 
-    fn filter(&mut self, _: &Doc) -> Option<Vec<Doc>> {
-        self.is_stale = false;
+    fn filter(&mut self, tree: &Doc) -> Option<Vec<Doc>> {
+        (self.is_stale, self.shown) = (false, Some(self.hasher.hash_one(tree)));
         None
     }
 
@@ -44,7 +54,10 @@ impl ResumeState for Tree {
     /// A tree that the stream delivered meanwhile may be newer than this one.
     fn catch_up(&mut self, finding: &Finding, _: &str) -> Vec<Doc> {
         match finding {
-            Finding::Message(tree) if std::mem::take(&mut self.is_stale) => vec![tree.clone()],
+            Finding::Message(tree) if std::mem::take(&mut self.is_stale) => {
+                let hash = self.hasher.hash_one(tree);
+                (self.shown.replace(hash) != Some(hash)).then(|| tree.clone()).into_iter().collect()
+            }
             _ => Vec::new(),
         }
     }

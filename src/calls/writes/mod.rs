@@ -94,9 +94,8 @@ impl Writes {
     /// For a create, update or delete, notes how things stand before it.
     async fn read_before(&self, call: &Call) -> Result<Option<Intent>, Status> {
         let Rpc::Change(resource, change) = call.rpc else { return Ok(None) };
-        let connection = self.client.connect(&mut HoldDeadline::of(call)).await;
-        let (home, copy) =
-            (connection.map_err(|fault| call.undelivered(&fault))?.site().namespace.clone(), call.clone());
+        self.client.connect(&mut HoldDeadline::of(call)).await.map_err(|fault| call.undelivered(&fault))?;
+        let (home, copy) = (self.client.home_namespace(), call.clone());
         let intent = base::offload(call.size(), move || Intent::new(resource, change, &copy.argument()?, &home)).await;
         let Some(intent) = intent else { return Ok(None) };
         let Some(answer) = self.look(call, &intent.read_before()).await else { return Ok(None) };

@@ -28,7 +28,7 @@ use crate::{
         client_connection::CallOrigin,
         leases::{ArrivalTime, Lease, Leases},
         read_request::AppRef,
-        reply::{self, Answer},
+        reply::Answer,
     },
     config::QueueSettings,
 };
@@ -93,7 +93,7 @@ impl SpecGuard {
         if call.is_observer() {
             return;
         }
-        let Some(body) = reply::plain(&answer.head, answer.body.clone()) else { return };
+        let Some(body) = base::body::plain(&answer.head, answer.body.clone()) else { return };
         if let Ok(application) = (Answer { body, ..answer.clone() }).message(call.protocol)
             && let Some(spec) = application.get(SPEC)
         {

@@ -51,7 +51,7 @@ pub async fn main(mut arguments: DoctorAppArguments) -> Result<u8, Failure> {
     super::start_logs(&mut arguments.client.general);
     let examined = async {
         let (argocd, status, commands) = connect(&arguments.client).await?;
-        tell(&format!("reading Argo CD in context {} ({})", status.context, status.server));
+        tell(&format!("reading Argo CD {}", status.place()));
         if arguments.show_messages {
             tell("warning: Argo CD's messages may hold secrets, so mind where this output goes");
         }
@@ -90,7 +90,7 @@ async fn connect(client: &ClientOptions) -> Result<(ArgoCd, Snapshot, Commands),
     let daemon = client.daemon().await?;
     let argocd = match &daemon {
         // A call would start its local argocd-server, perhaps for the first time.
-        Some(Running { status, .. }) if status.lends && status.namespace.is_none() => {
+        Some(Running { status, .. }) if status.lends && status.namespace.is_none() && !status.by_url => {
             return Err(Fault::config(
                 format!("the running target {} has not connected", status.name),
                 status.reason(),

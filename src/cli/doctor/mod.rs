@@ -23,6 +23,7 @@ It takes the flags of `run`, and changes nothing. Exits with 0 when every step p
 
 Examples:
   argotether doctor --context prod
+  argotether doctor --server https://argocd.example.com
   argotether doctor app shop"
 )]
 pub struct DoctorArguments {
@@ -89,7 +90,7 @@ fn lines(Step { name, outcome, detail, remedy, role, .. }: &Step) -> String {
         Verdict::Failed => ("FAILED", AnsiColor::Red),
     };
     let style = colour.on_default();
-    let remedy = remedy.as_ref().map(|remedy| format!("{:22}{remedy}\n", "")).unwrap_or_default();
+    let remedy = remedy.as_ref().map(|remedy| format!("{:23}{remedy}\n", "")).unwrap_or_default();
     let role = role.as_ref().map(|role| format!("\n{role}")).unwrap_or_default();
-    format!("{style}{mark:<8}{style:#} {name:<12} {detail}\n{remedy}{role}")
+    format!("{style}{mark:<8}{style:#} {name:<13} {detail}\n{remedy}{role}")
 }

@@ -48,6 +48,7 @@ Exits with the command's code, or with 125 if argotether itself fails.
 Examples:
   argotether exec -- argocd app sync shop
   argotether exec --context prod --core -- terraform apply
+  argotether exec --server https://argocd.example.com -- argocd app sync shop
   argotether exec --lock shop -- sh -c 'argocd app set shop -p tag=v2 && argocd app sync shop'
   argotether exec --all -- terraform apply")]
 pub struct ExecArguments {
@@ -78,6 +79,9 @@ pub async fn main(ExecArguments { command, all, locks, target, calls, general }:
     if targets.len() > 1 && !all {
         return Err(ours(super::several_targets(&targets, "pass --all, or choose one")));
     }
+    if let Some(settings) = targets.iter().find(|settings| settings.gateway.is_some() && !locks.is_empty()) {
+        settings.lease_namespace().map_err(ours)?;
+    }
     let limit = cli_timeout(&command).unwrap_or(Duration::MAX);
     let targets: Vec<_> = targets.into_iter().map(|settings| settings.into_private().within(limit)).collect();
     let fleet = Fleet::start(targets.clone(), Hub::new().0, Purpose::Private, false).map_err(ours)?;
@@ -107,7 +111,9 @@ async fn run(
     let prepare = async {
         let search = |tether| found(tether, targets);
         let (witness, _) = tokio::try_join!(Witness::start(), try_join_all(fleet.tethers().map(search)))?;
-        let holders = OptionFuture::from(locker.map(|calls| calls.lock(locks))).await.transpose();
+        let token = locker.and(fleet.tethers().next()).and_then(|tether| tether.target.handout().users_token());
+        let token = token.as_ref().map(|token| token.value.as_str());
+        let holders = OptionFuture::from(locker.map(|calls| calls.lock(locks, token))).await.transpose();
         Ok((witness, holders.map_err(|(LockError::TimedOut(fault) | LockError::Failed(fault))| fault)?))
     };
     let (mut witness, holders) = tokio::select! {

@@ -15,6 +15,7 @@ use self::definition::{Definition, LAUNCHD_LABEL, SYSTEMD_UNIT};
 use super::{Failure, run};
 use crate::{
     base::{Fault, files},
+    config::Settings,
     discover::kubeconfig::Pinned,
 };
 
@@ -113,8 +114,13 @@ fn define(mut flags: Vec<String>) -> Result<Definition, Fault> {
     if let (Some(file), None) = (&loaded.file, &sources.file) {
         flags.extend(["--config".into(), file.display().to_string()]);
     }
-    for target in loaded.targets.iter().filter(|target| target.cluster.context.is_none() && !target.cluster.in_cluster)
-    {
+    if sources.flags.target.gateway.header.is_some() {
+        let remedy = "put `header` in the config file, or use --header-command";
+        return Err(Fault::config("--header is a secret, which a service would show to every user in `ps`", remedy));
+    }
+    let uses_kubeconfig = |target: &&Settings| target.gateway.is_none() || target.cluster.kubeconfig.is_some();
+    let unpinned = |target: &&Settings| target.cluster.context.is_none() && !target.cluster.in_cluster;
+    for target in loaded.targets.iter().filter(uses_kubeconfig).filter(unpinned) {
         if loaded.targets.len() == 1 && !target.is_lazy {
             flags.push(format!("--context={}", Pinned::load(&target.cluster)?.context));
         } else if target.cluster.kubeconfig.is_none() {

@@ -9,7 +9,7 @@ use crate::{
     base::{Fault, files, platform, text},
     config::Address,
     login::{
-        self, LOCAL_TOKEN_PREFIX,
+        self, LOCAL_TOKEN_PREFIX, Loan,
         saved::{self, Security},
     },
 };
@@ -91,8 +91,11 @@ pub fn for_clients(handout: &Handout, scratch: &Path) -> Result<Variables, Fault
     ];
     variables.extend(roots.map(|path| (trust::VARIABLE, Some(path.display().to_string()))));
     variables.extend(proxy_exemptions(&[server]));
-    if handout.local_token.is_some() {
-        variables.push(("ARGOCD_AUTH_TOKEN", handout.local_token.clone()));
+    let own = login::given_token().map(|token| token.value);
+    // There, whatever login the command has of its own works as it is.
+    let needs_no_token = handout.loan == Loan::PassageToOwnCommand && own.is_none();
+    if handout.local_token.is_some() && !needs_no_token {
+        variables.push(("ARGOCD_AUTH_TOKEN", handout.token_for(own.as_deref())));
         variables.extend(
             ["ARGOCD_AUTH_USERNAME", "ARGOCD_AUTH_PASSWORD"]
                 .into_iter()
@@ -100,7 +103,7 @@ pub fn for_clients(handout: &Handout, scratch: &Path) -> Result<Variables, Fault
                 .map(|name| (name, None)),
         );
     } else if inherited("ARGOCD_AUTH_TOKEN").starts_with(LOCAL_TOKEN_PREFIX) {
-        variables.push(("ARGOCD_AUTH_TOKEN", None));
+        variables.push(("ARGOCD_AUTH_TOKEN", login::own_part(&inherited("ARGOCD_AUTH_TOKEN")).map(str::to_owned)));
     }
     Ok(variables)
 }
@@ -112,10 +115,9 @@ fn inherited(name: &str) -> String {
 /// The CLI meets an identity provider only to log in or to renew a login. Where a token is handed to it instead,
 /// `--insecure` concerns loopback alone, and spares each command the time to load the system's roots.
 fn roots_for(handout: &Handout, server: &str) -> Option<PathBuf> {
-    let token = inherited("ARGOCD_AUTH_TOKEN");
-    let has_token = !token.is_empty() && !token.starts_with(LOCAL_TOKEN_PREFIX);
+    let has_token = login::own_part(&inherited("ARGOCD_AUTH_TOKEN")).is_some();
     let may_log_in =
-        handout.local_token.is_none() && (!has_token || handout.logins.as_deref().is_some_and(saved::is_renewable));
+        !handout.lends_login() && (!has_token || handout.logins.as_deref().is_some_and(saved::is_renewable));
     // In a shell that `env` has prepared, the option may be our own.
     let options = shlex::split(&inherited("ARGOCD_OPTS")).unwrap_or_default();
     let is_waived = text::option_value(&options, "--insecure") == Some("true") && !login::is_config_ours();
@@ -153,7 +155,7 @@ pub fn for_terraform(handouts: &[(String, Handout)], scratch: &Path) -> Result<V
         servers.push(server.clone());
         targets.insert(
             name.clone(),
-            serde_json::json!({ "server_addr": server, "auth_token": handout.local_token.clone().or(saved) }),
+            serde_json::json!({ "server_addr": server, "auth_token": handout.token_for(saved.as_deref()) }),
         );
     }
     let mut variables = vec![

@@ -1,4 +1,4 @@
-//! A byte stream to the API server, or to its OIDC issuer: TCP, any proxy, then TLS.
+//! A byte stream to the API server, its OIDC issuer or a gateway: TCP, any proxy, then TLS.
 
 pub mod proxy;
 mod tls_fault;
@@ -20,7 +20,7 @@ use tower::ServiceExt;
 
 use self::{
     proxy::{Proxy, ProxyError},
-    tls_fault::TlsPeer,
+    tls_fault::{PeerRole, TlsPeer},
 };
 use super::{
     kubeconfig::Pinned,
@@ -37,6 +37,7 @@ const DEADLINE: Duration = Duration::from_secs(10);
 /// An attempt begun while the network was down may never finish, so another starts beside it this often.
 const SECOND_ATTEMPT_AFTER: Duration = Duration::from_millis(1500);
 const ATTEMPT_LIMIT: usize = 8;
+const KEEPALIVE: Duration = Duration::from_secs(5);
 /// Left to itself, rustls makes a system call for every 4 KiB.
 const READ_SIZE: usize = 64 << 10;
 
@@ -45,7 +46,7 @@ pub struct ApiDialer {
     server: Uri,
     /// Such as `the Kubernetes API server https://cluster.test`.
     description: String,
-    is_cluster: bool,
+    role: PeerRole,
     /// Absent for a plain-HTTP server.
     tls: Option<TlsSettings>,
     proxy: Option<(Proxy, Option<TlsSettings>)>,
@@ -116,21 +117,38 @@ impl ApiDialer {
             server_name: cluster.value.tls_server_name.given(),
         };
         let description = format!("the Kubernetes API server {}", pinned.server_text());
-        Ok(Self { is_cluster: true, ..Self::with(&pinned.server, description, &trust, proxy) })
+        Ok(Self::with(&pinned.server, PeerRole::Cluster, description, &trust, proxy))
     }
 
     pub fn for_issuer(url: &Uri, authorities: Option<Vec<CertificateDer<'static>>>) -> Result<Self, Fault> {
         let trust = TrustSettings { authorities, ..TrustSettings::default() };
-        Ok(Self::with(url, format!("the OIDC issuer {}", host(url)), &trust, Proxy::from_environment(url)?))
+        let description = format!("the OIDC issuer {}", host(url));
+        Ok(Self::with(url, PeerRole::Issuer, description, &trust, Proxy::from_environment(url)?))
     }
 
-    fn with(server: &Uri, description: String, trust: &TrustSettings<'_>, proxy: Option<Proxy>) -> Self {
+    pub fn for_gateway(
+        url: &Uri,
+        authorities: Option<Vec<CertificateDer<'static>>>,
+        skips_verification: bool,
+    ) -> Result<Self, Fault> {
+        let trust = TrustSettings { authorities, skips_verification, server_name: None };
+        let description = url.to_string().trim_end_matches('/').to_owned();
+        Ok(Self::with(url, PeerRole::Gateway, description, &trust, Proxy::from_environment(url)?))
+    }
+
+    fn with(
+        server: &Uri,
+        role: PeerRole,
+        description: String,
+        trust: &TrustSettings<'_>,
+        proxy: Option<Proxy>,
+    ) -> Self {
         let proxy = proxy.map(|proxy| {
             let tls = trust.for_proxy(&proxy.url);
             (proxy, tls)
         });
         let tls = trust.for_server(server);
-        Self { network: Arc::default(), server: server.clone(), description, is_cluster: false, tls, proxy }
+        Self { network: Arc::default(), server: server.clone(), description, role, tls, proxy }
     }
 
     /// Whether TLS shows who the server is.
@@ -138,7 +156,22 @@ impl ApiDialer {
         self.tls.as_ref().is_some_and(|tls| matches!(*tls.trust, Trust::Verified { .. }))
     }
 
+    /// The host and port that connections are made to, and whether that is a proxy.
+    pub fn first_hop(&self) -> ((&str, u16), bool) {
+        let url = self.proxy.as_ref().map_or(&self.server, |(proxy, _)| &proxy.url);
+        ((host(url), port(url)), self.proxy.is_some())
+    }
+
     pub async fn connect(&self, certificate: Option<&Arc<CertifiedKey>>, offer_h2: bool) -> Result<Connected, Fault> {
+        self.connect_offering(certificate, if offer_h2 { &["h2", "http/1.1"] } else { &["http/1.1"] }).await
+    }
+
+    /// The name is resolved anew each time.
+    pub async fn connect_offering(
+        &self,
+        certificate: Option<&Arc<CertifiedKey>>,
+        protocols: &[&str],
+    ) -> Result<Connected, Fault> {
         let (meter, began) = (Meter::new(self.network.clone()), Instant::now());
         let mut attempts = FuturesUnordered::new();
         let mut starts = interval(SECOND_ATTEMPT_AFTER);
@@ -146,7 +179,7 @@ impl ApiDialer {
         loop {
             tokio::select! {
                 _ = starts.tick(), if attempts.len() < ATTEMPT_LIMIT => {
-                    attempts.push(self.attempt(certificate, offer_h2, &meter));
+                    attempts.push(self.attempt(certificate, protocols, &meter));
                 }
                 Some(outcome) = attempts.next() => break outcome,
                 () = &mut silence => break Err(self.no_answer(began)),
@@ -157,12 +190,12 @@ impl ApiDialer {
     async fn attempt(
         &self,
         certificate: Option<&Arc<CertifiedKey>>,
-        offer_h2: bool,
+        protocols: &[&str],
         meter: &Meter,
     ) -> Result<Connected, Fault> {
         let began = Instant::now();
         let first_hop = self.proxy.as_ref().map_or(&self.server, |(proxy, _)| &proxy.url);
-        let mut io = meter.wrap(tcp(first_hop).await.map_err(|error| self.fault(&error))?);
+        let mut io = meter.wrap(tcp(first_hop, self.role).await.map_err(|error| self.fault(&error))?);
         if let Some((proxy, tls)) = &self.proxy {
             if let Some(tls) = tls {
                 let secured = tls.handshake(io, certificate, &["http/1.1"]).await;
@@ -170,7 +203,6 @@ impl ApiDialer {
             }
             io = proxy.tunnel(io, &self.server).await.map_err(|error| self.proxy_fault(proxy, error))?;
         }
-        let protocols: &[&str] = if offer_h2 { &["h2", "http/1.1"] } else { &["http/1.1"] };
         let (io, is_h2) = match &self.tls {
             Some(tls) => tls.handshake(io, certificate, protocols).await.map_err(|error| self.fault(&error))?,
             None => (io, false),
@@ -193,21 +225,14 @@ impl ApiDialer {
                 "have the proxy allow that host and port, or go around it with NO_PROXY",
             ),
             ProxyError::Other(error) => {
-                let if_untrusted = "check its name, and add its authority to the cluster's certificate-authority";
-                let explained = tls_fault::explain(&*error, &TlsPeer { description, if_untrusted, is_cluster: false });
+                let explained = tls_fault::explain(&*error, &TlsPeer { description, role: self.role, is_proxy: true });
                 explained.unwrap_or_else(|| self.unreachable(&root_cause(&*error)))
             }
         }
     }
 
     pub fn fault(&self, error: &(dyn std::error::Error + 'static)) -> Fault {
-        let if_untrusted = if self.is_cluster {
-            "check server, certificate-authority and tls-server-name in the kubeconfig; \
-             if the cluster was made anew, update them and restart argotether"
-        } else {
-            "check idp-issuer-url and idp-certificate-authority in the kubeconfig"
-        };
-        let peer = TlsPeer { description: &self.description, if_untrusted, is_cluster: self.is_cluster };
+        let peer = TlsPeer { description: &self.description, role: self.role, is_proxy: false };
         tls_fault::explain(error, &peer).unwrap_or_else(|| self.unreachable(&root_cause(error)))
     }
 
@@ -261,10 +286,18 @@ fn system_roots() -> Vec<CertificateDer<'static>> {
     rustls_native_certs::load_native_certs().certs
 }
 
-async fn tcp(url: &Uri) -> io::Result<BoxIo> {
+async fn tcp(url: &Uri, role: PeerRole) -> io::Result<BoxIo> {
     let address = format!("http://{}:{}", url.host().unwrap_or_default(), port(url));
     let mut connector = HttpConnector::new();
     connector.set_nodelay(true);
+    // A tunnel has its own pings. Nothing else would notice that one of a gateway's many connections has been dropped.
+    if role == PeerRole::Gateway {
+        connector.set_keepalive(Some(KEEPALIVE * 3));
+        connector.set_keepalive_interval(Some(KEEPALIVE));
+        connector.set_keepalive_retries(Some(3));
+        #[cfg(target_os = "linux")]
+        connector.set_tcp_user_timeout(Some(KEEPALIVE * 6));
+    }
     let connected = connector.oneshot(address.parse().map_err(io::Error::other)?).boxed().await;
     Ok(Box::new(connected.map_err(|error| io::Error::other(root_cause(&error)))?.into_inner()))
 }

@@ -1,5 +1,6 @@
 //! Walks the way to Argo CD a step at a time, with the daemon's own code, and stops at the first failure.
 
+mod gateway;
 mod permissions;
 
 use std::{sync::Arc, time::Duration};
@@ -8,7 +9,7 @@ use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::ArgoCd;
+use super::{ArgoCd, argocd::DatedReply};
 use crate::{
     admin::{Report, control},
     base::{self, Fault, Kind, text},
@@ -96,6 +97,9 @@ impl Walk<'_> {
     }
 
     async fn all(&mut self) -> Result<(), Stop> {
+        if let Some(gateway) = &self.settings.gateway {
+            return Box::pin(self.by_url(gateway)).await;
+        }
         let cluster =
             Cluster::pin(&self.settings.cluster, self.status_store.clone()).map_err(|fault| ("kubeconfig", fault))?;
         self.pass(
@@ -112,7 +116,7 @@ impl Walk<'_> {
         self.wire_forms(&cluster, &pod).await?;
         self.core(&cluster).await.map_err(|fault| ("core mode", fault))?;
         self.server().await?;
-        self.local_port(&cluster).await.map_err(|fault| ("local port", fault))
+        self.local_port(&cluster.pinned.server_text()).await.map_err(|fault| ("local port", fault))
     }
 
     /// A session is made in one go, so the kind of its fault tells how far it came.
@@ -206,10 +210,13 @@ impl Walk<'_> {
         Ok(())
     }
 
+    fn brief_settings(&self) -> Settings {
+        Settings { hold: self.settings.hold.min(HOLD_LIMIT), ..self.settings.clone() }
+    }
+
     /// One call through a whole tether shows all three: TLS, the version and the token.
     async fn server(&mut self) -> Result<(), Stop> {
-        let settings = Settings { hold: self.settings.hold.min(HOLD_LIMIT), ..self.settings.clone() };
-        let argocd = ArgoCd::connect(settings).await.map_err(|fault| ("token", fault))?;
+        let argocd = ArgoCd::connect(self.brief_settings()).await.map_err(|fault| ("token", fault))?;
         let user = argocd.get::<UserInfo>("session/userinfo").await;
         let status = argocd.status().unwrap_or_default();
         let Some(version) = &status.argocd_version else {
@@ -223,6 +230,11 @@ impl Walk<'_> {
         self.pass("TLS", security);
         let root = status.root_path.filter(|root| !root.is_empty()).map(|root| format!(", root path {root}"));
         self.pass("version", format!("Argo CD {version}{}", root.unwrap_or_default()));
+        self.token(&argocd, user)
+    }
+
+    fn token(&mut self, argocd: &ArgoCd, user: Result<DatedReply<UserInfo>, Fault>) -> Result<(), Stop> {
+        let status = argocd.status().unwrap_or_default();
         match (user.map(|reply| reply.value), &argocd.token) {
             (Ok(user), Some(token)) if user.logged_in => {
                 self.pass("token", format!("user {}, from {}", user.username, token.origin));
@@ -235,7 +247,8 @@ impl Walk<'_> {
         Ok(())
     }
 
-    async fn local_port(&mut self, cluster: &Cluster) -> Result<(), Fault> {
+    /// `server` is the API server or the URL that the settings lead to.
+    async fn local_port(&mut self, server: &str) -> Result<(), Fault> {
         let Settings { listen, allow_remote, certificate, .. } = self.settings;
         certificate.as_ref().map(|pair| certificate::acceptor(Some(pair), &[])).transpose()?;
         let Err(in_the_way) = Listener::bind(listen, *allow_remote) else {
@@ -244,9 +257,11 @@ impl Walk<'_> {
         };
         let report = control::ask::<Report>(&control::path_for(listen, false)?, "GET /status").await?;
         let daemon = report.and_then(|report| report.targets.into_iter().next()).ok_or(in_the_way)?;
-        let serves = format!("argotether (process {}) serves context {} on {listen}", daemon.pid, daemon.context);
-        if daemon.server != cluster.pinned.server_text() && !daemon.server.is_empty() {
-            let cause = format!("{serves}, which is another cluster: {}", daemon.server);
+        let what = if daemon.by_url { daemon.server.clone() } else { format!("context {}", daemon.context) };
+        let serves = format!("argotether (process {}) serves {what} on {listen}", daemon.pid);
+        if daemon.server != server && !daemon.server.is_empty() {
+            let other = if daemon.by_url { "target".into() } else { format!("cluster: {}", daemon.server) };
+            let cause = format!("{serves}, which is another {other}");
             return Err(Fault::config(cause, "stop it, or choose another address with --listen"));
         }
         if !daemon.ready && !self.settings.is_lazy {

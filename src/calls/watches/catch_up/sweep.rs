@@ -12,7 +12,7 @@ use crate::{
         event::{ADDED, APPLICATION, ObjectName, TYPE},
         framing::{Content, Framing, Splitter},
     },
-    base::{self, clock},
+    base::{self, Kind, clock},
     calls::client::{ReadError, ServerStream, StreamEvent},
 };
 
@@ -92,6 +92,8 @@ impl Sweep {
             StreamEvent::Head(_) => return Ok(()),
             StreamEvent::Data(bytes) => self.splitter.push(&bytes),
             StreamEvent::End(end) => return Err(ended(end.status)),
+            // Whatever it has not shown in time is then fetched in another way.
+            StreamEvent::Lost(fault) if fault.kind == Kind::Timeout => self.is_past_snapshot = true,
             StreamEvent::Lost(fault) => return Err(ReadError::Undelivered(fault)),
         }
         let too_large = |error| ReadError::Refused(Status::ours(Code::Internal, error));
@@ -102,11 +104,11 @@ impl Sweep {
                 (self.framing, if self.has_whole_objects { Observed::whole } else { Observed::partial });
             let read = move |raw| match framing.read(raw).content {
                 Content::Message(event) => Ok(Some((event.text(TYPE) == ADDED, observe(&event.at(&[APPLICATION]))))),
-                Content::End(status) => Err(ended(status)),
+                Content::End(status) => Err(status),
                 Content::Other => Ok(None),
             };
-            match base::offload(raw.len(), move || read(raw)).await? {
-                Some((true, object)) => {
+            match base::offload(raw.len(), move || read(raw)).await {
+                Ok(Some((true, object))) => {
                     self.progress_at = Instant::now();
                     match &mut self.unseen {
                         Some(unseen) => unseen.remove(&object.name),
@@ -114,8 +116,9 @@ impl Sweep {
                     };
                     members.tell(Finding::Object(Arc::new(object))).await;
                 }
-                Some((false, _)) => self.is_past_snapshot = true,
-                None => {}
+                Err(status) if self.stream.expiry(&status).is_none() => return Err(ended(status)),
+                Ok(Some((false, _))) | Err(_) => self.is_past_snapshot = true,
+                Ok(None) => {}
             }
         }
         Ok(())

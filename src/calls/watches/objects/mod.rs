@@ -237,6 +237,14 @@ impl ResumeState for Objects {
         })
     }
 
+    fn doubt_reads(&mut self) {
+        if !self.is_many_applications() {
+            self.owed = Owed::Comparisons(1);
+        } else if !self.awaits_first_message() {
+            self.search = Some(ChangeSearch::default());
+        }
+    }
+
     fn absence_in(&self, list: &Listing) -> Option<Absence> {
         let Owed::Comparisons(_) = self.owed else { return None };
         let (namespace, name) = self.told.any_unlisted(list)?.clone();

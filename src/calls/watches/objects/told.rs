@@ -66,14 +66,16 @@ pub struct Told {
     is_about_one: bool,
     known: HashMap<ObjectName, Known>,
     tombstones: VecDeque<String>,
+    /// Objects that a List lacked, with its version. They may only have left the watch, and come back in a later one.
+    unlisted: VecDeque<(ObjectName, u64)>,
     /// For a named watch: a deletion is confirmed by its project, and carries the whole object as the server's does.
     pub last_object: Option<Doc>,
 }
 
 impl Told {
     pub fn new(encoding: Encoding, object_key: Key, floor: u64, is_about_one: bool) -> Self {
-        let (known, tombstones) = Default::default();
-        Self { encoding, object_key, floor, is_about_one, known, tombstones, last_object: None }
+        let (known, tombstones, unlisted) = Default::default();
+        Self { encoding, object_key, floor, is_about_one, known, tombstones, unlisted, last_object: None }
     }
 
     pub fn count(&self) -> usize {
@@ -117,11 +119,18 @@ impl Told {
         self.known.get(&object.name).is_some_and(is_newer)
     }
 
+    /// Whether it comes from a replica that has yet to hear of a deletion that the client knows of.
+    fn is_gone(&self, object: &Observed) -> bool {
+        let is_later =
+            |(name, at): &(ObjectName, u64)| *name == object.name && object.version.is_some_and(|it| it <= *at);
+        self.tombstones.contains(&object.uid) || self.unlisted.iter().any(is_later)
+    }
+
     /// Whether the client may lack this version. An unknown one may be any, unless the stream has shown the object.
     pub fn lacks(&self, object: &Observed) -> bool {
         let known = self.known.get(&object.name);
         match object.version {
-            _ if self.tombstones.contains(&object.uid) => false,
+            _ if self.is_gone(object) => false,
             Some(version) => version >= self.floor && known.is_none_or(|known| known.version < version),
             None => known.is_none_or(|known| !known.is_confirmed),
         }
@@ -131,7 +140,7 @@ impl Told {
     /// after the deletion of an earlier object of that name.
     pub fn learn(&mut self, object: &Observed, is_from_stream: bool) -> (Option<Doc>, Option<&'static str>) {
         let version = object.version.unwrap_or(0);
-        if self.tombstones.contains(&object.uid) {
+        if self.is_gone(object) {
             return (None, None);
         }
         let application = object.whole.as_ref().filter(|_| self.object_key == APPLICATION);
@@ -209,6 +218,9 @@ impl Told {
     /// Returns the deletions.
     pub fn forget_unlisted(&mut self, list: &Listing) -> Vec<Doc> {
         let gone: Vec<_> = self.known.extract_if(|name, known| known.is_gone_from(name, list)).collect();
+        for (name, _) in &gone {
+            push_within(&mut self.unlisted, (name.clone(), list.version), TOMBSTONE_LIMIT);
+        }
         gone.iter().map(|(name, known)| self.deletion(name, known)).collect()
     }
 

@@ -1,0 +1,29 @@
+//! What has been found out about whether a connection's streams are kept back on the way.
+
+use std::time::Duration;
+
+use tokio::{sync::Mutex, time::Instant};
+
+use crate::argo::framing::Framing;
+
+/// A gateway can be given new settings at any time.
+const VERDICT_LASTS: Duration = Duration::from_secs(300);
+const DOUBT_LASTS: Duration = Duration::from_secs(10);
+
+/// For each framing, since a gateway may treat content types differently.
+#[derive(Default)]
+pub struct Buffering([Mutex<Option<(bool, Instant)>>; 3]);
+
+impl Buffering {
+    /// Whether streams have to be taken as buffered. Unless that is known, one caller runs its `trial` for all. A trial
+    /// that cannot tell counts as a yes for a short while, since that is right through any gateway.
+    pub async fn judge(&self, framing: Framing, trial: impl Future<Output = Option<bool>>) -> bool {
+        let mut known = self.0[framing as usize].lock().await;
+        if let Some((is_buffered, _)) = known.filter(|(_, until)| Instant::now() < *until) {
+            return is_buffered;
+        }
+        let (is_buffered, lasts) = trial.await.map_or((true, DOUBT_LASTS), |verdict| (verdict, VERDICT_LASTS));
+        *known = Some((is_buffered, Instant::now() + lasts));
+        is_buffered
+    }
+}

@@ -1,0 +1,88 @@
+//! Gets a stream through a gateway that keeps back what it sends.
+//!
+//! Such a gateway lets go of a reply when it ends. argocd-server ends a stream at its `grpc-timeout`, in every
+//! protocol, so each upstream stream is given a short one, its window, and is then resumed like any other.
+
+use std::{sync::Arc, time::Duration};
+
+use http::header::{ACCEPT, CONTENT_TYPE};
+use tokio::time::Instant;
+
+use super::{ArgoClient, ServerStream, StreamEvent};
+use crate::{
+    argo::{
+        Key, Protocol, caller, event,
+        framing::{Content, Splitter},
+        keys::{ITEMS, METADATA},
+        methods::{Rpc, Stream},
+    },
+    backend::Connection,
+    calls::{
+        Call,
+        read_request::{AppRef, ReadRequest},
+    },
+};
+
+const WINDOW: Duration = Duration::from_secs(1);
+/// For logs, and for a snapshot of many applications.
+const LONG_WINDOW: Duration = Duration::from_secs(5);
+const FOLLOW: Key = Key(8, "follow");
+
+/// How long this stream may stay open, if it has to end to be heard.
+pub async fn window_for(client: &ArgoClient, connection: &Arc<dyn Connection>, call: &Call) -> Option<Duration> {
+    let buffering = connection.buffering(call.protocol)?;
+    let ends_by_itself = call.rpc == Rpc::Stream(Stream::Logs) && !call.argument()?.flag(FOLLOW);
+    let window = if call.may_be_large() { LONG_WINDOW } else { WINDOW } + connection.round_trip() * 4;
+    (!ends_by_itself && buffering.judge(call.framing(), Box::pin(trial(client, connection, call))).await)
+        .then_some(window)
+}
+
+/// A watch of one application begins with one message. If that comes before the window has closed, and nothing of
+/// another is left over, nothing has kept it back.
+async fn trial(client: &ArgoClient, connection: &Arc<dyn Connection>, call: &Call) -> Option<bool> {
+    let mut watch = call.reading(&subject(client, call).await?.watch());
+    (watch.protocol, watch.deadline) = (call.protocol, None);
+    watch.headers.extend(
+        [ACCEPT, CONTENT_TYPE].into_iter().filter_map(|name| Some((name.clone(), call.headers.get(name)?.clone()))),
+    );
+    let (window, mut splitter) = (WINDOW + connection.round_trip() * 4, Splitter::new(call.framing()));
+    let closes_at = Instant::now() + window;
+    let mut stream = ServerStream::open(client, connection.clone(), Arc::new(watch), async move { Some(window) });
+    let mut has_message = false;
+    loop {
+        match stream.next().await {
+            StreamEvent::Head(_) => {}
+            StreamEvent::Data(bytes) => splitter.push(&bytes),
+            StreamEvent::End(_) | StreamEvent::Lost(_) => return None,
+        }
+        while let Some(piece) = splitter.next().ok()? {
+            has_message |= matches!(piece.content, Content::Message(_));
+        }
+        let is_late = Instant::now() >= closes_at;
+        if has_message && (is_late || splitter.is_empty()) {
+            let status_store = &client.policy.status_store;
+            if is_late && status_store.read(|status| status.buffers_streams) != Some(true) {
+                tracing::info!("the gateway buffers streams, so they are polled, and news comes a second or more late");
+            }
+            status_store.update(|status| status.buffers_streams = status.buffers_streams.max(Some(is_late)));
+            return Some(is_late);
+        }
+    }
+}
+
+/// The stream's own application, or else any that its caller may see.
+async fn subject(client: &ArgoClient, call: &Call) -> Option<AppRef> {
+    let own = AppRef::in_argument(call.rpc, &call.argument()?);
+    if matches!(call.rpc, Rpc::Stream(Stream::Applications | Stream::ResourceTree)) && !own.name.is_empty() {
+        return Some(own);
+    }
+    let mut caller = call.clone();
+    if let Some(headers) = caller::portable_credentials(call.protocol, &call.headers) {
+        (caller.protocol, caller.headers) = (Protocol::Rest, headers);
+    }
+    let fields = (caller.protocol == Protocol::Rest)
+        .then(|| (Key(0, "fields"), "items.metadata.name,items.metadata.namespace".into()));
+    let list = client.read(&caller, &ReadRequest::list_applications(fields.into_iter().collect())).await.ok()?;
+    let (namespace, name) = event::name_of(&list.all(ITEMS).first()?.at(&[METADATA]));
+    Some(AppRef { name, namespace, project: String::new() })
+}
