@@ -73,6 +73,11 @@ pub trait Connection: Send + Sync {
     /// The target's Leases, or why it has none. They can be reached also after this connection has died.
     fn leases(&self) -> Result<Arc<dyn LeaseStore>, Fault>;
 
+    /// The version that its last probe got, if that was moments ago.
+    fn probed_version(&self) -> Option<String> {
+        None
+    }
+
     /// Whether two calls may reach two replicas, of which one may be behind.
     fn spans_replicas(&self) -> bool {
         false

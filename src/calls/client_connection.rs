@@ -70,6 +70,10 @@ impl Drop for OpenConnection {
 }
 
 impl CallOrigin {
+    pub fn is_first(&self) -> bool {
+        self.number == 1
+    }
+
     pub fn note_spec(&self, application: String, spec: &Doc) {
         self.connection.0.update(|usage| {
             usage.specs.retain(|(name, _)| *name != application);

@@ -4,6 +4,7 @@ mod buffer;
 mod call;
 mod client;
 mod client_connection;
+mod handshake;
 mod leases;
 mod locks;
 mod pacer;
@@ -30,6 +31,7 @@ pub use self::{
 };
 use self::{
     client::{ArgoClient, HoldDeadline, HoldPolicy, WriteFence},
+    handshake::Handshakes,
     locks::Locks,
     pacer::Pacer,
     queue::SyncQueue,
@@ -64,6 +66,7 @@ pub struct Calls {
     watches: Watches,
     queue: SyncQueue,
     spec_guard: SpecGuard,
+    handshakes: Handshakes,
     locks: Arc<Locks>,
     shutdown: Shutdown,
 }
@@ -86,6 +89,7 @@ impl Calls {
             watches: Watches::new(client.clone(), pacer.clone(), status_store.clone(), shutdown.clone()),
             queue: SyncQueue::new(client.clone(), pacer, status_store.clone(), shutdown.clone(), queue, locks.clone()),
             spec_guard: SpecGuard::new(client.clone(), locks.leases.clone()),
+            handshakes: Handshakes::default(),
             locks,
             credentials,
             policy,
@@ -113,8 +117,12 @@ impl Calls {
             Rpc::Change(..) | Rpc::PatchApplication | Rpc::Write => Box::pin(self.write(call)).await,
             Rpc::GetApplication => Box::pin(self.get_application(call)).await,
             Rpc::Stream(stream) => return opened(Box::pin(self.stream(call, stream, None)).await, record),
+            Rpc::Read if Handshakes::may_be_one(&call) => Box::pin(self.handshake(call)).await,
             Rpc::Read | Rpc::OpenRead | Rpc::Unknown => {
                 let (response, refusal) = self.forward(call, upgrade).await;
+                if refusal.is_none() {
+                    self.handshakes.confirm();
+                }
                 record.end(refusal);
                 return response;
             }
@@ -149,6 +157,17 @@ impl Calls {
             None => self.client.fetch(call.clone()).await.map_err(|failure| call.undelivered(&failure.fault))?,
         };
         SpecGuard::note_read(&call, &answer);
+        self.handshakes.confirm();
+        Ok(answer)
+    }
+
+    async fn handshake(&self, call: Call) -> Result<Answer, Status> {
+        if let Some(known) = self.client.backend().current().and_then(|it| self.handshakes.answer(&call, &*it)) {
+            return Ok(known);
+        }
+        let call = Arc::new(call);
+        let answer = self.client.fetch(call.clone()).await.map_err(|failure| call.undelivered(&failure.fault))?;
+        self.handshakes.note_reply(&call, &answer);
         Ok(answer)
     }
 

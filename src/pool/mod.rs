@@ -231,16 +231,19 @@ impl Control {
         self.pool.has_served.store(true, Relaxed);
         *lock(&self.pool.site) = Some(link.site().clone());
         self.pool.state.send_replace(PoolState::Serving(link));
-        self.report_round_trip();
+        self.report_readings();
     }
 
-    fn report_round_trip(&self) {
-        let round_trip = match &*self.pool.state.borrow() {
-            PoolState::Serving(link) => Some(link.round_trip()).filter(|time| !time.is_zero()),
-            PoolState::Down(_) => None,
+    fn report_readings(&self) {
+        let (round_trip, version) = match &*self.pool.state.borrow() {
+            PoolState::Serving(link) => (Some(link.round_trip()).filter(|time| !time.is_zero()), link.probed_version()),
+            PoolState::Down(_) => (None, None),
         };
         let milliseconds = round_trip.map(|time| (time.as_secs_f64() * 1e4).round() / 10.0);
-        self.pool.status_store.update(|status| status.round_trip_ms = milliseconds);
+        self.pool.status_store.update(|status| {
+            // Behind a URL, Argo CD can be upgraded under a link that lasts.
+            (status.round_trip_ms, status.argocd_version) = (milliseconds, version.or(status.argocd_version.take()));
+        });
         self.pool.status_store.record(|history| history.round_trip(milliseconds));
     }
 

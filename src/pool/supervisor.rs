@@ -88,7 +88,7 @@ pub async fn supervise(
                     this.control.fail(fault);
                 }
             }
-            _ = readings.tick() => this.control.report_round_trip(),
+            _ = readings.tick() => this.control.report_readings(),
             () = sleep_until(wake.unwrap_or_else(Instant::now)), if wake.is_some() => {}
         }
     }

@@ -104,8 +104,9 @@ impl GatewayLink {
         let Greeting { carrier, version, round_trip } = negotiate(&channel, &*channel.admission().await?).await?;
         let is_native = matches!(carrier, Carrier::Http2(_));
         let transport = if is_native { "grpc" } else { "grpc-web" };
-        let about = About { pod: None, transport, uses_tls: channel.socket.uses_tls(), root_path, version };
-        let monitor = Arc::new(Monitor::new(channel, is_native, round_trip));
+        let about =
+            About { pod: None, transport, uses_tls: channel.socket.uses_tls(), root_path, version: version.clone() };
+        let monitor = Arc::new(Monitor::new(channel, is_native, version, round_trip));
         let watched = monitor.clone();
         let monitoring = base::spawn(async move {
             if base::survive(watched.clone().run(carrier)).await.is_none() {
@@ -301,6 +302,10 @@ impl Connection for GatewayLink {
 
     fn leases(&self) -> Result<Arc<dyn LeaseStore>, Fault> {
         self.monitor.channel.gateway.leases()
+    }
+
+    fn probed_version(&self) -> Option<String> {
+        self.monitor.recent_version()
     }
 
     fn spans_replicas(&self) -> bool {

@@ -119,7 +119,7 @@ impl Gateway {
                     loop {
                         match timeout(REPORT_EVERY, link.lifecycle().retired()).await {
                             Ok(fault) => break fault,
-                            Err(_) => control.report_round_trip(),
+                            Err(_) => control.report_readings(),
                         }
                     }
                 }

@@ -43,6 +43,8 @@ pub struct Monitor {
     pub lifecycle: Lifecycle,
     pub probe_requested: Notify,
     readings: Mutex<ProbeReadings>,
+    /// What the last probe got, and when.
+    version: Mutex<Option<(String, Instant)>>,
 }
 
 #[derive(Clone, Copy)]
@@ -54,18 +56,23 @@ pub struct ProbeReadings {
 }
 
 impl Monitor {
-    pub fn new(channel: Channel, is_native: bool, round_trip: Duration) -> Self {
+    pub fn new(channel: Channel, is_native: bool, version: String, round_trip: Duration) -> Self {
         Self {
             channel,
             is_native,
             lifecycle: Lifecycle::new(CancellationToken::new()),
             probe_requested: Notify::new(),
+            version: Mutex::new(Some((version, Instant::now()))),
             readings: Mutex::new(ProbeReadings { round_trip, shortest_round_trip: round_trip, troubled_at: None }),
         }
     }
 
     pub fn readings(&self) -> ProbeReadings {
         *lock(&self.readings)
+    }
+
+    pub fn recent_version(&self) -> Option<String> {
+        Some(lock(&self.version).clone().filter(|(_, at)| at.elapsed() < IDLE_EVERY * 2)?.0)
     }
 
     /// What a call is told of a failure that is not its own. Headers that have expired are replaced for its next try.
@@ -125,7 +132,7 @@ impl Monitor {
             };
             failures = if outcome.is_ok() { 0 } else { failures + 1 };
             if let Err(fault) = outcome {
-                lock(&self.readings).troubled_at = Some(Instant::now());
+                (lock(&self.readings).troubled_at, *lock(&self.version)) = (Some(Instant::now()), None);
                 if failures >= FAILURE_LIMIT {
                     self.lifecycle.drain(fault);
                 }
@@ -140,8 +147,8 @@ impl Monitor {
             Some(carrier) => self.channel.unless_closed(carrier, false).await?,
             None => self.channel.checkout(self.is_native, false).await?,
         };
-        let (_, took) = self.channel.ask_version(&mut carrier, Protocol::Grpc, lent).await?;
-        *kept = Some(carrier);
+        let (version, took) = self.channel.ask_version(&mut carrier, Protocol::Grpc, lent).await?;
+        (*kept, *lock(&self.version)) = (Some(carrier), Some((version, Instant::now())));
         let mut readings = lock(&self.readings);
         readings.shortest_round_trip = readings.shortest_round_trip.min(took);
         readings.round_trip = (readings.round_trip * 3 + took) / 4;

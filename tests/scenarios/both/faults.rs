@@ -65,7 +65,8 @@ async fn a_pod_replaced_while_the_laptop_slept_is_found() {
         world.cluster().roll_out().await;
     }
     client.get("quick").await.unwrap();
-    assert_ne!(daemon.status().await["pod"], old);
+    // A gateway does not tell which pod has answered.
+    assert!(world.gateway.is_some() || daemon.status().await["pod"] != old);
 }
 
 #[tokio::test]
@@ -81,7 +82,7 @@ async fn a_slow_link_is_not_mistaken_for_a_dead_one() {
     });
     futures_util::future::join_all(calls).await;
     let status = daemon.status().await;
-    assert!(status["tunnels_opened"] == 2 && status["last_fault"].is_null(), "{status}");
+    assert!(status["tunnels_opened"] == world.tunnels() && status["last_fault"].is_null(), "{status}");
 }
 
 #[tokio::test]
@@ -95,7 +96,8 @@ async fn a_call_fails_with_the_cause_once_the_hold_is_over() {
         let mut client = world.client(&daemon, protocol).await;
         let failure = client.list().await.unwrap_err();
         assert_eq!(failure.code, 14, "{failure:?}");
-        assert_mentions(&failure.message, &["cannot reach the Kubernetes API server", "check your network or VPN"]);
+        let server = if world.gateway.is_some() { "https://localhost" } else { "the Kubernetes API server" };
+        assert_mentions(&failure.message, &[&format!("cannot reach {server}"), "check your network or VPN"]);
         clients.push(client);
     }
     world.link.set(|link| link.refuses = false);

@@ -16,9 +16,10 @@ async fn every_client_reaches_every_kind_of_server() {
         let world = World::with(setup).await;
         let daemon = world.user.start(&[]).await;
         let status = daemon.status().await;
-        assert!(status["upstream_tls"] == !setup.is_plaintext && status["root_path"] == setup.root_path, "{status}");
+        let uses_tls = !setup.is_plaintext || world.gateway.is_some();
+        assert!(status["upstream_tls"] == uses_tls && status["root_path"] == setup.root_path, "{status}");
         for (protocol, tls) in Protocol::ALL.into_iter().flat_map(|protocol| [(protocol, true), (protocol, false)]) {
-            let mut client = Client::connect(&daemon.address, protocol, tls, &world.token).await;
+            let mut client = Client::connect(&daemon.address, protocol, tls, &world.for_daemon(&world.token)).await;
             assert_eq!(client.get("quick").await.unwrap().metadata.name, "quick");
             assert_eq!(
                 client.get("absent").await.unwrap_err(),
@@ -64,10 +65,14 @@ async fn a_login_that_probes_for_tls_disturbs_nobody() {
         for opening in [&b"\x16\x03\x01\x02\x00\x01"[..], b"nonsense\r\n\r\n", b""] {
             tokio::net::TcpStream::connect(&daemon.address).await.unwrap().write_all(opening).await.unwrap();
         }
-        Client::connect(&daemon.address, Protocol::Grpc, false, &world.token).await.list().await.unwrap();
+        Client::connect(&daemon.address, Protocol::Grpc, false, &world.for_daemon(&world.token))
+            .await
+            .list()
+            .await
+            .unwrap();
         world.put_app(&name, "after").await;
         while events.next().await.unwrap().unwrap().application.metadata.labels["mark"] != "after" {}
-        assert_eq!(daemon.status().await["tunnels_opened"], 2);
+        assert_eq!(daemon.status().await["tunnels_opened"], world.tunnels());
     }
 }
 

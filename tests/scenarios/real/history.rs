@@ -193,7 +193,7 @@ pub async fn check(seed: u64, commands: usize) {
     let _truth = follow_truth(history.clone());
     eventually("the truth is known", async || history.latest().version() > 0).await;
 
-    let tokens = [world.token.clone(), second.trim().into()];
+    let tokens = [&world.token, second.trim()].map(|token| world.for_daemon(token));
     let stage = LabStage { world, release, daemon, tokens, history, outages: AtomicUsize::new(0) };
     let size = Size { daemons: 1, pipelines: 4, commands, calm: Duration::from_secs(20) };
     let mut kinds = Interference::kinds();

@@ -32,6 +32,6 @@ pub fn user_of(world: &World, daemon: &Daemon) -> User {
         .user
         .clone()
         .with("ARGOCD_SERVER", &daemon.address)
-        .with("ARGOCD_AUTH_TOKEN", &world.token)
+        .with("ARGOCD_AUTH_TOKEN", world.for_daemon(&world.token))
         .with("ARGOCD_OPTS", "--insecure")
 }

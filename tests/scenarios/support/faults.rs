@@ -47,7 +47,7 @@ impl World {
     /// could. Only for the faults that the cluster itself heals, that time is as late as `kubectl` reports it.
     pub async fn inflict(&self, fault: Fault, daemon: &Daemon) -> Instant {
         let status = daemon.until("it is ready", |status| status["ready"] == true).await;
-        let pod = status["pod"].as_str().unwrap();
+        let pod = status["pod"].as_str().unwrap_or_default();
         let outages = || daemon.log().matches("holding calls").count();
         let before = outages();
         let noticed = async || eventually("the fault is noticed", async || outages() > before).await;
@@ -61,14 +61,17 @@ impl World {
                 sleep(Duration::from_millis(500)).await;
                 self.link.set(|link| link.is_down = false);
             }
-            _ => match &self.simulator {
-                Some(cluster) => self.in_simulator(cluster, fault, pod, noticed).await,
-                None => self.in_lab(fault, pod, daemon, noticed).await,
+            _ => match (&self.simulator, &self.gateway) {
+                (Some(cluster), _) => self.in_simulator(cluster, fault, pod, noticed).await,
+                (None, Some(front)) => front.inflict(self, fault, daemon, noticed).await,
+                (None, None) => self.in_lab(fault, pod, daemon, noticed).await,
             },
         }
         let mended = Instant::now();
         // Argo CD 2.12 keeps its port and its connections when it restarts in place, so there is nothing to notice.
-        if fault != Fault::RestartInPlace || !status["argocd_version"].as_str().unwrap().starts_with("v2.12") {
+        let is_seamless =
+            fault == Fault::RestartInPlace && status["argocd_version"].as_str().unwrap().starts_with("v2.12");
+        if !is_seamless && self.gateway.is_none() {
             noticed().await;
         }
         if self.is_lab() {
@@ -164,27 +167,7 @@ impl World {
     }
 
     async fn in_lab(&self, fault: Fault, pod: &str, daemon: &Daemon, noticed: impl AsyncFn()) {
-        let signal = |name| {
-            format!(
-                "kill -{name} $(kubectl get pod {pod} -o 'jsonpath={{.status.containerStatuses[0].containerID}}' | grep -oE '[1-9][0-9]*')"
-            )
-        };
-        let available = "kubectl wait --timeout 80s --for 'jsonpath={.status.readyReplicas}' deployment/argocd-server";
-        let (harm, cure) = match fault {
-            Fault::Rollout => ("kubectl rollout restart deployment/argocd-server".to_owned(), String::new()),
-            Fault::Eviction => (format!("kubectl delete pod {pod} --wait=false"), available.into()),
-            Fault::Crash => (signal("KILL"), available.into()),
-            Fault::ScaleToZero => (
-                "kubectl scale deployment/argocd-server --replicas 0; kubectl wait --for delete pod -l app.kubernetes.io/name=argocd-server".into(),
-                format!("kubectl scale deployment/argocd-server --replicas {}; {available}", self.setup.replicas),
-            ),
-            Fault::Reinstall => ("kubectl delete -f argocd/server.yaml --cascade=foreground".into(), String::new()),
-            Fault::RestartInPlace => (format!(r#"kubectl patch configmap argocd-cm --type merge -p '{{"data":{{"url":"https://{}.test"}}}}'"#, fastrand::u32(..)), String::new()),
-            Fault::Hang => (signal("STOP"), signal("CONT")),
-            Fault::StalledNode => (format!("lab node stall {pod}"), "lab node unstall".into()),
-            Fault::WedgedTunnel => ("lab node wedge".into(), String::new()),
-            _ => ("lab restart-apiserver 2".into(), String::new()),
-        };
+        let (harm, cure) = lab_commands(fault, pod, self.setup.replicas);
         self.admin(&harm).await;
         if fault == Fault::Reinstall {
             self.install_server().await;
@@ -210,9 +193,36 @@ impl World {
 
     pub async fn roll_out_and_resume_operations(&self, daemon: &Daemon) {
         self.inflict(Fault::Rollout, daemon).await;
-        daemon.until_logged(&["serving again"]).await;
+        if self.gateway.is_none() {
+            daemon.until_logged(&["serving again"]).await;
+        }
         if self.simulator.is_none() {
             self.admin("lab signal CONT argocd-application-controller").await;
         }
     }
+}
+
+/// The script that causes a fault, and the one that ends it or waits for its end.
+pub(super) fn lab_commands(fault: Fault, pod: &str, replicas: usize) -> (String, String) {
+    let signal = |name| {
+        format!(
+            "kill -{name} $(kubectl get pod {pod} -o 'jsonpath={{.status.containerStatuses[0].containerID}}' | grep -oE '[1-9][0-9]*')"
+        )
+    };
+    let available = "kubectl wait --timeout 80s --for 'jsonpath={.status.readyReplicas}' deployment/argocd-server";
+    match fault {
+            Fault::Rollout => ("kubectl rollout restart deployment/argocd-server".to_owned(), String::new()),
+            Fault::Eviction => (format!("kubectl delete pod {pod} --wait=false"), available.into()),
+            Fault::Crash => (signal("KILL"), available.into()),
+            Fault::ScaleToZero => (
+                "kubectl scale deployment/argocd-server --replicas 0; kubectl wait --for delete pod -l app.kubernetes.io/name=argocd-server".into(),
+                format!("kubectl scale deployment/argocd-server --replicas {replicas}; {available}"),
+            ),
+            Fault::Reinstall => ("kubectl delete -f argocd/server.yaml --cascade=foreground".into(), String::new()),
+            Fault::RestartInPlace => (format!(r#"kubectl patch configmap argocd-cm --type merge -p '{{"data":{{"url":"https://{}.test"}}}}'"#, fastrand::u32(..)), String::new()),
+            Fault::Hang => (signal("STOP"), signal("CONT")),
+            Fault::StalledNode => (format!("lab node stall {pod}"), "lab node unstall".into()),
+            Fault::WedgedTunnel => ("lab node wedge".into(), String::new()),
+            _ => ("lab restart-apiserver 2".into(), String::new()),
+        }
 }

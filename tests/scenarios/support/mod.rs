@@ -2,6 +2,7 @@
 
 pub mod chaos;
 mod faults;
+mod front;
 pub mod traffic;
 mod world;
 
@@ -14,6 +15,7 @@ pub use argotether_sim::{
 
 pub use self::{
     faults::Fault,
+    front::Front,
     world::{Setup, World},
 };
 

@@ -1,6 +1,9 @@
 //! A cluster with Argo CD in it: the lab when run inside one, and otherwise the simulator.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, LazyLock},
+};
 
 use argotether_sim::{
     argocd,
@@ -9,9 +12,10 @@ use argotether_sim::{
     link::Link,
     messages::App,
 };
+use futures_util::future::OptionFuture;
 use serde_json::{Value, json};
 
-use super::{Client, Daemon, Protocol, User};
+use super::{Client, Daemon, Front, Protocol, User};
 
 pub const LAB_SERVICE: &str = "10.96.0.10:443";
 
@@ -20,21 +24,26 @@ pub struct Setup {
     pub replicas: usize,
     pub is_plaintext: bool,
     pub root_path: &'static str,
+    /// Such as `nginx grpc idle`. The user then has a URL in place of a kubeconfig, and there are two replicas.
+    pub gateway: Option<&'static str>,
 }
+
+static CHOSEN_GATEWAY: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("LAB_GATEWAY").ok());
 
 impl Default for Setup {
     fn default() -> Self {
-        Self { replicas: 1, is_plaintext: false, root_path: "" }
+        Self { replicas: 1, is_plaintext: false, root_path: "", gateway: CHOSEN_GATEWAY.as_deref() }
     }
 }
 
 pub struct World {
-    /// Has a kubeconfig that crosses `link`.
+    /// Has a kubeconfig or a URL that crosses `link`.
     pub user: User,
     pub link: Link,
     pub token: String,
     pub setup: Setup,
     pub(super) simulator: Option<Arc<Cluster>>,
+    pub gateway: Option<Front>,
     /// Makes names unique among the tests that share a lab.
     pub suffix: String,
 }
@@ -67,24 +76,39 @@ impl World {
             token: argocd::TOKEN.into(),
             setup,
             simulator: Some(cluster),
+            gateway: None,
             suffix: "sim".into(),
         };
         world.log_in_as(&json!({ "token": kubernetes::TOKEN }));
         Arc::new(world)
     }
 
-    pub async fn lab(setup: Setup) -> Arc<Self> {
+    pub async fn lab(mut setup: Setup) -> Arc<Self> {
         let folder = std::env::var("LAB_DIR").expect("this test needs the lab: run it with tests/lab/test");
-        let link = Link::to("127.0.0.1:6443".parse().unwrap()).await;
+        let gateway = OptionFuture::from(setup.gateway.map(|words| Front::start(words, setup.is_plaintext))).await;
+        let link =
+            Link::to(gateway.as_ref().map_or("127.0.0.1:6443".parse().unwrap(), |front| front.gateway.address)).await;
         let token = if std::path::Path::new(&folder).join("token").exists() {
             lab_file("token").trim().to_owned()
         } else {
             String::new()
         };
-        let user = super::user().with("LAB_DIR", &folder);
-        user.write(".kube/config", lab_file("kubeconfig").replace("10.244.0.1:6443", &link.address.to_string()));
-        let world =
-            Self { user, link, token, setup, simulator: None, suffix: format!("{:05x}", fastrand::u32(..1 << 20)) };
+        let mut user = super::user().with("LAB_DIR", &folder);
+        if let Some(front) = &gateway {
+            setup.replicas = 2;
+            user = front.lead(user, &format!("https://localhost:{}{}", link.address.port(), setup.root_path));
+        } else {
+            user.write(".kube/config", lab_file("kubeconfig").replace("10.244.0.1:6443", &link.address.to_string()));
+        }
+        let world = Self {
+            user,
+            link,
+            token,
+            setup,
+            simulator: None,
+            gateway,
+            suffix: format!("{:05x}", fastrand::u32(..1 << 20)),
+        };
         // A test that failed half-way may have left the controller stopped, or repo-server away.
         let resume =
             "kubectl scale deployment argocd-repo-server --replicas 1; lab signal CONT argocd-application-controller";
@@ -99,7 +123,7 @@ impl World {
     }
 
     pub(super) async fn install_server(&self) {
-        let Setup { replicas, is_plaintext, root_path } = self.setup;
+        let Setup { replicas, is_plaintext, root_path, .. } = self.setup;
         self.admin(&format!(
             "kubectl apply -f argocd/server.yaml
              kubectl set env deployment/argocd-server ARGOCD_SERVER_INSECURE={is_plaintext} ARGOCD_SERVER_ROOTPATH={root_path}
@@ -134,6 +158,11 @@ impl World {
         self.simulator.as_ref().expect("this test needs the simulator")
     }
 
+    /// How many a daemon opens if nothing goes wrong.
+    pub fn tunnels(&self) -> u64 {
+        if self.gateway.is_some() { 0 } else { 2 }
+    }
+
     pub fn is_lab(&self) -> bool {
         self.simulator.is_none()
     }
@@ -147,7 +176,12 @@ impl World {
     }
 
     pub async fn client(&self, daemon: &Daemon, protocol: Protocol) -> Client {
-        Client::connect(&daemon.address, protocol, true, &self.token).await
+        Client::connect(&daemon.address, protocol, true, &self.for_daemon(&self.token)).await
+    }
+
+    /// What a client with this token has to send to a daemon.
+    pub fn for_daemon(&self, token: &str) -> String {
+        self.gateway.as_ref().map_or(token.to_owned(), |front| front.for_daemon(token))
     }
 
     /// A client of the lab's Service, with no tunnel.

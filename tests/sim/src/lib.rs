@@ -8,6 +8,8 @@ pub mod client;
 pub mod clock;
 pub mod daemon;
 pub mod estate;
+#[cfg(unix)]
+pub mod gateway;
 pub mod history;
 pub mod kubernetes;
 pub mod link;
