@@ -1,6 +1,9 @@
 //! What has been found out about whether a connection's streams are kept back on the way.
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
 use tokio::{sync::Mutex, time::Instant};
 
@@ -12,13 +15,23 @@ const DOUBT_LASTS: Duration = Duration::from_secs(10);
 
 /// For each framing, since a gateway may treat content types differently.
 #[derive(Default)]
-pub struct Buffering([Mutex<Option<(bool, Instant)>>; 3]);
+pub struct Buffering {
+    verdicts: [Mutex<Option<(bool, Instant)>>; 3],
+    /// What the last trial that could tell has found.
+    seen: [AtomicBool; 3],
+}
 
 impl Buffering {
+    /// Notes what a trial has found, and returns whether any framing was buffered when it was last tried.
+    pub fn note(&self, framing: Framing, is_buffered: bool) -> bool {
+        self.seen[framing as usize].store(is_buffered, Relaxed);
+        self.seen.iter().any(|seen| seen.load(Relaxed))
+    }
+
     /// Whether streams have to be taken as buffered. Unless that is known, one caller runs its `trial` for all. A trial
     /// that cannot tell counts as a yes for a short while, since that is right through any gateway.
     pub async fn judge(&self, framing: Framing, trial: impl Future<Output = Option<bool>>) -> bool {
-        let mut known = self.0[framing as usize].lock().await;
+        let mut known = self.verdicts[framing as usize].lock().await;
         if let Some((is_buffered, _)) = known.filter(|(_, until)| Instant::now() < *until) {
             return is_buffered;
         }

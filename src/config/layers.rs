@@ -68,7 +68,7 @@ impl Sources {
         }
         let is_named = targets.len() > 1;
         for (name, own) in &targets {
-            require_same_server(name, &[&shared, own], &flags)?;
+            require_same_server(name, [&shared, own], &flags)?;
         }
         let settings = targets.into_iter().map(|(name, own)| {
             let settings = merge(&[&shared, &own, &flags]).and_then(|options| Settings::new(&name, options));
@@ -81,18 +81,14 @@ impl Sources {
 }
 
 /// A variable left in a shell must not send a target's secrets to another Argo CD.
-fn require_same_server(name: &str, layers: &[&Layer], flags: &Layer) -> Result<(), Fault> {
-    let in_file = |key: &str| layers.iter().rev().find_map(|layer| layer.get(key));
-    let is_another = |key: &&str| in_file(key).is_some_and(|value| Some(value) != flags.get(*key));
-    let is_cluster = layers.iter().all(|layer| !layer.contains_key("server"));
-    let described = if is_cluster { &CLUSTER_KEYS[..] } else { &["server"] };
-    match described.iter().copied().find(is_another).filter(|_| flags.contains_key("server")) {
-        Some(key) => Err(Fault::config(
-            format!("--server or ARGOTETHER_SERVER leads elsewhere than the `{key}` of the target {name}"),
-            "give only one",
-        )),
-        None => Ok(()),
+fn require_same_server(name: &str, [shared, own]: [&Layer; 2], flags: &Layer) -> Result<(), Fault> {
+    let Some(given) = flags.get("server") else { return Ok(()) };
+    let describes_cluster = !own.is_empty() || CLUSTER_KEYS.iter().any(|key| shared.contains_key(*key));
+    if own.get("server").or(shared.get("server")).map_or(describes_cluster, |in_file| in_file != given) {
+        let cause = format!("--server or ARGOTETHER_SERVER leads elsewhere than the file's target {name}");
+        return Err(Fault::config(cause, "give only one"));
     }
+    Ok(())
 }
 
 /// Later layers win.

@@ -11,6 +11,7 @@ use http::{HeaderValue, Request, Response, StatusCode, Version, header};
 use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
 use tokio::{sync::oneshot, time::Instant};
+use tokio_util::sync::CancellationToken;
 
 use super::Socket;
 use crate::{
@@ -26,7 +27,22 @@ const IDLE_FOR: Duration = Duration::from_secs(30);
 const OPENING_LIMIT: usize = 16;
 const OPEN_DEADLINE: Duration = Duration::from_secs(30);
 
-pub type Sender = SendRequest<Body>;
+/// One connection.
+pub struct Sender {
+    requests: SendRequest<Body>,
+    pub closed: CancellationToken,
+}
+
+impl Sender {
+    fn is_ready(&self) -> bool {
+        self.requests.is_ready()
+    }
+
+    /// Waits until the last reply has been read.
+    pub async fn ready(&mut self) -> hyper::Result<()> {
+        self.requests.ready().await
+    }
+}
 
 #[derive(Clone)]
 pub struct Connections(Arc<Http1Pool>);
@@ -79,7 +95,7 @@ impl Connections {
         request: Request<Payload>,
     ) -> Result<Response<Body>, Undelivered> {
         Dispatched::note(request.extensions());
-        match sender.try_send_request(to_http1(request)).await {
+        match sender.requests.try_send_request(to_http1(request)).await {
             Ok(response) => Ok(response.map(body::boxed)),
             Err(error) if error.message().is_some() => Err(Undelivered::unsent(self.0.socket.fault(error.error()))),
             Err(error) => Err(Undelivered::lost(self.0.socket.fault(error.error()))),
@@ -108,7 +124,7 @@ impl Connections {
     async fn get(&self, sender: &mut Sender, path: &str) -> Result<StatusCode, Fault> {
         let socket = &self.0.socket;
         let request = Request::get(path).header(header::HOST, "localhost").body(body::empty());
-        let response = sender.send_request(request.map_err(|error| socket.fault(&error))?).await;
+        let response = sender.requests.send_request(request.map_err(|error| socket.fault(&error))?).await;
         let (head, content) = response.map_err(|error| socket.fault(&error))?.into_parts();
         body::read(body::boxed(content), 1 << 20).await.map_err(|error| socket.fault(&*error))?;
         Ok(head.status)
@@ -198,9 +214,11 @@ impl Http1Pool {
         let opened = async {
             let io = TokioIo::new(self.socket.connect(Version::HTTP_11).await?);
             let handshake = Builder::new().title_case_headers(true).writev(false).handshake(io).await;
-            let (mut sender, connection) = handshake.map_err(|error| self.socket.fault(&error))?;
-            let carrier = self.socket.clone();
+            let (requests, connection) = handshake.map_err(|error| self.socket.fault(&error))?;
+            let mut sender = Sender { requests, closed: CancellationToken::new() };
+            let (carrier, on_close) = (self.socket.clone(), sender.closed.clone().drop_guard());
             tokio::spawn(async move {
+                let _on_close = on_close;
                 tokio::select! {
                     biased;
                     _ = connection.with_upgrades() => {}

@@ -31,7 +31,7 @@ pub struct Snapshot {
     pub by_url: bool,
     /// Clients need the local token.
     pub guarded: bool,
-    /// Whether a gateway has been seen to buffer any stream. Unknown until there has been one that it might.
+    /// Whether a gateway buffered streams when that was last tried. Unknown until there has been one that it might.
     pub buffers_streams: Option<bool>,
     pub user: String,
     /// Who the API server says that we are.

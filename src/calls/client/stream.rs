@@ -22,6 +22,9 @@ const ERROR_BODY_LIMIT: usize = 1 << 20;
 /// A gateway may drop the header that sets a stream's window. It is then closed from our side, this much later.
 const OVERDUE_AFTER: Duration = Duration::from_secs(3);
 
+/// Where probes may reach another replica than a stream, only opening it anew shows that its own has not hung.
+const LONGEST_QUIET: Duration = Duration::from_secs(60);
+
 fn expired() -> Fault {
     Fault::new(Kind::Timeout, "the gateway buffers streams, so this one was ended", "turn its buffering off")
 }
@@ -54,6 +57,8 @@ pub struct ServerStream {
     /// When its window closes, once that is known.
     closes_at: watch::Sender<Option<Instant>>,
     heard_at: Instant,
+    /// It was ended from our side, so whatever the gateway had kept back is lost.
+    pub is_overdue: bool,
     source: StreamSource,
 }
 
@@ -93,7 +98,19 @@ impl ServerStream {
                 .unwrap_or_else(|| Status::from_http(whole.head.status, &whole.body));
             Err(StreamEvent::End(StreamEnd { whole: Some(Box::new(whole)), ..status.into() }))
         };
-        Self { connection, protocol, closes_at, heard_at, source: StreamSource::Opening(Box::pin(opening)) }
+        Self {
+            connection,
+            protocol,
+            closes_at,
+            heard_at,
+            is_overdue: false,
+            source: StreamSource::Opening(Box::pin(opening)),
+        }
+    }
+
+    /// Whether the server will end it by itself, and so make a gateway let go of it.
+    pub fn has_window(&self) -> bool {
+        self.closes_at.borrow().is_some()
     }
 
     /// The fault to resume from, if this is how the server ends a stream whose window has closed.
@@ -112,11 +129,18 @@ impl ServerStream {
             let at = closes_at.wait_for(Option::is_some).await.ok().and_then(|at| *at);
             clock::until(at.map(|at| at.max(heard_at) + OVERDUE_AFTER + connection.round_trip() * 4)).await;
         };
+        let quiet_until = connection.spans_replicas().then(|| heard_at + clock::scaled(LONGEST_QUIET));
         let event = tokio::select! {
             biased;
             fault = connection.lifecycle().retired() => StreamEvent::Lost(fault),
             event = self.read() => event,
-            () = overdue => StreamEvent::Lost(expired()),
+            () = clock::until(quiet_until) => {
+                StreamEvent::Lost(Fault::new(Kind::Timeout, "the stream stayed silent", "read argocd-server's log"))
+            }
+            () = overdue => {
+                self.is_overdue = true;
+                StreamEvent::Lost(expired())
+            }
         };
         self.heard_at = Instant::now();
         match event {

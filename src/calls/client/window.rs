@@ -12,7 +12,7 @@ use super::{ArgoClient, ServerStream, StreamEvent};
 use crate::{
     argo::{
         Key, Protocol, caller, event,
-        framing::{Content, Splitter},
+        framing::{Content, Framing, Splitter},
         keys::{ITEMS, METADATA},
         methods::{Rpc, Stream},
     },
@@ -24,7 +24,7 @@ use crate::{
 };
 
 const WINDOW: Duration = Duration::from_secs(1);
-/// For logs, and for a snapshot of many applications.
+/// For logs, and for a snapshot of many whole applications in JSON.
 const LONG_WINDOW: Duration = Duration::from_secs(5);
 const FOLLOW: Key = Key(8, "follow");
 
@@ -32,7 +32,9 @@ const FOLLOW: Key = Key(8, "follow");
 pub async fn window_for(client: &ArgoClient, connection: &Arc<dyn Connection>, call: &Call) -> Option<Duration> {
     let buffering = connection.buffering(call.protocol)?;
     let ends_by_itself = call.rpc == Rpc::Stream(Stream::Logs) && !call.argument()?.flag(FOLLOW);
-    let window = if call.may_be_large() { LONG_WINDOW } else { WINDOW } + connection.round_trip() * 4;
+    let is_brief = call.rpc != Rpc::Stream(Stream::Logs)
+        && (call.framing() == Framing::Grpc || call.parameter("fields").is_some());
+    let window = if call.may_be_large() && !is_brief { LONG_WINDOW } else { WINDOW } + connection.round_trip() * 4;
     (!ends_by_itself && buffering.judge(call.framing(), Box::pin(trial(client, connection, call))).await)
         .then_some(window)
 }
@@ -64,7 +66,8 @@ async fn trial(client: &ArgoClient, connection: &Arc<dyn Connection>, call: &Cal
             if is_late && status_store.read(|status| status.buffers_streams) != Some(true) {
                 tracing::info!("the gateway buffers streams, so they are polled, and news comes a second or more late");
             }
-            status_store.update(|status| status.buffers_streams = status.buffers_streams.max(Some(is_late)));
+            let buffers_any = connection.buffering(call.protocol).map(|it| it.note(call.framing(), is_late));
+            status_store.update(|status| status.buffers_streams = buffers_any);
             return Some(is_late);
         }
     }

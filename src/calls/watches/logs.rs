@@ -53,6 +53,7 @@ struct PodRead {
     has_last: bool,
 }
 
+#[expect(clippy::struct_excessive_bools, reason = "they do not depend on each other")]
 pub struct Logs {
     cursors: HashMap<String, Cursor>,
     /// Where the present stream was asked to start.
@@ -61,6 +62,9 @@ pub struct Logs {
     started: Instant,
     since_seconds: u64,
     has_tail: bool,
+    follows: bool,
+    /// An upstream stream has stayed empty for long enough to show that there was no backlog.
+    lacks_backlog: bool,
     is_finished: bool,
 }
 
@@ -73,6 +77,8 @@ impl Logs {
             started: Instant::now(),
             since_seconds: argument.number(SINCE_SECONDS),
             has_tail: argument.number(TAIL_LINES) > 0,
+            follows: argument.flag(FOLLOW),
+            lacks_backlog: false,
             is_finished: false,
         }
     }
@@ -88,7 +94,7 @@ impl ResumeState for Logs {
         let times = || self.cursors.iter().map(|(pod, cursor)| (cursor.complete_until, pod));
         let Some(((oldest, pod), (newest, _))) = times().min().zip(times().max()) else {
             let elapsed = self.started.elapsed();
-            let drops_tail = self.has_tail && elapsed > BACKLOG_WITHIN;
+            let drops_tail = self.has_tail && self.lacks_backlog;
             if drops_tail {
                 request.set_argument(TAIL_LINES, None);
             }
@@ -149,6 +155,14 @@ impl ResumeState for Logs {
         is_replaying.then(Vec::new)
     }
 
+    fn note_open_for(&mut self, duration: Duration) {
+        self.lacks_backlog |= self.follows && duration > BACKLOG_WITHIN;
+    }
+
+    fn owes_more(&self, was_kept_back: bool) -> bool {
+        was_kept_back || !self.follows || self.pod_read.is_some()
+    }
+
     /// A pod that has left the application is not answered for at all.
     fn completes_part(&mut self) -> bool {
         let Some(read) = self.pod_read.take_if(|read| read.has_last || !read.has_lines) else { return false };
@@ -197,6 +211,23 @@ mod tests {
             again.map(|(pod, second)| passes(&mut logs, pod, second)),
             [false, false, false, false, false, true, true, true]
         );
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_tail_is_asked_for_until_a_followed_stream_has_shown_that_there_is_none() {
+        for (query, open_for, keeps_tail) in
+            [("follow=true", 0, true), ("follow=true", 3, false), ("follow=false", 3, true)]
+        {
+            let request = http::Request::get(format!("/api/v1/applications/a/logs?tailLines=5&{query}"));
+            let head = request.body(()).unwrap().into_parts().0;
+            let mut request = Call::receive(head, body::empty(), CallOrigin::default()).await.unwrap();
+            let mut logs = Logs::new(&request.argument().unwrap());
+            tokio::time::advance(Duration::from_secs(30)).await;
+            logs.note_open_for(Duration::from_secs(open_for));
+            logs.reopen(&mut request);
+            assert_eq!(request.parameter("tailLines").is_some(), keeps_tail, "{query} {open_for}");
+            assert_eq!(logs.owes_more(false), query == "follow=false");
+        }
     }
 
     #[tokio::test]

@@ -9,7 +9,7 @@ mod relay;
 mod sink;
 mod tree;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use http::{Response, header::ACCEPT_ENCODING};
 use tracing::Instrument;
@@ -57,6 +57,15 @@ pub trait ResumeState: Send + Sync {
     /// A read that is still needed to know the true state.
     fn needed_read(&mut self) -> Option<CatchUp> {
         None
+    }
+
+    /// Notes how long an upstream stream lasted that may have reached the server.
+    fn note_open_for(&mut self, _duration: Duration) {}
+
+    /// Whether an upstream stream that met a time limit with no news has failed, rather than had nothing to say.
+    /// With `was_kept_back`, a gateway may have swallowed what it said.
+    fn owes_more(&self, _was_kept_back: bool) -> bool {
+        false
     }
 
     /// Notes that the reads so far may have reached a replica that is behind, so that they are needed again.

@@ -74,8 +74,10 @@ pub enum StreamInput {
     },
     /// A gateway has failed it, or cut it off.
     Interrupted,
-    /// It has met a time limit, and its reads have been seen through.
-    Expired,
+    /// It has met a time limit, and its reads have been seen through. It was in vain if it owed more and gave nothing.
+    Expired {
+        is_vain: bool,
+    },
     /// The reads so far may have reached a replica that is behind.
     Doubted,
     PauseOver,
@@ -87,9 +89,9 @@ pub struct StreamMachine {
     pub is_resumed: bool,
     /// Its reads have been given up, so it could not learn what it missed in a gap.
     pub is_blind: bool,
+    pub has_read_failed: bool,
     failures: u32,
     interruptions: u32,
-    has_read_failed: bool,
     reads: u32,
     opened: Option<Instant>,
     quiet: Duration,
@@ -185,7 +187,9 @@ impl StreamMachine {
                 Live { read_at: Some(now) }
             }
 
-            (_, StreamInput::Broken { .. } | StreamInput::Interrupted | StreamInput::Expired) if self.is_blind => {
+            (_, StreamInput::Broken { .. } | StreamInput::Interrupted | StreamInput::Expired { .. })
+                if self.is_blind =>
+            {
                 GivenUp
             }
             (_, StreamInput::Broken { is_connection_lost }) => {
@@ -197,9 +201,8 @@ impl StreamMachine {
                 self.interruptions = if was_stable { 0 } else { self.interruptions + 1 };
                 self.resume(self.interruptions, GATEWAY_FAILURE_LIMIT)
             }
-            // A stream whose reads keep failing would otherwise stay quiet for ever about what it has missed.
-            (_, StreamInput::Expired) => {
-                (self.failures, self.interruptions) = (if self.has_read_failed { self.failures + 1 } else { 0 }, 0);
+            (_, StreamInput::Expired { is_vain }) => {
+                (self.failures, self.interruptions) = (if is_vain { self.failures + 1 } else { 0 }, 0);
                 self.resume(self.failures, FAILURE_LIMIT)
             }
             (BackingOff(_), StreamInput::PauseOver) | (_, StreamInput::PartDone) => Connecting,
@@ -246,8 +249,8 @@ mod tests {
     }
 
     #[test]
-    fn time_limits_are_outlived_for_ever_unless_the_reads_after_them_keep_failing() {
-        let round = |is_ok| [OPENED, ReadDue { is_needed: true }, ReadAnswered { is_ok }, Expired, PauseOver];
+    fn time_limits_are_outlived_for_ever_unless_the_stream_never_gets_anywhere() {
+        let round = |is_ok: bool| [OPENED, Expired { is_vain: !is_ok }, PauseOver];
         assert_eq!(after(&round(true).repeat(100)), StreamPhase::Connecting);
         assert_eq!(after(&round(false).repeat(6)), StreamPhase::GivenUp);
         assert_eq!(after(&[OPENED, Interrupted, PauseOver].repeat(29)), StreamPhase::Connecting);

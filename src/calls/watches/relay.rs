@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream::SelectAll};
 use tokio::{
     sync::OwnedSemaphorePermit,
-    time::{Instant, timeout},
+    time::{Instant, sleep_until, timeout},
 };
 use tracing::{debug, warn};
 
@@ -55,6 +55,9 @@ struct UpstreamLeg {
     /// The pacer's permit, and when it has to be given back.
     permit: Option<(OwnedSemaphorePermit, Instant)>,
     probe_at: Option<Instant>,
+    opened_at: Instant,
+    /// It has shown the client something that it did not have.
+    has_news: bool,
     /// The last comes first.
     doubt_at: Vec<Instant>,
 }
@@ -120,6 +123,8 @@ impl StreamRelay {
             let dispatched = request.dispatched.insert(Dispatched::default()).clone();
             let doubts = DOUBT_AFTER.iter().rev().filter(|_| is_resumed && connection.spans_replicas());
             return Ok(UpstreamLeg {
+                opened_at: now,
+                has_news: false,
                 doubt_at: doubts.map(|seconds| now + clock::scaled(Duration::from_secs(*seconds))).collect(),
                 stream: self.watches.client.open(connection, Arc::new(request)),
                 splitter: Splitter::new(self.call.framing()),
@@ -163,7 +168,7 @@ impl StreamRelay {
                 sink.offer_head(head);
                 return Ok(());
             }
-            StreamEvent::Data(bytes) => match self.pass_on(&bytes, &mut leg.splitter, sink).await? {
+            StreamEvent::Data(bytes) => match self.pass_on(&bytes, leg, sink).await? {
                 Some(end) => leg.stream.expiry(&end.status).map_or(Ok(end), Err),
                 None => return Ok(()),
             },
@@ -190,10 +195,14 @@ impl StreamRelay {
         if !self.machine.is_blind {
             self.last_failure = failure;
         }
+        if !matches!(kind, Some(Kind::Gateway)) && !leg.stream.is_overdue {
+            lock(&self.encoder).state.note_open_for(leg.opened_at.elapsed());
+        }
         match kind.filter(|_| !is_connection_lost(leg)) {
             Some(Kind::Timeout) => {
+                let is_vain = !leg.has_news && lock(&self.encoder).state.owes_more(leg.stream.is_overdue);
                 self.finish_reads(leg, sink).await?;
-                self.on(StreamInput::Expired);
+                self.on(StreamInput::Expired { is_vain });
             }
             Some(Kind::Gateway) => self.on(StreamInput::Interrupted),
             _ => self.on(StreamInput::Broken { is_connection_lost: is_connection_lost(leg) }),
@@ -209,11 +218,17 @@ impl StreamRelay {
         if self.machine.read_at().is_some() {
             self.start_read(leg);
         }
-        while matches!(self.machine.phase, StreamPhase::CatchingUp(_)) {
-            let found = leg.reads.try_next().await;
-            self.catch_up(found, leg, sink).await?;
+        loop {
+            if matches!(self.machine.phase, StreamPhase::CatchingUp(_)) {
+                let found = leg.reads.try_next().await;
+                self.catch_up(found, leg, sink).await?;
+            } else if let Some(again_at) = self.machine.read_at().filter(|_| self.machine.has_read_failed) {
+                sleep_until(again_at).await;
+                self.start_read(leg);
+            } else {
+                return Ok(());
+            }
         }
-        Ok(())
     }
 
     fn start_read(&mut self, leg: &mut UpstreamLeg) {
@@ -294,7 +309,7 @@ impl StreamRelay {
     async fn pass_on(
         &mut self,
         bytes: &Bytes,
-        splitter: &mut Splitter,
+        UpstreamLeg { splitter, has_news, .. }: &mut UpstreamLeg,
         sink: &Sink,
     ) -> Result<Option<StreamEnd>, StreamEnd> {
         splitter.push(bytes);
@@ -304,6 +319,7 @@ impl StreamRelay {
                 Encoded::End(end) => return Ok(Some(end)),
                 Encoded::Other(raw) => sink.send(vec![raw]).await?,
                 Encoded::Message(pieces) => {
+                    *has_news |= !pieces.is_empty();
                     self.on(StreamInput::Message);
                     sink.send(pieces).await?;
                     self.share_thread(size).await;

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use http::{HeaderMap, Request, Response, Uri, response::Parts};
 use http_body_util::BodyExt;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use super::{
     Gateway, Route,
@@ -40,10 +41,11 @@ pub enum Carrier {
 }
 
 impl Carrier {
-    pub fn is_closed(&self) -> bool {
+    /// Cancelled once it takes no new requests.
+    pub fn closed(&self) -> &CancellationToken {
         match self {
-            Self::Http1(sender) => sender.is_closed(),
-            Self::Http2(member) => member.leaving.is_cancelled(),
+            Self::Http1(sender) => &sender.closed,
+            Self::Http2(member) => &member.leaving,
         }
     }
 }
@@ -64,13 +66,13 @@ impl Channel {
     }
 
     /// The same connection for another exchange, or a new one if the gateway has closed it since the last.
-    pub async fn unless_closed(&self, carrier: Carrier, may_be_large: bool) -> Result<Carrier, Fault> {
+    pub async fn unless_closed(&self, carrier: Carrier) -> Result<Carrier, Fault> {
         match carrier {
             Carrier::Http1(mut sender) => match sender.ready().await {
                 Ok(()) => Ok(Carrier::Http1(sender)),
                 Err(_) => self.http.open().await.map(Carrier::Http1),
             },
-            Carrier::Http2(_) if carrier.is_closed() => self.checkout(true, may_be_large).await,
+            Carrier::Http2(_) if carrier.closed().is_cancelled() => self.checkout(true, false).await,
             Carrier::Http2(_) => Ok(carrier),
         }
     }

@@ -12,20 +12,19 @@ use std::{
 use http::HeaderMap;
 use jiff::Timestamp;
 use tokio::{
-    io::{AsyncReadExt, copy, sink},
+    io::AsyncReadExt,
     sync::Mutex,
     time::{Instant, timeout},
 };
 
 use crate::{
     argo::caller,
-    base::{self, Fault, Kind, clock, platform, text},
+    base::{Fault, Kind, clock, platform, text},
     config::{GatewaySettings, parse_headers},
 };
 
 const DEADLINE: Duration = Duration::from_secs(60);
 const OUTPUT_LIMIT: u64 = 64 << 10;
-const HINT_LIMIT: u64 = 1024;
 /// A JWT is replaced this long before it expires, or halfway through its life if that is later.
 const RENEW_BEFORE: Duration = Duration::from_secs(30);
 /// A command that fails, or whose headers are refused, is run ever more rarely, up to this.
@@ -137,22 +136,17 @@ impl Drop for RunningGroup {
     }
 }
 
-/// No error quotes the command or what it printed, since either may hold a secret.
+/// No error quotes the command or what it printed, since either may hold a secret. So may its stderr, where a shell
+/// repeats what it could not run.
 async fn run(line: &str) -> Result<HeaderMap, Fault> {
     let failed = |problem: String| {
-        let remedy = "run it by hand: it has to print 'Name: value' and exit with 0; no restart is needed";
+        let remedy = "run it by hand to see why: it has to print 'Name: value' and exit with 0; no restart is needed";
         Fault::new(Kind::Credentials, format!("--header-command {problem}"), remedy)
     };
     let mut command = platform::shell(line);
-    platform::in_own_group(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()));
+    platform::in_own_group(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()));
     let mut child = command.spawn().map_err(|error| failed(format!("cannot be started: {error}")))?;
-    let (mut group, stdout, stderr) = (RunningGroup(child.id()), child.stdout.take(), child.stderr.take());
-    let hint = base::spawn(async move {
-        let (mut stderr, mut hint) = (stderr?, Vec::new());
-        (&mut stderr).take(HINT_LIMIT).read_to_end(&mut hint).await.ok()?;
-        copy(&mut stderr, &mut sink()).await.ok()?;
-        Some(String::from_utf8_lossy(&hint).trim().to_owned()).filter(|hint| !hint.is_empty())
-    });
+    let (mut group, stdout) = (RunningGroup(child.id()), child.stdout.take());
     let mut output = Vec::new();
     let read = async { stdout?.take(OUTPUT_LIMIT).read_to_end(&mut output).await.ok() };
     let ended = timeout(clock::scaled(DEADLINE), async { tokio::join!(read, child.wait()).1 }).await;
@@ -164,12 +158,7 @@ async fn run(line: &str) -> Result<HeaderMap, Fault> {
         return Err(failed("printed 64 KiB or more".into()));
     }
     if !status.success() {
-        // A browser that it opened can keep its stderr for hours.
-        let hint = timeout(Duration::from_millis(200), hint).await.ok().and_then(Result::ok).flatten();
-        return Err(failed(format!(
-            "failed ({status}){}",
-            hint.map(|it| format!(", saying: {it}")).unwrap_or_default()
-        )));
+        return Err(failed(format!("failed ({status})")));
     }
     parse_headers(&encoding_rs::UTF_8.decode(&output).0).map_err(|problem| failed(format!("printed what {problem}")))
 }

@@ -3,37 +3,38 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
+use futures_util::{
+    StreamExt,
+    future::{BoxFuture, OptionFuture},
+    stream,
+};
 use http::{Request, Response, StatusCode, response::Parts};
-use http_body_util::BodyExt;
-use tokio::time::{Instant, timeout};
+use http_body::Body as _;
+use http_body_util::{BodyExt, BodyStream};
+use tokio::time::Instant;
 
 use super::{
     Gateway, Route,
     channel::{Carrier, Channel},
     header_source::LentHeaders,
     monitor::Monitor,
+    negotiate::{Greeting, greet, negotiate},
     origin::{self, ReplyOrigin},
     socket::gateway_fault,
 };
 use crate::{
-    argo::Protocol,
-    backend::{
-        Buffering, Connection, LeaseStore, Lifecycle, LinkSpeed, MayBeLarge, Payload, Site, Undelivered, server_fault,
-    },
+    argo::{Protocol, Status},
+    backend::{Buffering, Connection, LeaseStore, Lifecycle, LinkSpeed, MayBeLarge, Payload, Site, Undelivered},
     base::{self, Body, BoxError, Fault, Kind, Task, body, text},
     discover::Cluster,
     pool::{About, Socket},
 };
 
-/// From a connection to a first answer.
-const ANSWER_DEADLINE: Duration = Duration::from_secs(10);
-/// Some gateways never answer native gRPC. This is how long it may take once gRPC-web has got through.
-const NATIVE_GRACE: Duration = Duration::from_secs(1);
-/// A replica that happens to be down must not make the link use gRPC-web for good.
-const NATIVE_TRIES: usize = 3;
 /// A call that is cut off sooner than this has met no time limit.
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(900);
+
+/// A write that has waited this long goes back to its caller, whose lock or check may have run out meanwhile.
+const STALE_AFTER: Duration = Duration::from_millis(200);
 
 pub struct GatewayLink {
     pub about: About,
@@ -41,58 +42,6 @@ pub struct GatewayLink {
     speed: LinkSpeed,
     monitor: Arc<Monitor>,
     _monitoring: Task,
-}
-
-/// A Version call that got through.
-struct Greeting {
-    carrier: Carrier,
-    version: String,
-    round_trip: Duration,
-}
-
-async fn greet(channel: &Channel, protocol: Protocol, is_native: bool, lent: &LentHeaders) -> Result<Greeting, Fault> {
-    let (mut carrier, asked) = (channel.checkout(is_native, false).await?, Instant::now());
-    let (version, round_trip) = tokio::select! {
-        answer = channel.ask_version(&mut carrier, protocol, lent) => answer?,
-        () = channel.socket.network().deadline(ANSWER_DEADLINE) => return Err(channel.socket.route.dialer.no_answer(asked)),
-    };
-    Ok(Greeting { carrier, version, round_trip })
-}
-
-/// Native gRPC where it gets through, and gRPC-web otherwise.
-async fn negotiate(channel: &Channel, lent: &LentHeaders) -> Result<Greeting, Fault> {
-    let mut native = Box::pin(async {
-        // Native gRPC has no root path, so a gateway that routes by path could hand it to another Argo CD.
-        for _ in (0..NATIVE_TRIES).filter(|_| channel.gateway.settings.root_path.is_empty()) {
-            match greet(channel, Protocol::Grpc, true, lent).await {
-                Err(fault) if fault.kind == Kind::Gateway && channel.admission().await.is_ok() => {}
-                outcome => return outcome.ok(),
-            }
-        }
-        None
-    });
-    let mut web = Box::pin(greet(channel, Protocol::Grpc, false, lent));
-    let outcome = tokio::select! {
-        greeting = &mut native => match greeting {
-            Some(greeting) => Ok(greeting),
-            None => web.await,
-        },
-        outcome = &mut web => {
-            let grace = NATIVE_GRACE + channel.socket.network().readings().round_trip * 8;
-            timeout(grace, native).await.ok().flatten().map_or(outcome, Ok)
-        }
-    };
-    match outcome {
-        Err(fault) if fault.is_lasting() && greet(channel, Protocol::Rest, false, lent).await.is_ok() => {
-            Err(Fault::new(
-                Kind::Denied,
-                format!("the gateway passes REST, but neither gRPC nor gRPC-web: {}", fault.cause),
-                "have it pass POST requests of the type application/grpc-web+proto, on every path",
-            ))
-        }
-        Err(fault) if fault.kind == Kind::Rejected && lent.note_refused() => Err(gateway_fault(fault.cause)),
-        outcome => outcome,
-    }
 }
 
 impl GatewayLink {
@@ -122,26 +71,34 @@ impl GatewayLink {
         greet(channel, Protocol::Rest, false, &*channel.admission().await?).await.map(drop)
     }
 
-    /// A connection for this protocol. With `confirm`, Argo CD has just answered on it, with these very headers.
-    async fn carrier(
-        &self,
-        protocol: Protocol,
-        is_large: bool,
-        confirm: Option<&LentHeaders>,
-    ) -> Result<Carrier, Fault> {
+    /// Has Argo CD answer in this protocol, with these very headers. Returns the connection, if that is HTTP/2.
+    async fn confirm(&self, protocol: Protocol, lent: &LentHeaders) -> Result<Option<Carrier>, Fault> {
         let Monitor { channel, is_native, lifecycle, .. } = &*self.monitor;
-        let checked_out = async {
-            let mut carrier = channel.checkout(*is_native && protocol == Protocol::Grpc, is_large).await?;
-            let Some(lent) = confirm else { return Ok(carrier) };
-            let protocol = if protocol == Protocol::Rest { protocol } else { Protocol::Grpc };
-            channel.ask_version(&mut carrier, protocol, lent).await?;
-            channel.unless_closed(carrier, is_large).await
+        let confirmed = async {
+            let mut carrier = channel.checkout(*is_native && protocol == Protocol::Grpc, false).await?;
+            channel
+                .ask_version(&mut carrier, if protocol == Protocol::Rest { protocol } else { Protocol::Grpc }, lent)
+                .await?;
+            if matches!(carrier, Carrier::Http2(_)) {
+                return channel.unless_closed(carrier).await.map(Some);
+            }
+            channel.release(carrier);
+            Ok(None)
         };
         tokio::select! {
             biased;
-            fault = lifecycle.retired(), if confirm.is_some() => Err(fault),
-            carrier = checked_out => carrier,
+            fault = lifecycle.retired() => Err(fault),
+            carrier = confirmed => carrier,
         }
+    }
+
+    /// A gateway may close an HTTP/1.1 connection between any two requests, as it does when it reloads, and a write
+    /// that crossed that would have an unknown outcome. So a write gets a new one. HTTP/2 tells what it has not taken.
+    async fn carrier_for_write(&self, protocol: Protocol, lent: &LentHeaders) -> Result<Carrier, Fault> {
+        let Monitor { channel, is_native, .. } = &*self.monitor;
+        let new = OptionFuture::from((!is_native || protocol != Protocol::Grpc).then(|| channel.http.open()));
+        let (confirmed, new) = tokio::try_join!(self.confirm(protocol, lent), async { new.await.transpose() })?;
+        confirmed.or(new.map(Carrier::Http1)).ok_or_else(|| gateway_fault("the link has no connection"))
     }
 
     async fn deliver(
@@ -151,18 +108,30 @@ impl GatewayLink {
         is_safe_to_repeat: bool,
     ) -> Result<Response<Body>, Undelivered> {
         let (monitor, channel) = (&self.monitor, &self.monitor.channel);
-        let lent = channel.admission().await.map_err(|fault| Undelivered::unsent(monitor.judge(fault, None)))?;
+        let (asked, lent) = (Instant::now(), channel.admission().await);
+        let lent = lent.map_err(|fault| Undelivered::unsent(monitor.judge(fault, None)))?;
+        if !is_safe_to_repeat && asked.elapsed() > STALE_AFTER && matches!(request.body(), Payload::Whole(_)) {
+            return Err(Undelivered::unsent(gateway_fault(
+                "the write had to wait for the gateway's login or its pause",
+            )));
+        }
         let is_large = request.extensions().get::<MayBeLarge>().is_some();
-        let carrier = self.carrier(protocol, is_large, (!is_safe_to_repeat).then_some(&lent)).await;
-        let mut carrier = carrier.map_err(|fault| Undelivered::unsent(self.judge(fault, protocol, &lent)))?;
+        let carrier = if is_safe_to_repeat {
+            channel.checkout(monitor.is_native && protocol == Protocol::Grpc, is_large).await
+        } else {
+            Box::pin(self.carrier_for_write(protocol, &lent)).await
+        };
+        let mut carrier = match carrier {
+            Ok(carrier) => carrier,
+            Err(fault) => return Err(Undelivered::unsent(self.judge(fault, protocol, &lent).await)),
+        };
         let (path, sent_at) = (request.uri().path().to_owned(), Instant::now());
         let outcome = channel.exchange(&mut carrier, protocol, request, &lent).await;
         channel.release(carrier);
         let aged = |failure: Undelivered| Undelivered { fault: aged(monitor, failure.fault, sent_at), ..failure };
         let response = match outcome.map_err(aged)? {
             ReplyOrigin::ArgoCd(_, Some(error)) if origin::is_cut_off(&error, is_safe_to_repeat) => {
-                let cause = format!("{} answers {:?}: {}", channel.gateway.settings.url(), error.code, error.message);
-                return Err(aged(Undelivered::lost(server_fault(cause))));
+                return Err(aged(Undelivered::lost(origin::explain_cut_off(&error, &channel.gateway.settings))));
             }
             ReplyOrigin::ArgoCd(response, Some(error)) if origin::may_be_login_refusal(&error) => {
                 if protocol != Protocol::Rest && !lent.map.is_empty() {
@@ -175,6 +144,9 @@ impl GatewayLink {
                 Box::pin(self.examine(head, content, (protocol, &path), &lent)).await.map_err(aged)?
             }
         };
+        let has_trailers = protocol == Protocol::Grpc && !response.body().is_end_stream();
+        let response =
+            if has_trailers { response.map(|it| self.with_trailers_checked(it, is_safe_to_repeat)) } else { response };
         let monitor = monitor.clone();
         let explain = move |error: BoxError| -> BoxError {
             self::aged(&monitor, monitor.channel.socket.fault(&*error), sent_at).into()
@@ -182,23 +154,43 @@ impl GatewayLink {
         Ok(response.map(|content| body::boxed(content.map_err(explain))))
     }
 
-    /// A gateway that passes nothing but native gRPC fails the other protocols, and the link is sound all the same.
-    fn judge(&self, fault: Fault, protocol: Protocol, lent: &LentHeaders) -> Fault {
-        if self.monitor.is_native && protocol != Protocol::Grpc && fault.kind == Kind::NoService {
-            return fault;
+    /// A gRPC reply that ends with no status, or with one that only says that it was cut off, has broken off.
+    fn with_trailers_checked(&self, content: Body, is_read: bool) -> Body {
+        let gateway = self.monitor.channel.gateway.clone();
+        let frames =
+            BodyStream::new(content).map(Some).chain(stream::iter([None])).scan(false, move |has_ended, frame| {
+                let status =
+                    frame.as_ref().and_then(|frame| Status::from_headers(frame.as_ref().ok()?.trailers_ref()?));
+                *has_ended |= status.is_some();
+                std::future::ready(match (frame, status) {
+                    (_, Some(status)) if origin::is_cut_off(&status, is_read) => {
+                        Some(Err(origin::explain_cut_off(&status, &gateway.settings).into()))
+                    }
+                    (None, _) if !*has_ended => Some(Err("the reply ended before its status".into())),
+                    (frame, _) => frame,
+                })
+            });
+        body::from_frames(frames)
+    }
+
+    /// A gateway may fail one protocol for good, and the link is sound all the same if its probes get through.
+    async fn judge(&self, fault: Fault, protocol: Protocol, lent: &LentHeaders) -> Fault {
+        if fault.is_lasting()
+            && protocol != Protocol::Grpc
+            && Box::pin(self.confirm(Protocol::Grpc, lent)).await.is_ok()
+        {
+            return Fault { kind: Kind::Denied, ..fault };
         }
         self.monitor.judge(fault, Some(lent))
     }
 
     async fn unless_login_is_refused(&self, protocol: Protocol, lent: &LentHeaders) -> Result<(), Undelivered> {
-        match self.carrier(protocol, false, Some(lent)).await {
-            Ok(carrier) => self.monitor.channel.release(carrier),
+        match self.confirm(protocol, lent).await {
             Err(fault) if fault.kind == Kind::Rejected => {
-                return Err(Undelivered::unsent(self.judge(fault, protocol, lent)));
+                Err(Undelivered::unsent(self.judge(fault, protocol, lent).await))
             }
-            Err(_) => {}
+            _ => Ok(()),
         }
-        Ok(())
     }
 
     /// For a reply that lacks Argo CD's form. Only another call shows whether it is about this request or about all.
@@ -216,18 +208,14 @@ impl GatewayLink {
             && (status == StatusCode::INTERNAL_SERVER_ERROR
                 || path.starts_with("/extensions/")
                 || path.starts_with("/api/dex"));
-        let fault = channel.explain(&head, &content, path);
         let was_forwarded =
             status.is_success() || (origin::is_failure(status) && status != StatusCode::TOO_MANY_REQUESTS);
         if origin::is_failure(status) && !may_be_own {
-            return Err(Undelivered { fault, may_have_arrived: was_forwarded });
+            return Err(Undelivered { fault: channel.explain(&head, &content, path), may_have_arrived: was_forwarded });
         }
-        match self.carrier(protocol, false, Some(lent)).await {
-            Ok(carrier) => channel.release(carrier),
-            Err(fault) => {
-                let may_have_arrived = was_forwarded || (is_page && fault.kind != Kind::Rejected);
-                return Err(Undelivered { fault: self.judge(fault, protocol, lent), may_have_arrived });
-            }
+        if let Err(fault) = self.confirm(protocol, lent).await {
+            let may_have_arrived = was_forwarded || (is_page && fault.kind != Kind::Rejected);
+            return Err(Undelivered { fault: self.judge(fault, protocol, lent).await, may_have_arrived });
         }
         // Argo CD answers an unknown route, method or content type in plain text.
         let is_plain_refusal = matches!(status.as_u16(), 404 | 405 | 415) && !is_html(&head);

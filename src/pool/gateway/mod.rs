@@ -7,6 +7,7 @@ mod h2_pool;
 mod header_source;
 mod link;
 mod monitor;
+mod negotiate;
 mod origin;
 mod rewrite;
 mod socket;
@@ -115,24 +116,25 @@ impl Gateway {
                 Ok(link) => {
                     control.serve(&link.about, link.clone());
                     attempted(None);
-                    failures = 0;
                     loop {
                         match timeout(REPORT_EVERY, link.lifecycle().retired()).await {
                             Ok(fault) => break fault,
                             Err(_) => control.report_readings(),
                         }
+                        failures = 0;
                     }
                 }
                 Err(fault) => {
                     attempted(Some(&fault));
-                    failures += 1;
                     // Whoever hears of it may be about to stop with this very fault, which should be printed once.
                     sleep(Duration::from_millis(1)).await;
                     fault
                 }
             };
             control.fail(fault);
-            if failures > 0 {
+            // A link that was lost at once counts too, or a gateway that wavers would be dialled without a pause.
+            failures += 1;
+            if failures > 1 {
                 let pause = clock::backoff(failures + 2, clock::retry_cap(control.outage()));
                 let _ = tokio::join!(sleep(SHORTEST_PAUSE), timeout(pause, control.retry_requested()));
             }

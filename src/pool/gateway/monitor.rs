@@ -30,6 +30,7 @@ use crate::{
 /// A gateway tells nothing of its replicas, so only this shows an outage while no call is made.
 const IDLE_EVERY: Duration = Duration::from_secs(5);
 const TEND_EVERY: Duration = Duration::from_secs(1);
+const REPLACE_AT_MOST_EVERY: Duration = Duration::from_millis(100);
 /// How long a probe may hear nothing, besides a few round trips.
 pub const SILENCE: Duration = Duration::from_millis(2500);
 /// One dead replica among several fails some probes, and is no reason to resume every stream.
@@ -110,11 +111,9 @@ impl Monitor {
     async fn until_silent(&self, carrier: Carrier) -> Fault {
         let (mut carrier, mut failures) = (Some(carrier), 0);
         loop {
-            let idle_until = Instant::now() + IDLE_EVERY;
-            while failures == 0 && timeout(TEND_EVERY, self.probe_requested.notified()).await.is_err() {
-                if Instant::now() >= idle_until || carrier.as_ref().is_none_or(Carrier::is_closed) {
-                    break;
-                }
+            if failures == 0 {
+                let is_due = async { drop(timeout(IDLE_EVERY, self.probe_requested.notified()).await) };
+                self.while_connected(&mut carrier, is_due).await;
             }
             let slow = || gateway_fault("--header-command has been running for more than 10 s");
             let admitted = timeout(ADMISSION_WITHIN, self.channel.admission()).await;
@@ -138,17 +137,39 @@ impl Monitor {
                 }
             }
             let is_in_doubt = failures > 0 && self.lifecycle.is_ready();
-            sleep_until(asked + if is_in_doubt { clock::backoff(failures, PROBE_AFTER) } else { PROBE_AFTER }).await;
+            let pause = if is_in_doubt { clock::backoff(failures, PROBE_AFTER) } else { PROBE_AFTER };
+            self.while_connected(&mut carrier, sleep_until(asked + pause)).await;
+        }
+    }
+
+    /// Waits, and replaces the probes' connection the moment that the gateway closes it, so that there is no time at
+    /// which the others could go silent without it. If that fails, the next probe is due.
+    async fn while_connected(&self, kept: &mut Option<Carrier>, wait: impl Future<Output = ()>) {
+        let replace = async {
+            while let Some(carrier) = kept {
+                let since = Instant::now();
+                carrier.closed().cancelled().await;
+                *kept = self.channel.checkout(self.is_native, false).await.ok();
+                sleep_until(since + REPLACE_AT_MOST_EVERY).await;
+            }
+            self.probe_requested.notify_one();
+            std::future::pending().await
+        };
+        tokio::select! {
+            () = wait => {}
+            () = replace => {}
         }
     }
 
     async fn probe(&self, kept: &mut Option<Carrier>, lent: &LentHeaders) -> Result<(), Fault> {
         let mut carrier = match kept.take() {
-            Some(carrier) => self.channel.unless_closed(carrier, false).await?,
+            Some(carrier) => self.channel.unless_closed(carrier).await?,
             None => self.channel.checkout(self.is_native, false).await?,
         };
-        let (version, took) = self.channel.ask_version(&mut carrier, Protocol::Grpc, lent).await?;
-        (*kept, *lock(&self.version)) = (Some(carrier), Some((version, Instant::now())));
+        let answer = self.channel.ask_version(&mut carrier, Protocol::Grpc, lent).await;
+        *kept = Some(carrier);
+        let (version, took) = answer?;
+        *lock(&self.version) = Some((version, Instant::now()));
         let mut readings = lock(&self.readings);
         readings.shortest_round_trip = readings.shortest_round_trip.min(took);
         readings.round_trip = (readings.round_trip * 3 + took) / 4;

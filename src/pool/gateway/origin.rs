@@ -17,6 +17,17 @@ const ERROR_LIMIT: usize = 4 << 20;
 /// For a gateway that says that there are too many requests, and not for how long.
 const USUAL_PAUSE: Duration = Duration::from_secs(1);
 
+/// How Envoy's own errors begin (`source/common/router/router.cc` and `http/conn_manager_impl.cc`). Its time limits
+/// come with codes that Argo CD uses too.
+const ENVOY_WORDS: [&str; 6] = [
+    "upstream connect error",
+    "no healthy upstream",
+    "upstream request timeout",
+    "upstream max stream duration",
+    "downstream duration timeout",
+    "stream timeout",
+];
+
 pub enum ReplyOrigin {
     /// It has Argo CD's form. With the error that it begins with, if any.
     ArgoCd(Response<Body>, Option<Status>),
@@ -56,8 +67,17 @@ pub async fn of(response: Response<Body>, protocol: Protocol, path: &str) -> Res
 /// cut off, in the very form that Argo CD refuses one in. A refusal for want of repo-server or Redis is Argo CD's own.
 pub fn is_cut_off(status: &Status, is_read: bool) -> bool {
     let may_be_midway = !is_read && status.message.starts_with("connection error:") && !status.is_dial_failure();
-    matches!(status.code, Code::Unavailable | Code::Cancelled)
-        && (may_be_midway || absent_part(status, is_read).is_none())
+    let says_so = matches!(status.code, Code::Unavailable | Code::Cancelled);
+    is_envoys(status) || (says_so && (may_be_midway || absent_part(status, is_read).is_none()))
+}
+
+fn is_envoys(status: &Status) -> bool {
+    !status.is_ok() && ENVOY_WORDS.iter().any(|words| status.message.starts_with(words))
+}
+
+pub fn explain_cut_off(status: &Status, settings: &GatewaySettings) -> Fault {
+    let cause = format!("{} answers {:?}: {}", settings.url(), status.code, status.message);
+    Fault { kind: if is_envoys(status) { Kind::Gateway } else { Kind::Server }, ..gateway_fault(cause) }
 }
 
 /// A gateway that knows gRPC refuses a login in the same words as Argo CD.

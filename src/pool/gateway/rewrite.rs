@@ -33,6 +33,13 @@ pub fn request<T>(
         headers.insert(header::ORIGIN, text(origin)?);
     }
     headers.remove(header::REFERER);
+    // An error has to be read to know whose it is, and gzip is the one compression that we read.
+    if headers
+        .remove(header::ACCEPT_ENCODING)
+        .is_some_and(|it| it.to_str().is_ok_and(|it| it.contains("gzip") && !it.contains("gzip;q=0")))
+    {
+        headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
+    }
     // Common firewall rules refuse a request that has none.
     headers.entry(header::USER_AGENT).or_insert(HeaderValue::from_static(USER_AGENT));
     lend(headers, protocol, lent);
@@ -110,12 +117,14 @@ mod tests {
         let lent = map(&[("authorization", "Bearer gate"), ("cookie", "gate=1")]);
         for own in [("authorization", "Bearer own"), ("cookie", "argocd.token=2:o; argocd.token-1=wn")] {
             let mut sent = Request::get("https://localhost:8080/api/v1/a%2Fb?c").body(()).unwrap();
-            *sent.headers_mut() = map(&[own, ("origin", "https://localhost:8080")]);
+            *sent.headers_mut() =
+                map(&[own, ("origin", "https://localhost:8080"), ("accept-encoding", "deflate, gzip")]);
             request(&mut sent, Protocol::Rest, &settings(), &lent).unwrap();
             let headers = sent.headers();
             assert!(sent.uri() == "/argo/api/v1/a%2Fb?c" && headers["host"] == "cd.test");
             assert!(headers["grpc-metadata-token"] == "own" && headers["authorization"] == "Bearer gate");
             assert!(headers["origin"] == "https://cd.test" && headers["cookie"].as_bytes().starts_with(b"gate=1"));
+            assert_eq!(headers["accept-encoding"], "gzip");
             assert_eq!(headers["cookie"].len() > 6, own.0 == "cookie");
         }
     }

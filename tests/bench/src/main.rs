@@ -1,6 +1,7 @@
 //! The benchmark. `tests/lab/bench` runs it, and `docs/performance.md` has the method.
 #![expect(clippy::cast_precision_loss, reason = "counts and sizes are far below 2^52")]
 
+mod by_url;
 mod idle;
 mod lab;
 mod limits;
@@ -15,7 +16,7 @@ mod wire;
 
 use std::process::ExitCode;
 
-const PARTS: [&str; 6] = ["peers", "slow-link", "watchers", "idle", "scale", "limits"];
+const PARTS: [&str; 7] = ["peers", "by-url", "slow-link", "watchers", "idle", "scale", "limits"];
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
@@ -29,6 +30,7 @@ async fn main() -> ExitCode {
         println!("\n## {part}\n");
         match part {
             "peers" => Box::pin(peers::run(&mut table)).await,
+            "by-url" => Box::pin(by_url::run(&mut table)).await,
             "slow-link" => Box::pin(slow_link::run(&mut table)).await,
             "watchers" => watchers::run(&mut table).await,
             "idle" => idle::run(&mut table).await,

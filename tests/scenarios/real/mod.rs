@@ -1,5 +1,6 @@
 //! Scenarios that only mean something with real Kubernetes, real Argo CD and its own CLI.
 
+mod by_url;
 mod cli;
 pub mod core;
 pub mod deploy;

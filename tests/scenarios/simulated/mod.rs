@@ -1,5 +1,6 @@
 //! Scenarios that need a stand-in: gateways, plugins, odd installs, and servers that count.
 
+mod by_url;
 mod credentials;
 mod discovery;
 mod doctor;

@@ -11,8 +11,12 @@ type Outcomes = Vec<(String, Result<(), Failure>)>;
 
 /// Goes on while `more` says so, given the number of faults so far.
 pub async fn run(seed: u64, faults: &[Fault], more: impl Fn(usize) -> bool) {
+    run_in(Setup { replicas: 2, ..Setup::default() }, seed, faults, more).await;
+}
+
+pub async fn run_in(setup: Setup, seed: u64, faults: &[Fault], more: impl Fn(usize) -> bool) {
     let mut random = fastrand::Rng::with_seed(seed);
-    let world = World::with(Setup { replicas: 2, ..Setup::default() }).await;
+    let world = World::with(setup).await;
     let daemon = world.user.start(&[]).await;
     let mut traffic = Traffic::start(&world, &daemon).await;
     let (stop, mut writers) = (CancellationToken::new(), JoinSet::new());

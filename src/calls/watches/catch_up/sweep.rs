@@ -81,7 +81,7 @@ impl Sweep {
     fn gives_up_at(&self) -> Option<Instant> {
         let patience = match self.unseen.as_ref()?.len() {
             count if count == 0 || self.is_past_snapshot => Duration::ZERO,
-            ..=FEW => PATIENCE_FOR_FEW + self.stream.connection.round_trip() * 4,
+            ..=FEW if !self.stream.has_window() => PATIENCE_FOR_FEW + self.stream.connection.round_trip() * 4,
             _ => PATIENCE,
         };
         Some(self.progress_at + patience)

@@ -237,6 +237,10 @@ impl ResumeState for Objects {
         })
     }
 
+    fn owes_more(&self, was_kept_back: bool) -> bool {
+        was_kept_back && self.is_many_applications() && self.awaits_first_message()
+    }
+
     fn doubt_reads(&mut self) {
         if !self.is_many_applications() {
             self.owed = Owed::Comparisons(1);

@@ -128,6 +128,7 @@ async fn run(
     let (name, role) = (query.name.clone().unwrap_or_default(), store.accounts().role_of(token));
     let text = |value: &str| Ok(wire.reply(&Text { value: value.into() }));
     match (method, role) {
+        ("Version", _) if wire.is_json() => return Ok(plain(200, r#"{"Version":"v0.0.0+simulated"}"#)),
         ("Version", _) => return text("v0.0.0+simulated"),
         ("LogIn", _) => {
             let takes = store.accounts().login_takes;

@@ -1,0 +1,76 @@
+//! The real CLI, through real nginx and HAProxy. `tests/lab/gateways` runs the shared scenarios through them too.
+
+use std::sync::Arc;
+
+use super::release::Release;
+use crate::support::{Fault, Setup, User, World, assert_mentions, chaos};
+
+async fn behind(gateway: &'static str) -> (Arc<World>, User) {
+    let world = World::lab(Setup { gateway: Some(gateway), ..Setup::default() }).await;
+    let user = world.user.clone().with("ARGOCD_AUTH_TOKEN", &world.token);
+    (world, user)
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn parallel_syncs_get_their_own_results_through_a_gateway_that_buffers_and_wants_a_login() {
+    let (world, user) = behind("nginx buffering header").await;
+    let name = Release::create(&world).await.name;
+    // Half of them name the namespace, which has to lead to the same queue.
+    let script = format!(
+        r#"for n in 1 2 3 4; do
+             app={name}; revision=main; [ $n -le 2 ] || app=argocd/$app; [ $((n % 2)) = 0 ] || revision=failing
+             (argocd app sync $app --revision $revision --info n=$n >/dev/null 2>&1; echo $revision $?) &
+           done; wait"#
+    );
+    let printed = user.run(&["exec", "--", "sh", "-c", &script]).await.ok();
+    assert!(printed.matches("main 0").count() == 2 && printed.matches("failing 20").count() == 2, "{printed}");
+    assert_mentions(&user.run(&["doctor"]).await.ok(), &["warning  buffering", "translated to gRPC-web"]);
+    assert_mentions(&user.run(&["deploy", &name]).await.ok(), &["LIVE"]);
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn quiet_logs_outlive_the_idle_timeout_and_a_lock_is_kept_in_a_named_cluster() {
+    let (world, user) = behind("haproxy grpc idle").await;
+    world.user.write(
+        "follow",
+        r#"rm -f "$LAB_DIR/speak"; kubectl --kubeconfig "$LAB_DIR/kubeconfig" delete pod -n default quiet --ignore-not-found
+        argocd app create uneven --upsert --label test=true --repo "file://$LAB_DIR/repo" --path uneven --dest-server https://kubernetes.default.svc --dest-namespace default
+        argocd app sync uneven; argocd app wait uneven --health
+        argocd app logs uneven -f --kind Pod --name quiet > lines & follower=$!
+        until [ "$("$ARGOTETHER" status --json | jq .targets[0].streams_resumed)" -ge 2 ]; do sleep 0.2; done
+        touch "$LAB_DIR/speak"
+        until grep -q late lines; do kill -0 $follower; sleep 0.1; done; kill $follower
+        kubectl --kubeconfig "$LAB_DIR/kubeconfig" get leases -n default -o json > leases"#,
+    );
+    let script = r#"$ARGOTETHER exec --lock uneven --kubeconfig "$LAB_DIR/kubeconfig" -n default -- bash -e follow"#;
+    user.shell(script).await.ok();
+    assert_eq!(user.read("lines"), "72h ago: started\n48h ago: late\n");
+    assert_mentions(&user.read("leases"), &["argocd/uneven"]);
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn a_client_certificate_and_a_proxy_lead_there_too() {
+    let (_world, user) = behind("nginx client-certificate").await;
+    user.run(&["exec", "--", "true"]).await.failed(125, &["wants a client certificate"]);
+    let pair = r#"--client-cert "$LAB_DIR/pki/admin.crt" --client-key "$LAB_DIR/pki/admin.key""#;
+    assert_mentions(
+        &user.shell(&format!("$ARGOTETHER exec {pair} -- argocd app get quick")).await.ok(),
+        &["argocd/quick"],
+    );
+    let proxied = r#"unset ARGOTETHER_SERVER_CA; standin proxy -login me:pass > proxy & trap "kill $!" EXIT
+        until [ -s proxy ]; do sleep 0.05; done
+        direct() { $ARGOTETHER "$1" --server https://10.96.0.10 --server-insecure "${@:2}"; }
+        HTTPS_PROXY=$(cat proxy) direct doctor || HTTPS_PROXY=me:pass@$(cat proxy) direct exec -- argocd app get quick"#;
+    assert_mentions(&user.shell(proxied).await.ok(), &["FAILED   proxy", "asks for a login", "argocd/quick"]);
+    assert_mentions(&user.run(&["doctor", "--server", "argocd.invalid"]).await.stdout, &["FAILED   name"]);
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn no_client_notices_a_crash_or_a_reload_behind_a_gateway() {
+    let setup = Setup { gateway: Some("nginx grpc idle header reloading"), ..Setup::default() };
+    chaos::run_in(setup, 1, &[Fault::Crash, Fault::StalledNode, Fault::Rollout], |count| count < 3).await;
+}
