@@ -65,6 +65,8 @@ pub enum StreamInput {
     ReadAnswered {
         is_ok: bool,
     },
+    /// A gateway has failed the read, which says little about the next.
+    ReadInterrupted,
     /// The read failed on our own side, and would fail again.
     ReadImpossible,
     /// The upstream stream was only a part of resuming, and is complete.
@@ -137,9 +139,11 @@ impl StreamMachine {
             let latest = began + CATCH_UP_AT_LATEST;
             Snapshot { read_at: latest.min(now + quiet), latest }
         };
-        if let StreamInput::ReadAnswered { is_ok } = input {
-            self.has_read_failed = !is_ok;
-        }
+        self.has_read_failed = match input {
+            StreamInput::ReadAnswered { is_ok } => !is_ok,
+            StreamInput::ReadInterrupted => true,
+            _ => self.has_read_failed,
+        };
         let was_stable = self.opened.is_some_and(|opened| now - opened > STABLE_AFTER);
         self.phase = match (self.phase, input) {
             (GivenUp, _) => GivenUp,
@@ -169,7 +173,7 @@ impl StreamMachine {
             (_, StreamInput::ReadAnswered { is_ok: false }) if self.is_resumed && self.reads >= FAILURE_LIMIT => {
                 GivenUp
             }
-            (CatchingUp(first), StreamInput::ReadAnswered { .. }) => {
+            (CatchingUp(first), StreamInput::ReadAnswered { .. } | StreamInput::ReadInterrupted) => {
                 let read_at = Some(now + clock::backoff(self.reads + 4, CATCH_UP_AT_LATEST));
                 match first {
                     FirstMessage::NotYet => Silent { read_at },

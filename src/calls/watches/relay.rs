@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream::SelectAll};
 use tokio::{
     sync::OwnedSemaphorePermit,
-    time::{Instant, sleep_until, timeout},
+    time::{Instant, timeout},
 };
 use tracing::{debug, warn};
 
@@ -202,7 +202,12 @@ impl StreamRelay {
             Some(Kind::Timeout) => {
                 let is_vain = !leg.has_news && lock(&self.encoder).state.owes_more(leg.stream.is_overdue);
                 self.finish_reads(leg, sink).await?;
-                self.on(StreamInput::Expired { is_vain });
+                let expired = StreamInput::Expired { is_vain };
+                self.on(if is_connection_lost(leg) {
+                    StreamInput::Broken { is_connection_lost: true }
+                } else {
+                    expired
+                });
             }
             Some(Kind::Gateway) => self.on(StreamInput::Interrupted),
             _ => self.on(StreamInput::Broken { is_connection_lost: is_connection_lost(leg) }),
@@ -218,15 +223,18 @@ impl StreamRelay {
         if self.machine.read_at().is_some() {
             self.start_read(leg);
         }
+        let connection = leg.stream.connection.clone();
         loop {
-            if matches!(self.machine.phase, StreamPhase::CatchingUp(_)) {
-                let found = leg.reads.try_next().await;
-                self.catch_up(found, leg, sink).await?;
-            } else if let Some(again_at) = self.machine.read_at().filter(|_| self.machine.has_read_failed) {
-                sleep_until(again_at).await;
-                self.start_read(leg);
-            } else {
+            let is_reading = matches!(self.machine.phase, StreamPhase::CatchingUp(_));
+            let again_at = self.machine.read_at().filter(|_| self.machine.has_read_failed);
+            if !is_reading && again_at.is_none() {
                 return Ok(());
+            }
+            tokio::select! {
+                biased;
+                _ = connection.lifecycle().retired() => return Ok(()),
+                found = leg.reads.try_next(), if is_reading => self.catch_up(found, leg, sink).await?,
+                () = clock::until(again_at) => self.start_read(leg),
             }
         }
     }
@@ -298,6 +306,7 @@ impl StreamRelay {
                 warn!("{} cannot be resumed after a fault: {fault}", self.call.describe());
                 (StreamInput::ReadImpossible, fault.to_string())
             }
+            ReadError::Undelivered(fault) if fault.kind == Kind::Gateway => (StreamInput::ReadInterrupted, fault.cause),
             ReadError::Undelivered(fault) => (failed, fault.cause),
         };
         self.last_failure = cannot_catch_up(Code::Unavailable, &cause);

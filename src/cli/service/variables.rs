@@ -54,7 +54,7 @@ pub fn select(all: impl Iterator<Item = (String, String)>) -> (BTreeMap<String, 
     (kept, secrets.into_keys().collect())
 }
 
-/// Our own settings only ever name the file or Secret that holds one.
+/// Our own settings only name the file or Secret that holds one, but for `--header`, which a service is refused.
 fn is_secret(name: &str) -> bool {
     !name.starts_with("ARGOTETHER_")
         && !LOCATIONS.iter().any(|end| name.ends_with(end))

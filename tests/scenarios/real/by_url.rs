@@ -24,7 +24,7 @@ async fn parallel_syncs_get_their_own_results_through_a_gateway_that_buffers_and
            done; wait"#
     );
     let printed = user.run(&["exec", "--", "sh", "-c", &script]).await.ok();
-    assert!(printed.matches("main 0").count() == 2 && printed.matches("failing 20").count() == 2, "{printed}");
+    assert!(printed.matches("main 0").count() == 2 && printed.matches("failing 1").count() == 2, "{printed}");
     assert_mentions(&user.run(&["doctor"]).await.ok(), &["warning  buffering", "translated to gRPC-web"]);
     assert_mentions(&user.run(&["deploy", &name]).await.ok(), &["LIVE"]);
 }
@@ -53,17 +53,22 @@ async fn quiet_logs_outlive_the_idle_timeout_and_a_lock_is_kept_in_a_named_clust
 #[tokio::test]
 #[ignore = "needs the lab"]
 async fn a_client_certificate_and_a_proxy_lead_there_too() {
-    let (_world, user) = behind("nginx client-certificate").await;
+    let (world, user) = behind("nginx client-certificate").await;
+    let port = world.gateway.as_ref().unwrap().gateway.address.port();
     user.run(&["exec", "--", "true"]).await.failed(125, &["wants a client certificate"]);
     let pair = r#"--client-cert "$LAB_DIR/pki/admin.crt" --client-key "$LAB_DIR/pki/admin.key""#;
     assert_mentions(
         &user.shell(&format!("$ARGOTETHER exec {pair} -- argocd app get quick")).await.ok(),
         &["argocd/quick"],
     );
-    let proxied = r#"unset ARGOTETHER_SERVER_CA; standin proxy -login me:pass > proxy & trap "kill $!" EXIT
+    // Only the proxy can make anything of this name, and the certificate is for it.
+    let proxied = &format!(
+        r#"standin proxy -login me:pass > proxy & trap "kill $!" EXIT
         until [ -s proxy ]; do sleep 0.05; done
-        direct() { $ARGOTETHER "$1" --server https://10.96.0.10 --server-insecure "${@:2}"; }
-        HTTPS_PROXY=$(cat proxy) direct doctor || HTTPS_PROXY=me:pass@$(cat proxy) direct exec -- argocd app get quick"#;
+        export ARGOTETHER_SERVER=kubernetes.default.svc:{port}
+        HTTPS_PROXY=$(cat proxy) $ARGOTETHER doctor {pair} ||
+          HTTPS_PROXY=me:pass@$(cat proxy) $ARGOTETHER exec {pair} -- argocd app get quick"#
+    );
     assert_mentions(&user.shell(proxied).await.ok(), &["FAILED   proxy", "asks for a login", "argocd/quick"]);
     assert_mentions(&user.run(&["doctor", "--server", "argocd.invalid"]).await.stdout, &["FAILED   name"]);
 }
