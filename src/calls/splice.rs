@@ -43,7 +43,7 @@ pub fn join(client: OnUpgrade, mut reply: Reply, draining: CancellationToken) ->
             let cause = tokio::select! {
                 _ = frames.copy(from_server, &sender) => {
                     let said = tokio::time::timeout(Duration::from_millis(100), connection.lifecycle().retired()).await;
-                    said.map_or("argocd-server closed the connection".to_owned(), |fault| fault.cause)
+                    said.map_or("the connection to argocd-server was closed".to_owned(), |fault| fault.cause)
                 }
                 fault = connection.lifecycle().dead() => fault.cause,
                 () = draining.cancelled() => "it is shutting down".to_owned(),

@@ -5,19 +5,19 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures_util::{
     StreamExt,
-    future::{BoxFuture, OptionFuture},
+    future::{BoxFuture, OptionFuture, try_join_all},
     stream,
 };
 use http::{Request, Response, StatusCode, response::Parts};
 use http_body::Body as _;
 use http_body_util::{BodyExt, BodyStream};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::{
     Gateway, Route,
     channel::{Carrier, Channel},
     header_source::LentHeaders,
-    monitor::Monitor,
+    monitor::{Monitor, SILENCE},
     negotiate::{Greeting, greet, negotiate},
     origin::{self, ReplyOrigin},
     socket::gateway_fault,
@@ -33,6 +33,7 @@ use crate::{
 /// A call that is cut off sooner than this has met no time limit.
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(900);
 
+const WITNESSES: usize = 3;
 /// A write that has waited this long goes back to its caller, whose lock or check may have run out meanwhile.
 const STALE_AFTER: Duration = Duration::from_millis(200);
 
@@ -128,20 +129,27 @@ impl GatewayLink {
         let (path, sent_at) = (request.uri().path().to_owned(), Instant::now());
         let outcome = channel.exchange(&mut carrier, protocol, request, &lent).await;
         channel.release(carrier);
-        let aged = |failure: Undelivered| Undelivered { fault: aged(monitor, failure.fault, sent_at), ..failure };
-        let response = match outcome.map_err(aged)? {
-            ReplyOrigin::ArgoCd(_, Some(error)) if origin::is_cut_off(&error, is_safe_to_repeat) => {
-                return Err(aged(Undelivered::lost(origin::explain_cut_off(&error, &channel.gateway.settings))));
+        let cut_off = async |failure: Undelivered| Box::pin(self.explain_loss(failure, protocol, sent_at)).await;
+        let response = match outcome {
+            Err(failure) => return Err(cut_off(failure).await),
+            Ok(ReplyOrigin::ArgoCd(_, Some(error))) if origin::is_cut_off(&error, is_safe_to_repeat) => {
+                let failure = Undelivered::lost(origin::explain_cut_off(&error, &channel.gateway.settings));
+                return Err(if origin::is_envoys_timeout(&error) { cut_off(failure).await } else { failure });
             }
-            ReplyOrigin::ArgoCd(response, Some(error)) if origin::may_be_login_refusal(&error) => {
+            Ok(ReplyOrigin::Unknown(head, content))
+                if origin::is_timeout(head.status) && !path.starts_with("/extensions/") =>
+            {
+                return Err(cut_off(Undelivered::lost(channel.explain(&head, &content, &path))).await);
+            }
+            Ok(ReplyOrigin::ArgoCd(response, Some(error))) if origin::may_be_login_refusal(&error) => {
                 if protocol != Protocol::Rest && !lent.map.is_empty() {
                     self.unless_login_is_refused(protocol, &lent).await?;
                 }
                 response
             }
-            ReplyOrigin::ArgoCd(response, _) => response,
-            ReplyOrigin::Unknown(head, content) => {
-                Box::pin(self.examine(head, content, (protocol, &path), &lent)).await.map_err(aged)?
+            Ok(ReplyOrigin::ArgoCd(response, _)) => response,
+            Ok(ReplyOrigin::Unknown(head, content)) => {
+                Box::pin(self.examine(head, content, (protocol, &path), &lent)).await?
             }
         };
         let has_trailers = protocol == Protocol::Grpc && !response.body().is_end_stream();
@@ -149,9 +157,24 @@ impl GatewayLink {
             if has_trailers { response.map(|it| self.with_trailers_checked(it, is_safe_to_repeat)) } else { response };
         let monitor = monitor.clone();
         let explain = move |error: BoxError| -> BoxError {
-            self::aged(&monitor, monitor.channel.socket.fault(&*error), sent_at).into()
+            aged(&monitor, monitor.channel.socket.fault(&*error), sent_at).into()
         };
         Ok(response.map(|content| body::boxed(content.map_err(explain))))
+    }
+
+    /// The probes may all have reached one replica, and this call another that has hung. So before its own length is
+    /// blamed, some more calls have to get through in its protocol.
+    async fn explain_loss(&self, failure: Undelivered, protocol: Protocol, sent_at: Instant) -> Undelivered {
+        let fault = aged(&self.monitor, failure.fault.clone(), sent_at);
+        let others = async {
+            let lent = self.monitor.channel.admission().await?;
+            try_join_all([(); WITNESSES].map(|()| self.confirm(protocol, &lent))).await
+        };
+        // Headers that expire meanwhile say nothing against a replica.
+        let are_sound = async { !others.await.is_err_and(|fault| fault.kind != Kind::Rejected) };
+        let is_own =
+            fault.kind == Kind::Timeout && timeout(SILENCE + self.round_trip() * 6, are_sound).await == Ok(true);
+        if is_own { Undelivered { fault, ..failure } } else { failure }
     }
 
     /// A gRPC reply that ends with no status, or with one that only says that it was cut off, has broken off.

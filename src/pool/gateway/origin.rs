@@ -19,14 +19,9 @@ const USUAL_PAUSE: Duration = Duration::from_secs(1);
 
 /// How Envoy's own errors begin (`source/common/router/router.cc` and `http/conn_manager_impl.cc`). Its time limits
 /// come with codes that Argo CD uses too.
-const ENVOY_WORDS: [&str; 6] = [
-    "upstream connect error",
-    "no healthy upstream",
-    "upstream request timeout",
-    "upstream max stream duration",
-    "downstream duration timeout",
-    "stream timeout",
-];
+const ENVOY_FAILURES: [&str; 2] = ["upstream connect error", "no healthy upstream"];
+const ENVOY_TIMEOUTS: [&str; 4] =
+    ["upstream request timeout", "upstream max stream duration", "downstream duration timeout", "stream timeout"];
 
 pub enum ReplyOrigin {
     /// It has Argo CD's form. With the error that it begins with, if any.
@@ -72,7 +67,16 @@ pub fn is_cut_off(status: &Status, is_read: bool) -> bool {
 }
 
 fn is_envoys(status: &Status) -> bool {
-    !status.is_ok() && ENVOY_WORDS.iter().any(|words| status.message.starts_with(words))
+    is_envoys_timeout(status) || ENVOY_FAILURES.iter().any(|words| status.message.starts_with(words))
+}
+
+pub fn is_envoys_timeout(status: &Status) -> bool {
+    ENVOY_TIMEOUTS.iter().any(|words| status.message.starts_with(words))
+}
+
+/// The last is Cloudflare's.
+pub fn is_timeout(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 408 | 504 | 524)
 }
 
 pub fn explain_cut_off(status: &Status, settings: &GatewaySettings) -> Fault {

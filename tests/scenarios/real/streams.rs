@@ -225,7 +225,8 @@ async fn the_web_terminal_runs_a_command_and_closes_with_the_reason() {
     world.link.cut();
     loop {
         if let Message::Close(close) = socket.next().await.unwrap().unwrap() {
-            break assert_mentions(&close.unwrap().reason, &["broke"]);
+            let cause = if world.gateway.is_some() { "was closed" } else { "the tunnel broke" };
+            break assert_mentions(&close.unwrap().reason, &[cause]);
         }
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::{core::core_install, lab};
-use crate::support::{User, World, assert_mentions, eventually};
+use crate::support::{Setup, User, World, assert_mentions, eventually};
 
 const APPLY: &str = "terraform apply -auto-approve -no-color";
 const DESTROY: &str = "terraform destroy -auto-approve -no-color";
@@ -100,6 +100,17 @@ pub async fn applies_and_destroys_through_faults(rounds: u64) {
         }
         println!("round {round}: applied, planned without changes and destroyed; {unknown} writes were unknown");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs the lab and the provider"]
+async fn terraform_keeps_its_own_token_through_a_gateway_that_wants_a_login() {
+    let world = World::lab(Setup { gateway: Some("nginx idle header reloading"), ..Setup::default() }).await;
+    let user = in_example_project(&world).await.with("ARGOCD_AUTH_TOKEN", &world.token);
+    assert_mentions(&user.shell(&format!(r#""$ARGOTETHER" exec -- {APPLY}"#)).await.ok(), &["24 added"]);
+    assert_eq!(team_size(&world).await, 20);
+    let unwrapped = format!(r#""$ARGOTETHER" exec -- env ARGOCD_AUTH_TOKEN="$ARGOCD_AUTH_TOKEN" {DESTROY}"#);
+    assert_mentions(&user.shell(&unwrapped).await.ok(), &["24 destroyed"]);
 }
 
 #[tokio::test]

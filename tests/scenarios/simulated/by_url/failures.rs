@@ -86,6 +86,14 @@ async fn a_call_that_always_outlasts_the_gateway_says_so() {
     let failure = client(&daemon, Protocol::Grpc).await.list().await.unwrap_err();
     assert_eq!(failure.code, 4, "{failure:?}");
     assert_mentions(&failure.message, &["3 times", "504", "raise the gateway's timeout"]);
+
+    // HAProxy takes a second to say that it has no server, which is no fault of the call's.
+    let mut failures = 0..4;
+    gateway.set_rule(move |seen| match seen.is_list() && failures.next().is_some() {
+        true => Act::AnswerAfter(Duration::from_secs(1), page(503, &[])),
+        false => Act::Pass,
+    });
+    client(&daemon, Protocol::Grpc).await.list().await.unwrap();
 }
 
 #[tokio::test]
