@@ -18,9 +18,9 @@ use super::{
     web,
 };
 use crate::{
-    argo::{Doc, Encoding, Key, Protocol, unary},
+    argo::{Code, Doc, Encoding, Protocol, unary},
     backend::{Payload, Undelivered, own_reply, own_request},
-    base::{Body, Fault, Kind, body},
+    base::{Body, Fault, body, text},
     pool::{Socket, http1},
 };
 
@@ -105,11 +105,10 @@ impl Channel {
             web::adapt_request(request.headers_mut());
         }
         rewrite::request(&mut request, sent_as, &self.gateway.settings, &lent.map).map_err(Undelivered::unsent)?;
-        let mut response = match carrier {
+        let response = match carrier {
             Carrier::Http1(sender) => self.http.exchange(sender, request).await?,
             Carrier::Http2(member) => keeping(member.connection.send(request).await?, member.clone()),
         };
-        rewrite::reply(response.headers_mut(), &self.gateway.settings);
         let origin = origin::of(response, protocol, &path).await;
         Ok(match origin.map_err(|error| Undelivered::lost(self.socket.fault(&*error)))? {
             ReplyOrigin::ArgoCd(response, error) if is_translated => ReplyOrigin::ArgoCd(web::to_grpc(response), error),
@@ -152,16 +151,15 @@ impl Channel {
             if origin::may_be_login_refusal(&status) {
                 return origin::login_refusal(settings, &format!("answers {:?} in Argo CD's place", status.code));
             }
+            if status.code == Code::Unimplemented {
+                return origin::not_argocd(settings, "it does not know the Version call");
+            }
             gateway_fault(format!("{} fails the Version call: {}", settings.url(), status.message))
         })?;
-        Ok((self.version_in(&version, key).inspect(|_| lent.note_accepted())?, asked.elapsed()))
-    }
-
-    fn version_in(&self, reply: &Doc, key: Key) -> Result<String, Fault> {
-        Some(crate::base::text::one_line(&reply.text(key))).filter(|version| !version.is_empty()).ok_or_else(|| {
-            let cause = format!("{} does not answer as Argo CD does: it names no version", self.gateway.settings.url());
-            Fault::new(Kind::NoService, cause, "check the URL")
-        })
+        let version = Some(text::one_line(&version.text(key))).filter(|version| !version.is_empty());
+        let version = version.ok_or_else(|| origin::not_argocd(settings, "it names no version"))?;
+        lent.note_accepted();
+        Ok((version, asked.elapsed()))
     }
 }
 

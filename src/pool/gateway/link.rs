@@ -20,6 +20,7 @@ use super::{
     monitor::{Monitor, SILENCE},
     negotiate::{Greeting, greet, negotiate},
     origin::{self, ReplyOrigin},
+    rewrite,
     socket::gateway_fault,
 };
 use crate::{
@@ -130,7 +131,7 @@ impl GatewayLink {
         let outcome = channel.exchange(&mut carrier, protocol, request, &lent).await;
         channel.release(carrier);
         let cut_off = async |failure: Undelivered| Box::pin(self.explain_loss(failure, protocol, sent_at)).await;
-        let response = match outcome {
+        let mut response = match outcome {
             Err(failure) => return Err(cut_off(failure).await),
             Ok(ReplyOrigin::ArgoCd(_, Some(error))) if origin::is_cut_off(&error, is_safe_to_repeat) => {
                 let failure = Undelivered::lost(origin::explain_cut_off(&error, &channel.gateway.settings));
@@ -152,6 +153,7 @@ impl GatewayLink {
                 Box::pin(self.examine(head, content, (protocol, &path), &lent)).await?
             }
         };
+        rewrite::reply(response.headers_mut(), &channel.gateway.settings);
         let has_trailers = protocol == Protocol::Grpc && !response.body().is_end_stream();
         let response =
             if has_trailers { response.map(|it| self.with_trailers_checked(it, is_safe_to_repeat)) } else { response };

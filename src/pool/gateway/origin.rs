@@ -109,15 +109,15 @@ pub fn login_refusal(settings: &GatewaySettings, answer: &str) -> Fault {
     Fault::new(Kind::Rejected, format!("the gateway at {} {answer}", settings.url()), remedy)
 }
 
+pub fn not_argocd(settings: &GatewaySettings, answer: &str) -> Fault {
+    let remedy = "check the URL: it has to end where the address of Argo CD's UI has /applications";
+    Fault::new(Kind::NoService, format!("{} does not answer as Argo CD does: {answer}", settings.url()), remedy)
+}
+
 /// For a reply to a call that Argo CD would have answered in its own form. Nothing of the body is quoted, nor a
 /// location's query, since a gateway may repeat our headers there.
 pub fn explain(head: &Parts, content: &[u8], path: &str, settings: &GatewaySettings) -> Fault {
     let (url, status) = (settings.url(), head.status);
-    let not_argocd = |answer: String| {
-        let remedy =
-            "check the URL: it has to end at Argo CD's root path, as the address of its UI does before /applications";
-        Fault::new(Kind::NoService, format!("{url} does not answer as Argo CD does: {answer}"), remedy)
-    };
     if is_failure(status) {
         let pause = pause_for(head).map(|pause| format!(", and asks us to wait {}", text::duration(pause)));
         return gateway_fault(format!("the gateway at {url} answers {status}{}", pause.unwrap_or_default()));
@@ -142,7 +142,7 @@ pub fn explain(head: &Parts, content: &[u8], path: &str, settings: &GatewaySetti
             "check --client-cert and --client-key",
         ),
         401 | 403 | 407 | 511 => login_refusal(settings, &format!("answers {status} in Argo CD's place")),
-        200..300 => not_argocd("it sends a web page, perhaps for a login".into()),
-        _ => not_argocd(format!("it says {status}")),
+        200..300 => not_argocd(settings, "it sends a web page, perhaps for a login"),
+        _ => not_argocd(settings, &format!("it says {status}")),
     }
 }

@@ -18,15 +18,15 @@ async fn parallel_syncs_get_their_own_results_through_a_gateway_that_buffers_and
     let name = Release::create(&world).await.name;
     // Half of them name the namespace, which has to lead to the same queue.
     let script = format!(
-        r#"for n in 1 2 3 4; do
+        r"for n in 1 2 3 4; do
              app={name}; revision=main; [ $n -le 2 ] || app=argocd/$app; [ $((n % 2)) = 0 ] || revision=failing
              (argocd app sync $app --revision $revision --info n=$n >/dev/null 2>&1; echo $revision $?) &
-           done; wait"#
+           done; wait"
     );
     let printed = user.run(&["exec", "--", "sh", "-c", &script]).await.ok();
     assert!(printed.matches("main 0").count() == 2 && printed.matches("failing 1").count() == 2, "{printed}");
     assert_mentions(&user.run(&["doctor"]).await.ok(), &["warning  buffering", "translated to gRPC-web"]);
-    assert_mentions(&user.run(&["deploy", &name]).await.ok(), &["LIVE"]);
+    assert_mentions(&user.run(&["deploy", &name]).await.ok(), &["is Synced and Healthy at"]);
 }
 
 #[tokio::test]
@@ -78,4 +78,23 @@ async fn a_client_certificate_and_a_proxy_lead_there_too() {
 async fn no_client_notices_a_crash_or_a_reload_behind_a_gateway() {
     let setup = Setup { gateway: Some("nginx grpc idle header reloading"), ..Setup::default() };
     chaos::run_in(setup, 1, &[Fault::Crash, Fault::StalledNode, Fault::Rollout], |count| count < 3).await;
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn a_name_that_has_moved_is_followed() {
+    let (world, user) = behind("nginx grpc").await;
+    let port = world.gateway.as_ref().unwrap().gateway.address.port();
+    // The lab has no DNS, so the command gets a hosts file of its own.
+    user.write(
+        "move",
+        "argocd app get quick; echo 10.77.0.2 kubernetes.default.svc > hosts; ip addr del 10.77.0.1/32 dev lo
+        argocd app get quick; $ARGOTETHER status --json | jq -e '.targets[0].outages > 0'",
+    );
+    let script = format!(
+        "echo 10.77.0.1 kubernetes.default.svc > hosts; for n in 1 2; do ip addr replace 10.77.0.$n/32 dev lo; done
+        unshare -m sh -c 'mount --bind hosts /etc/hosts
+          $ARGOTETHER exec --server kubernetes.default.svc:{port} -- sh -e move'"
+    );
+    assert_eq!(user.shell(&script).await.ok().matches("argocd/quick").count(), 2);
 }

@@ -89,9 +89,12 @@ async fn a_call_that_always_outlasts_the_gateway_says_so() {
 
     // HAProxy takes a second to say that it has no server, which is no fault of the call's.
     let mut failures = 0..4;
-    gateway.set_rule(move |seen| match seen.is_list() && failures.next().is_some() {
-        true => Act::AnswerAfter(Duration::from_secs(1), page(503, &[])),
-        false => Act::Pass,
+    gateway.set_rule(move |seen| {
+        if seen.is_list() && failures.next().is_some() {
+            Act::AnswerAfter(Duration::from_secs(1), page(503, &[]))
+        } else {
+            Act::Pass
+        }
     });
     client(&daemon, Protocol::Grpc).await.list().await.unwrap();
 }
@@ -102,9 +105,12 @@ async fn retry_after_is_obeyed_by_every_call() {
         let gateway = Scripted::start(true, "").await;
         let daemon = gateway.user.start(&[]).await;
         let mut is_first = true;
-        gateway.set_rule(move |seen| match seen.is_list() && std::mem::take(&mut is_first) {
-            true => Act::Answer(page(status, &[("retry-after", &seconds.to_string())])),
-            false => Act::Pass,
+        gateway.set_rule(move |seen| {
+            if seen.is_list() && std::mem::take(&mut is_first) {
+                Act::Answer(page(status, &[("retry-after", &seconds.to_string())]))
+            } else {
+                Act::Pass
+            }
         });
         client(&daemon, Protocol::Rest).await.list().await.unwrap();
         let refused_at = gateway.seen(Seen::is_list)[0].at;
@@ -141,9 +147,12 @@ async fn a_watch_whose_replica_has_hung_is_opened_anew_although_every_probe_is_a
     let gateway = Scripted::start(true, "").await;
     let daemon = gateway.user.clone().with("ARGOTETHER_TIME_SCALE", "0.02").start(&[]).await;
     let mut is_first = true;
-    gateway.set_rule(move |seen| match seen.path.ends_with("/Watch") && std::mem::take(&mut is_first) {
-        true => Act::AnswerAfter(Duration::from_secs(3600), page(504, &[])),
-        false => Act::Pass,
+    gateway.set_rule(move |seen| {
+        if seen.path.ends_with("/Watch") && std::mem::take(&mut is_first) {
+            Act::AnswerAfter(Duration::from_secs(3600), page(504, &[]))
+        } else {
+            Act::Pass
+        }
     });
     let mut events = client(&daemon, Protocol::Grpc).await.watch(Query::named("quick")).await.unwrap();
     assert_eq!(events.next().await.unwrap().unwrap().kind, "ADDED");
@@ -160,9 +169,8 @@ async fn a_deletion_in_a_gap_arrives_although_the_first_lists_come_from_a_replic
     assert_eq!(events.next().await.unwrap().unwrap().kind, "ADDED");
     let is_behind = Arc::new(AtomicBool::new(true));
     let lags = is_behind.clone();
-    gateway.set_rule(move |seen| match seen.is_list() && lags.load(Relaxed) {
-        true => Act::Answer(Response::new(full(stale.clone()))),
-        false => Act::Pass,
+    gateway.set_rule(move |seen| {
+        if seen.is_list() && lags.load(Relaxed) { Act::Answer(Response::new(full(stale.clone()))) } else { Act::Pass }
     });
     gateway.link.set(|link| link.refuses = true);
     gateway.link.cut();

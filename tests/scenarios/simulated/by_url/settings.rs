@@ -83,6 +83,11 @@ async fn the_doctor_names_the_hop_that_fails() {
     fails_at("Argo CD", "answers 503").await;
     gateway.set_rule(|_| Act::Answer(page(200, &[])));
     fails_at("Argo CD", "sends a web page").await;
+    gateway.set_rule(|_| Act::Answer(super::grpc_error(12, "unknown service")));
+    fails_at("Argo CD", "check the URL").await;
+    let url = gateway.url.clone();
+    gateway.set_rule(move |seen| Act::Answer(page(307, &[("location", &format!("{url}{}", seen.path))])));
+    fails_at("Argo CD", &format!("redirects to {}, which", gateway.url)).await;
     gateway.set_rule(|_| Act::Answer(page(401, &[])));
     fails_at("gateway login", "--header").await;
     gateway.link.set(|link| link.refuses = true);
