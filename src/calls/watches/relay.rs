@@ -182,7 +182,7 @@ impl StreamRelay {
                 return Ok(());
             }
             Ok(end) => self.unless_final(end)?,
-            Err(fault) if matches!(fault.kind, Kind::Config | Kind::Denied) && !is_connection_lost(leg) => {
+            Err(fault) if fault.kind == Kind::Config && !is_connection_lost(leg) => {
                 return Err(Status::undelivered(&fault).into());
             }
             Err(fault) => Status::undelivered(&fault),

@@ -160,5 +160,6 @@ async fn run(line: &str) -> Result<HeaderMap, Fault> {
     if !status.success() {
         return Err(failed(format!("failed ({status})")));
     }
-    parse_headers(&encoding_rs::UTF_8.decode(&output).0).map_err(|problem| failed(format!("printed what {problem}")))
+    parse_headers(&encoding_rs::UTF_8.decode(&output).0)
+        .map_err(|problem| failed(format!("printed text that {problem}")))
 }
