@@ -5,7 +5,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use http::header::{ACCEPT, CONTENT_TYPE};
+use http::header::{ACCEPT, CONTENT_TYPE, TE};
 use tokio::time::Instant;
 
 use super::{ArgoClient, ServerStream, StreamEvent};
@@ -13,7 +13,7 @@ use crate::{
     argo::{
         Key, Protocol, caller, event,
         framing::{Content, Framing, Splitter},
-        keys::{ITEMS, METADATA},
+        keys::{ITEMS, METADATA, query},
         methods::{Rpc, Stream},
     },
     backend::Connection,
@@ -35,18 +35,34 @@ pub async fn window_for(client: &ArgoClient, connection: &Arc<dyn Connection>, c
     let is_brief = call.rpc != Rpc::Stream(Stream::Logs)
         && (call.framing() == Framing::Grpc || call.parameter("fields").is_some());
     let window = if call.may_be_large() && !is_brief { LONG_WINDOW } else { WINDOW } + connection.round_trip() * 4;
-    (!ends_by_itself && buffering.judge(call.framing(), Box::pin(trial(client, connection, call))).await)
-        .then_some(window)
+    let judged = async {
+        let subject = subject(client, call).await?;
+        let (began, list) = (Instant::now(), ReadRequest::list_applications(vec![(query::NAME, subject.name.clone())]));
+        let soon = WINDOW / 2 + connection.round_trip() * 4;
+        let is_prompt = async { client.read(call, &list).await.is_ok() && began.elapsed() < soon };
+        let (is_late, is_prompt) = tokio::join!(trial(client, connection, call, &subject), is_prompt);
+        // A server that is merely slow is late with a List too.
+        let (is_buffered, status_store) =
+            (is_late.filter(|is_late| !is_late || is_prompt)?, &client.policy.status_store);
+        if is_buffered && status_store.read(|status| status.buffers_streams) != Some(true) {
+            tracing::info!("the gateway buffers streams, so they are polled, and news comes a second or more late");
+        }
+        status_store.update(|status| status.buffers_streams = Some(buffering.note(call.framing(), is_buffered)));
+        Some(is_buffered)
+    };
+    (!ends_by_itself && buffering.judge(call.framing(), Box::pin(judged)).await).then_some(window)
 }
 
-/// A watch of one application begins with one message. If that comes before the window has closed, and nothing of
-/// another is left over, nothing has kept it back.
-async fn trial(client: &ArgoClient, connection: &Arc<dyn Connection>, call: &Call) -> Option<bool> {
-    let mut watch = call.reading(&subject(client, call).await?.watch());
+/// Whether a watch's first message is late. If it comes before the window has closed, and nothing of another is left
+/// over, nothing has kept it back.
+async fn trial(client: &ArgoClient, connection: &Arc<dyn Connection>, call: &Call, subject: &AppRef) -> Option<bool> {
+    let mut watch = call.reading(&subject.watch());
     (watch.protocol, watch.deadline) = (call.protocol, None);
-    watch.headers.extend(
-        [ACCEPT, CONTENT_TYPE].into_iter().filter_map(|name| Some((name.clone(), call.headers.get(name)?.clone()))),
-    );
+    // A gateway may route by these, and the trial has to take the stream's own way.
+    for name in [ACCEPT, CONTENT_TYPE, TE] {
+        watch.headers.remove(&name);
+        watch.headers.extend(call.headers.get(&name).map(|value| (name, value.clone())));
+    }
     let (window, mut splitter) = (WINDOW + connection.round_trip() * 4, Splitter::new(call.framing()));
     let closes_at = Instant::now() + window;
     let mut stream = ServerStream::open(client, connection.clone(), Arc::new(watch), async move { Some(window) });
@@ -62,12 +78,6 @@ async fn trial(client: &ArgoClient, connection: &Arc<dyn Connection>, call: &Cal
         }
         let is_late = Instant::now() >= closes_at;
         if has_message && (is_late || splitter.is_empty()) {
-            let status_store = &client.policy.status_store;
-            if is_late && status_store.read(|status| status.buffers_streams) != Some(true) {
-                tracing::info!("the gateway buffers streams, so they are polled, and news comes a second or more late");
-            }
-            let buffers_any = connection.buffering(call.protocol).map(|it| it.note(call.framing(), is_late));
-            status_store.update(|status| status.buffers_streams = buffers_any);
             return Some(is_late);
         }
     }

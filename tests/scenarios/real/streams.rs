@@ -262,7 +262,12 @@ async fn followed_logs_that_are_given_up_fail_the_cli_and_curl() {
 async fn a_token_that_expired_before_its_stream_resumed_is_reported_as_that() {
     let world = lab().await;
     let daemon = world.user.start(&[]).await;
-    let token = user_of(&world, &daemon).shell("argocd account generate-token --account ci --expires-in 4s").await.ok();
+    // Through a gateway that buffers, the watches take some seconds to begin.
+    let lifetime = if world.gateway.is_some() { "12s" } else { "4s" };
+    let token = user_of(&world, &daemon)
+        .shell(&format!("argocd account generate-token --account ci --expires-in {lifetime}"))
+        .await
+        .ok();
     let connect =
         async |protocol| Client::connect(&daemon.address, protocol, true, &world.for_daemon(token.trim())).await;
     let mut streams =

@@ -13,7 +13,8 @@ async fn every_client_gets_the_same_answers_with_native_grpc_or_without() {
         let gateway = Scripted::start(passes_grpc, root_path).await;
         gateway.user.write(".kube/config", "not: [a kubeconfig");
         let daemon = gateway.user.start(&[]).await;
-        for protocol in Protocol::ALL {
+        // gRPC-web comes before gRPC, so that it is the one to find out whether their framing is buffered.
+        for protocol in Protocol::ALL.into_iter().rev() {
             let mut client = client(&daemon, protocol).await;
             assert_eq!(client.get("quick").await.unwrap().metadata.name, "quick");
             assert_eq!(client.get("absent").await.unwrap_err(), Failure::new(7, "permission denied"));
@@ -28,6 +29,7 @@ async fn every_client_gets_the_same_answers_with_native_grpc_or_without() {
         let is_astray =
             |seen: &Seen| seen.headers["host"] != gateway.link.address.to_string() || !seen.path.starts_with(root_path);
         assert!(gateway.seen(is_astray).is_empty());
+        assert!(gateway.seen(|seen| seen.headers.get_all("content-type").iter().count() > 1).is_empty());
     }
 }
 
