@@ -66,7 +66,11 @@ pub fn render(status_stores: &[Arc<StatusStore>]) -> String {
     for (labels, milliseconds) in targets.iter().filter_map(|(labels, target)| Some((labels, target.round_trip_ms?))) {
         round_trips.get_or_create(labels).set(milliseconds / 1000.0);
     }
-    registry.register("round_trip_seconds", "The smoothed round trip to the pod's node", round_trips);
+    registry.register(
+        "round_trip_seconds",
+        "The smoothed round trip to the pod's node, or through a gateway",
+        round_trips,
+    );
     let traffic = targets.iter().zip(status_stores).map(|((_, target), store)| (target.name.clone(), store.traffic()));
     registry.register_collector(Box::new(TrafficMetrics(traffic.collect())));
     let mut text = String::new();
