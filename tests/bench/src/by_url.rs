@@ -19,19 +19,29 @@ pub async fn run(table: &mut Table) {
         let link = Link::to(gateway.address).await;
         link.set(|link| link.round_trip = Duration::from_millis(50));
         let (address, authority) = (link.address.to_string(), format!("{}/pki/ca.crt", lab::folder()));
-        let user = lab::user(0).await.with("ARGOTETHER_SERVER", &address).with("ARGOTETHER_SERVER_CA", authority);
-        let (daemon, get) = (user.start(&[]).await, ["app", "get", "quick", "--insecure"]);
-        let [ours, direct, exec] = rounds(ROUNDS, async |way| {
+        let user = lab::user(0).await.with("ARGOTETHER_SERVER", &address).with("ARGOTETHER_SERVER_CA", &authority);
+        let (daemon, get) = (user.start(&[]).await, ["app", "get", "quick"]);
+        // We verify the gateway's certificate, and `env` tells the CLI not to verify ours, which is on loopback.
+        let [ours, direct, exec, unverified] = rounds(ROUNDS, async |way| {
             let mut command = if way == 2 { user.command(&["exec", "--", "argocd"]) } else { user.program("argocd") };
             command.args(get).args(match way {
-                0 => vec!["--server", &daemon.address],
-                1 => vec!["--server", &address, "--grpc-web"],
-                _ => vec![],
+                0 => vec!["--server", &daemon.address, "--insecure"],
+                1 => vec!["--server", &address, "--grpc-web", "--server-crt", &authority],
+                2 => vec![],
+                _ => vec!["--server", &address, "--grpc-web", "--insecure"],
             });
             milliseconds(async { assert!(Finished::of(&mut command).await.ok().contains("argocd/quick")) }).await
         })
         .await;
         compare(table, &format!("`argocd app get`, 50 ms, {name}"), "ms", &ours, ("`--grpc-web`", &direct), Some(2.0));
+        compare(
+            table,
+            &format!("`argocd app get`, 50 ms, {name}"),
+            "ms",
+            &ours,
+            ("the same with `--insecure`", &unverified),
+            None,
+        );
         compare(table, &format!("`exec` around it, 50 ms, {name}"), "ms", &exec, ("`--grpc-web`", &direct), None);
     }
 }
