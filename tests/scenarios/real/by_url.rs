@@ -45,7 +45,10 @@ async fn quiet_logs_outlive_the_idle_timeout_and_a_lock_is_kept_in_a_named_clust
         kubectl --kubeconfig "$LAB_DIR/kubeconfig" get leases -n default -o json > leases"#,
     );
     let script = r#"$ARGOTETHER exec --lock uneven --kubeconfig "$LAB_DIR/kubeconfig" -n default -- bash -e follow"#;
-    user.shell(script).await.ok();
+    let finished = user.shell(script).await;
+    // Another test needs a quiet pod that has not spoken yet.
+    world.admin("kubectl delete pods -n default busy quiet --ignore-not-found").await;
+    finished.ok();
     assert_eq!(user.read("lines"), "72h ago: started\n48h ago: late\n");
     assert_mentions(&user.read("leases"), &["argocd/uneven"]);
 }
