@@ -149,6 +149,8 @@ async fn an_application_set_watch_hears_what_happened_in_a_gap() {
         world.admin(&format!("kubectl apply -f - <<< '{manifest}'")).await;
     };
     join_all(["same", "changed", "deleted"].map(|name| put(name, "before"))).await;
+    // The controller's first look at each changes it too, which the watchers would rightly hear of.
+    world.admin("kubectl wait --for jsonpath={.status.conditions} applicationsets same changed deleted").await;
     let watchers = join_all(Protocol::ALL.map(async |protocol| {
         let mut client = world.client(&daemon, protocol).await;
         tokio::spawn(async move {
