@@ -6,6 +6,8 @@ use super::{Doc, Key};
 pub const METADATA: Key = Key(1, "metadata");
 pub const SPEC: Key = Key(2, "spec");
 pub const ITEMS: Key = Key(2, "items");
+/// In a request for logs.
+pub const FOLLOW: Key = Key(8, "follow");
 pub const LIST_VERSION: Key = Key(2, "resourceVersion");
 
 pub mod meta {

@@ -106,7 +106,7 @@ impl Calls {
         {
             call.origin.forget_specs(None);
         }
-        if let Err(status) = Box::pin(self.learn_home_for(&call)).await {
+        if let Err(status) = self.learn_home_for(&call).await {
             record.end(Some(status.clone()));
             return status.to_response(protocol);
         }
@@ -145,9 +145,11 @@ impl Calls {
             return Ok(());
         }
         // In a create or an update, that field holds the whole object.
-        let name = call.argument().filter(|_| !matches!(call.rpc, Rpc::Change(_, Change::Create | Change::Update)));
-        let name = name.map(|argument| argument.text(query::NAME)).unwrap_or_default();
-        self.client.learn_home(call, &name).await.map_err(|fault| call.undelivered(&fault))
+        let name = match call.rpc {
+            Rpc::Change(_, Change::Create | Change::Update) => String::new(),
+            _ => call.argument().map(|argument| argument.text(query::NAME)).unwrap_or_default(),
+        };
+        Box::pin(self.client.learn_home(call, &name)).await.map_err(|fault| call.undelivered(&fault))
     }
 
     async fn get_application(&self, call: Call) -> Result<Answer, Status> {

@@ -13,7 +13,7 @@ use crate::{
     argo::{
         Key, Protocol, caller, event,
         framing::{Content, Framing, Splitter},
-        keys::{ITEMS, METADATA, query},
+        keys::{FOLLOW, ITEMS, METADATA, query},
         methods::{Rpc, Stream},
     },
     backend::Connection,
@@ -26,7 +26,6 @@ use crate::{
 const WINDOW: Duration = Duration::from_secs(1);
 /// For logs, and for a snapshot of many whole applications in JSON.
 const LONG_WINDOW: Duration = Duration::from_secs(5);
-const FOLLOW: Key = Key(8, "follow");
 
 /// How long this stream may stay open, if it has to end to be heard.
 pub async fn window_for(client: &ArgoClient, connection: &Arc<dyn Connection>, call: &Call) -> Option<Duration> {

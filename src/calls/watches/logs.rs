@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::ResumeState;
 use crate::{
-    argo::{Doc, Key, Protocol},
+    argo::{Doc, Key, Protocol, keys::FOLLOW},
     base::clock,
     calls::Call,
 };
@@ -19,7 +19,6 @@ const POD_NAME: Key = Key(3, "podName");
 const SINCE_SECONDS: Key = Key(5, "sinceSeconds");
 const SINCE_TIME: Key = Key(6, "sinceTime");
 const TAIL_LINES: Key = Key(7, "tailLines");
-const FOLLOW: Key = Key(8, "follow");
 const GROUP: Key = Key(12, "group");
 const IS_LAST: Key = Key(3, "last");
 const TIME: Key = Key(4, "timeStampStr");

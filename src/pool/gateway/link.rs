@@ -17,7 +17,7 @@ use super::{
     Gateway, Route,
     channel::{Carrier, Channel},
     header_source::LentHeaders,
-    monitor::{Monitor, SILENCE},
+    monitor::Monitor,
     negotiate::{Greeting, greet, negotiate},
     origin::{self, ReplyOrigin},
     rewrite,
@@ -73,11 +73,16 @@ impl GatewayLink {
         greet(channel, Protocol::Rest, false, &*channel.admission().await?).await.map(drop)
     }
 
+    /// Whether a call in this protocol goes over HTTP/2.
+    fn goes_natively(&self, protocol: Protocol) -> bool {
+        self.monitor.is_native && protocol == Protocol::Grpc
+    }
+
     /// Has Argo CD answer in this protocol, with these very headers. Returns the connection, if that is HTTP/2.
     async fn confirm(&self, protocol: Protocol, lent: &LentHeaders) -> Result<Option<Carrier>, Fault> {
-        let Monitor { channel, is_native, lifecycle, .. } = &*self.monitor;
+        let Monitor { channel, lifecycle, .. } = &*self.monitor;
         let confirmed = async {
-            let mut carrier = channel.checkout(*is_native && protocol == Protocol::Grpc, false).await?;
+            let mut carrier = channel.checkout(self.goes_natively(protocol), false).await?;
             channel
                 .ask_version(&mut carrier, if protocol == Protocol::Rest { protocol } else { Protocol::Grpc }, lent)
                 .await?;
@@ -97,8 +102,7 @@ impl GatewayLink {
     /// A gateway may close an HTTP/1.1 connection between any two requests, as it does when it reloads, and a write
     /// that crossed that would have an unknown outcome. So a write gets a new one. HTTP/2 tells what it has not taken.
     async fn carrier_for_write(&self, protocol: Protocol, lent: &LentHeaders) -> Result<Carrier, Fault> {
-        let Monitor { channel, is_native, .. } = &*self.monitor;
-        let new = OptionFuture::from((!is_native || protocol != Protocol::Grpc).then(|| channel.http.open()));
+        let new = OptionFuture::from((!self.goes_natively(protocol)).then(|| self.monitor.channel.http.open()));
         let (confirmed, new) = tokio::try_join!(self.confirm(protocol, lent), async { new.await.transpose() })?;
         confirmed.or(new.map(Carrier::Http1)).ok_or_else(|| gateway_fault("the link has no connection"))
     }
@@ -119,7 +123,7 @@ impl GatewayLink {
         }
         let is_large = request.extensions().get::<MayBeLarge>().is_some();
         let carrier = if is_safe_to_repeat {
-            channel.checkout(monitor.is_native && protocol == Protocol::Grpc, is_large).await
+            channel.checkout(self.goes_natively(protocol), is_large).await
         } else {
             Box::pin(self.carrier_for_write(protocol, &lent)).await
         };
@@ -175,7 +179,7 @@ impl GatewayLink {
         // Headers that expire meanwhile say nothing against a replica.
         let are_sound = async { !others.await.is_err_and(|fault| fault.kind != Kind::Rejected) };
         let is_own =
-            fault.kind == Kind::Timeout && timeout(SILENCE + self.round_trip() * 6, are_sound).await == Ok(true);
+            fault.kind == Kind::Timeout && timeout(self.monitor.answer_deadline(), are_sound).await == Ok(true);
         if is_own { Undelivered { fault, ..failure } } else { failure }
     }
 
@@ -243,7 +247,8 @@ impl GatewayLink {
             return Err(Undelivered { fault: self.judge(fault, protocol, lent).await, may_have_arrived });
         }
         // Argo CD answers an unknown route, method or content type in plain text.
-        let is_plain_refusal = matches!(status.as_u16(), 404 | 405 | 415) && !is_html(&head);
+        let is_plain_refusal =
+            matches!(status.as_u16(), 404 | 405 | 415) && !origin::has_type(&head.headers, "text/html");
         if is_page || (protocol == Protocol::Rest && is_plain_refusal) {
             return Ok(Response::from_parts(head, body::full(content)));
         }
@@ -253,10 +258,6 @@ impl GatewayLink {
             Fault::new(Kind::Denied, cause, "check its limits and rules for this path, and for requests of this size");
         Err(Undelivered { fault, may_have_arrived: was_forwarded })
     }
-}
-
-fn is_html(head: &Parts) -> bool {
-    head.headers.get(http::header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/html"))
 }
 
 /// A call that is cut off after a while, with every probe answered meanwhile, has met a time limit.
@@ -327,7 +328,7 @@ impl Connection for GatewayLink {
 
     /// A gateway that knows gRPC knows streams.
     fn buffering(&self, protocol: Protocol) -> Option<&Buffering> {
-        (protocol != Protocol::Grpc || !self.monitor.is_native).then_some(&self.monitor.channel.gateway.buffering)
+        (!self.goes_natively(protocol)).then_some(&self.monitor.channel.gateway.buffering)
     }
 }
 

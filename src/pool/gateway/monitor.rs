@@ -72,6 +72,11 @@ impl Monitor {
         *lock(&self.readings)
     }
 
+    /// How long a Version call may hear nothing.
+    pub fn answer_deadline(&self) -> Duration {
+        SILENCE + self.readings().round_trip * 6
+    }
+
     pub fn recent_version(&self) -> Option<String> {
         Some(lock(&self.version).clone().filter(|(_, at)| at.elapsed() < IDLE_EVERY * 2)?.0)
     }
@@ -179,8 +184,7 @@ impl Monitor {
     /// Returns when a probe has waited too long. It may take longer while other things arrive, and may be stuck behind
     /// a download for as long as that lasts.
     async fn silence(&self, asked: Instant) {
-        let round_trip = self.readings().round_trip;
-        let deadline = SILENCE + round_trip * 6;
+        let (round_trip, deadline) = (self.readings().round_trip, self.answer_deadline());
         loop {
             sleep(Duration::from_millis(200)).await;
             let arrivals = self.channel.socket.network().readings().arrivals;

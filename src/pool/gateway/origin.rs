@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Response, StatusCode, Uri, header, response::Parts};
+use http::{HeaderMap, Response, StatusCode, Uri, header, response::Parts};
 
 use super::socket::gateway_fault;
 use crate::{
@@ -35,15 +35,17 @@ pub fn is_api(path: &str) -> bool {
     path.starts_with("/api/v1/") || path == "/api/version"
 }
 
+pub fn has_type(headers: &HeaderMap, kind: &str) -> bool {
+    headers.get(header::CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(kind.as_bytes()))
+}
+
 pub async fn of(response: Response<Body>, protocol: Protocol, path: &str) -> Result<ReplyOrigin, BoxError> {
     let (status, headers) = (response.status(), response.headers());
-    let is_type =
-        |kind: &str| headers.get(header::CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(kind.as_bytes()));
     let in_head = Status::from_headers(headers);
     let has_form = match protocol {
-        Protocol::Rest if status.is_success() => !(is_api(path) && is_type("text/html")),
+        Protocol::Rest if status.is_success() => !(is_api(path) && has_type(headers, "text/html")),
         Protocol::Rest => matches!(status, StatusCode::SWITCHING_PROTOCOLS | StatusCode::NOT_MODIFIED),
-        _ => status == StatusCode::OK && (is_type("application/grpc") || in_head.is_some()),
+        _ => status == StatusCode::OK && (has_type(headers, "application/grpc") || in_head.is_some()),
     };
     if has_form {
         return Ok(ReplyOrigin::ArgoCd(response, in_head.filter(|status| !status.is_ok())));
