@@ -1,4 +1,5 @@
-# Copy to .github/workflows. The runner needs argotether, argocd and git on its PATH, and a way to the cluster.
+# Copy to .github/workflows, and put argotether's repository in place of OWNER/REPO.
+# The runner needs argocd, git and curl on its PATH, and a way to the cluster.
 name: Deploy
 on:
   push:
@@ -12,6 +13,7 @@ jobs:
     steps:
       # The checkout tells whether a later commit contains this one.
       - uses: actions/checkout@v4
+      - uses: OWNER/REPO@v0.1.0
       - name: Write the kubeconfig
         env:
           KUBECONFIG_TEXT: ${{ secrets.KUBECONFIG }}
