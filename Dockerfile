@@ -2,7 +2,7 @@
 # docker build -t argotether:core --target core --build-arg ARGOCD_VERSION=v3.4.3 .
 ARG ARGOCD_VERSION=v3.4.3
 
-FROM rust:1.95-alpine AS build
+FROM rust:1.95.0-alpine AS build
 RUN apk add --no-cache musl-dev
 WORKDIR /source
 COPY . .

@@ -5,6 +5,8 @@ on:
   pull_request:
 permissions:
   contents: read
+env:
+  RUSTUP_TOOLCHAIN: 1.95.0
 jobs:
   everything:
     runs-on: ubuntu-latest
@@ -14,11 +16,13 @@ jobs:
       - uses: actions/setup-go@v5
         with: {go-version-file: tests/lab/node/go.mod}
       - uses: mamba-org/setup-micromamba@v2
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --no-self-update --component clippy,rustfmt
       - run: sudo --preserve-env env "PATH=$PATH" "RUSTUP_HOME=$HOME/.rustup" .ci/run
   shipping:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v4
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --no-self-update
       - run: .ci/shipping
   other-systems:
     strategy:
@@ -27,6 +31,8 @@ jobs:
     runs-on: ${{ matrix.system }}
     steps:
       - uses: actions/checkout@v4
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --no-self-update
+        shell: bash
       - run: cargo test --locked
       - run: cargo run --locked -- --version
   advisories:
@@ -34,3 +40,5 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: EmbarkStudios/cargo-deny-action@v2
+        with:
+          rust-version: ${{ env.RUSTUP_TOOLCHAIN }}
