@@ -8,13 +8,14 @@ use std::{
     time::Duration,
 };
 
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::join_all};
 use http::{Request, Response, StatusCode};
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::time::timeout;
+use tracing::Instrument;
 
 use super::{AdminCommand, Hub, Report, Target};
 use crate::{
@@ -24,6 +25,7 @@ use crate::{
         text,
     },
     config::Address,
+    login::saved::Logins,
 };
 
 /// Set for the command under `exec`, so that `argotether status` there means that daemon.
@@ -43,8 +45,21 @@ pub fn path_for(address: &Address, is_private: bool) -> Result<PathBuf, Fault> {
 
 /// The sockets of all of this user's daemons, some perhaps stale.
 pub fn all_paths() -> Result<Vec<PathBuf>, Fault> {
+    paths_ending(&[EXTENSION])
+}
+
+fn paths_ending(extensions: &[&str]) -> Result<Vec<PathBuf>, Fault> {
     let entries = files::runtime_folder()?.read_dir().into_iter().flatten().flatten();
-    Ok(entries.map(|entry| entry.path()).filter(|path| path.extension().is_some_and(|end| end == EXTENSION)).collect())
+    let fits = |path: &PathBuf| path.extension().is_some_and(|end| extensions.iter().any(|it| end == *it));
+    Ok(entries.map(|entry| entry.path()).filter(fits).collect())
+}
+
+/// Has every daemon that uses this folder of logins look at it now, those under `exec` too. One that is not reached
+/// finds out by itself within half a minute.
+pub async fn announce_login(folder: &Path) {
+    let request = format!("POST /login/{}", folder.file_name().unwrap_or_default().display());
+    let paths = paths_ending(&[EXTENSION, PRIVATE_EXTENSION]).unwrap_or_default();
+    join_all(paths.iter().map(|path| ask::<String>(path, &request))).await;
 }
 
 /// Serves under a name of the process's own, since the address's name may belong to whoever has taken the port.
@@ -62,10 +77,8 @@ pub async fn serve(listener: LocalListener, hub: Arc<Hub>, target: Option<Arc<Ta
                 .map(Ok::<_, Infallible>)
                 .boxed()
         });
-        tokio::spawn(timeout(
-            DEADLINE,
-            hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(io), service),
-        ));
+        let served = hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(io), service);
+        tokio::spawn(timeout(DEADLINE, served).in_current_span());
     }
 }
 
@@ -79,8 +92,7 @@ async fn answer(hub: Arc<Hub>, target: Option<Arc<Target>>, request: String) -> 
         }
         "POST /reload" => hub.order(AdminCommand::Reload).await.map(|summary| json!(summary)),
         stop if stop.starts_with("POST /stop/") => {
-            let only = stop.rsplit('/').next().filter(|name| !name.is_empty());
-            hub.order(AdminCommand::Stop(only.map(str::to_owned))).await.map(|summary| json!(summary))
+            hub.order(AdminCommand::Stop(last_part(stop))).await.map(|summary| json!(summary))
         }
         "GET /handout" => started.map(|target| json!(target.handout())),
         "GET /settings" => started.map(|target| json!(*base::lock(&target.settings))),
@@ -89,6 +101,17 @@ async fn answer(hub: Arc<Hub>, target: Option<Arc<Target>>, request: String) -> 
             json!("retrying")
         }),
         "POST /invite" => started.and_then(|target| target.invite()).map(|path| json!(path)),
+        login if login.starts_with("POST /login/") => {
+            let is_meant = |logins: &Logins| logins.folder.ends_with(last_part(login).unwrap_or_default());
+            if let Some(target) = target.as_ref().filter(|it| it.calls.credentials.logins.get().is_some_and(is_meant)) {
+                target.calls.reread_login().await;
+            }
+            Ok(json!("read"))
+        }
+        detour if detour.starts_with("POST /detour/") => started.map(|target| {
+            target.detour.set(last_part(detour));
+            json!("set")
+        }),
         _ => Err(Fault::config(
             "the running daemon does not know that command",
             "restart it, so that it is of this version",
@@ -98,6 +121,11 @@ async fn answer(hub: Arc<Hub>, target: Option<Arc<Target>>, request: String) -> 
     let mut response = Response::new(body::full(outcome.unwrap_or_else(|fault| json!(fault)).to_string()));
     *response.status_mut() = status;
     response
+}
+
+fn last_part(request: &str) -> Option<String> {
+    let part = request.rsplit('/').next().filter(|part| !part.is_empty())?;
+    Some(percent_encoding::percent_decode_str(part).decode_utf8_lossy().into_owned())
 }
 
 /// Sends a request such as `GET /status`. `None` if no daemon is there.

@@ -40,7 +40,7 @@ pub async fn serve(listener: Listener, hub: Arc<Hub>) {
 
 async fn answer(hub: Arc<Hub>, request: Parts, arrival: Arrival) -> Response<Body> {
     // A kubelet or a scraper uses the pod's address. Anything else is for this machine's user, and no web page.
-    let is_local = !arrival.is_remote && Guard::new(Vec::new()).admit(&request, &arrival).is_ok();
+    let is_local = !arrival.is_remote && Guard::default().admit(&request, &arrival, "").is_ok();
     let (status, kind, text) = match (request.method.as_str(), request.uri.path()) {
         ("GET" | "HEAD", "/healthz") => (StatusCode::OK, TEXT, "ok\n".to_owned()),
         ("GET" | "HEAD", "/readyz") => {

@@ -34,6 +34,12 @@ pub fn credentials(headers: &HeaderMap) -> HeaderMap {
     pairs.map(|(name, value)| (name.clone(), value.clone())).collect()
 }
 
+pub fn remove_credentials(headers: &mut HeaderMap) {
+    for name in CREDENTIAL_HEADERS {
+        headers.remove(name);
+    }
+}
+
 /// The credentials as gRPC metadata, renamed as the REST gateway would.
 pub fn as_metadata(headers: &HeaderMap) -> HeaderMap {
     let renamed = |name: &HeaderName| match name.as_str().strip_prefix("grpc-metadata-") {
@@ -135,6 +141,11 @@ pub fn is_cli(headers: &HeaderMap) -> bool {
 /// it (`startGRPCProxy` in pkg/apiclient/grpcproxy.go).
 pub fn is_go_client(headers: &HeaderMap) -> bool {
     is_cli(headers) || user_agent(headers).contains("grpc-go/")
+}
+
+/// A browser is loading a page, which a person will look at.
+pub fn wants_page(headers: &HeaderMap) -> bool {
+    headers.get(header::ACCEPT).is_some_and(|accept| accept.as_bytes().starts_with(b"text/html"))
 }
 
 /// A cookie shows nothing, since scripts send their token that way too. PowerShell calls itself Mozilla.

@@ -28,6 +28,7 @@ impl Status {
     pub fn undelivered(fault: &Fault) -> Self {
         let code = match fault.kind {
             Kind::Timeout => Code::DeadlineExceeded,
+            Kind::Login => Code::Unauthenticated,
             _ if fault.is_lasting() => Code::FailedPrecondition,
             _ => Code::Unavailable,
         };
@@ -127,7 +128,8 @@ impl Status {
         headers
     }
 
-    /// A whole reply. gRPC-web gets its status in the headers, the only place where the `argocd` CLI looks.
+    /// A whole reply, with this status as an extension. gRPC-web gets its status in the headers, the only place where
+    /// the `argocd` CLI looks.
     pub fn to_response(&self, protocol: Protocol) -> Response<Body> {
         let mut response = Response::new(body::empty());
         if protocol == Protocol::Rest {
@@ -139,6 +141,7 @@ impl Status {
             *response.headers_mut() = self.to_headers();
         }
         response.headers_mut().insert(header::CONTENT_TYPE, protocol.content_type());
+        response.extensions_mut().insert(self.clone());
         response
     }
 

@@ -120,6 +120,8 @@ pub struct Site {
     pub namespace: Arc<str>,
     /// Such as `/argo`, or empty.
     pub root_path: Arc<str>,
+    /// If so, it sends a browser that comes without TLS to HTTPS.
+    pub uses_tls: bool,
 }
 
 pub enum Payload {

@@ -23,6 +23,8 @@ pub enum Kind {
     Credentials,
     /// Credentials were presented and refused.
     Rejected,
+    /// A person has to log in to Argo CD.
+    Login,
     /// The address now leads to another cluster, or the credentials to another user.
     WrongCluster,
     /// TLS cannot be agreed on, or a certificate is unfit.

@@ -1,12 +1,14 @@
 //! Reading files as people save them, and writing files that only the user can read.
 
 use std::{
-    fs::File,
+    fs::{File, TryLockError},
     io::{self, Read, Write},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use etcetera::BaseStrategy;
+use tokio::time::{Instant, sleep};
 
 use super::{Fault, platform};
 
@@ -38,7 +40,11 @@ fn decode(path: &Path) -> io::Result<(String, bool)> {
 
 /// Reads a file that holds one token.
 pub fn read_token(path: &Path) -> io::Result<String> {
-    let text = read_text(path)?;
+    token_in(&read_text(path)?)
+}
+
+/// The one word in a text that should be a token.
+pub fn token_in(text: &str) -> io::Result<String> {
     match text.trim() {
         "" => Err(io::Error::other("it is empty")),
         token if token.bytes().all(|byte| byte.is_ascii_graphic()) => Ok(token.to_owned()),
@@ -74,6 +80,17 @@ fn staged(path: &Path, content: &[u8]) -> io::Result<tempfile::NamedTempFile> {
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(content)?;
     Ok(file)
+}
+
+/// Takes an advisory lock on a file of its own. The lock ends with the result, or with the process.
+pub async fn lock(path: &Path, deadline: Duration) -> io::Result<File> {
+    let (file, began) = (File::create(path)?, Instant::now());
+    loop {
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) if began.elapsed() < deadline => sleep(Duration::from_millis(50)).await,
+            outcome => return outcome.map(|()| file).map_err(io::Error::from),
+        }
+    }
 }
 
 /// Where things are kept between runs.

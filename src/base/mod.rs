@@ -9,6 +9,7 @@ pub mod http2;
 mod keyed_mutex;
 mod observable;
 pub mod platform;
+pub mod shell;
 pub mod stderr;
 pub mod text;
 pub mod tls;

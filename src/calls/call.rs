@@ -150,12 +150,23 @@ impl Call {
         self.deadline.map(|at| at.checked_sub(DEADLINE_MARGIN).unwrap_or(at))
     }
 
+    /// The CLI begins with this call, and goes on whatever the answer is (`NewClient` in pkg/apiclient/apiclient.go).
+    pub fn is_cli_probe(&self) -> bool {
+        self.uri.path() == unary::VERSION.0 && caller::is_cli(&self.headers)
+    }
+
     /// The error for this call, if it did nothing.
     pub fn undelivered(&self, fault: &Fault) -> Status {
         if self.answer_by().is_some_and(|at| at <= Instant::now()) {
-            Status::ours(Code::DeadlineExceeded, fault)
-        } else {
-            Status::undelivered(fault)
+            return Status::ours(Code::DeadlineExceeded, fault);
+        }
+        let is_stopping = *fault == Fault::shutting_down();
+        match Status::undelivered(fault) {
+            // The CLI would make the call twice more (`newConn` in pkg/apiclient/apiclient.go), after all our own tries.
+            status if status.code == Code::Unavailable && caller::is_cli(&self.headers) && !is_stopping => {
+                Status { code: Code::FailedPrecondition, ..status }
+            }
+            status => status,
         }
     }
 

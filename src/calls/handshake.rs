@@ -28,10 +28,7 @@ struct HandshakeState {
 
 impl Handshakes {
     pub fn may_be_one(call: &Call) -> bool {
-        call.protocol == Protocol::Grpc
-            && call.uri.path() == unary::VERSION.0
-            && caller::is_cli(&call.headers)
-            && call.origin.is_first()
+        call.protocol == Protocol::Grpc && call.is_cli_probe() && call.origin.is_first()
     }
 
     /// The last reply to this caller, if the connection's own probes still get the same version.

@@ -236,9 +236,16 @@ impl Calls {
 
     /// Never returns.
     pub async fn keep_logged_in(&self) {
-        match &self.credentials.lender {
+        match self.credentials.lender.as_ref().or(self.credentials.stored.get()) {
             Some(lender) => lender.keep_fresh(self.client.backend()).await,
             None => std::future::pending().await,
+        }
+    }
+
+    /// Takes up what `argotether login` or `logout` has just done.
+    pub async fn reread_login(&self) {
+        if let Some(lender) = self.credentials.stored.get() {
+            lender.reread(self.client.backend().current()).await;
         }
     }
 

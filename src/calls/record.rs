@@ -8,6 +8,7 @@ use super::Call;
 use crate::{
     argo::{Code, Doc, Key, Protocol, Status, caller, keys::query, methods::Rpc, subject},
     base::{clock, text},
+    login::is_local_token,
     telemetry::{StatusStore, WriteEntry},
 };
 
@@ -62,7 +63,8 @@ impl<'a> CallRecord<'a> {
             Some(status) => format!("failed ({:?})", status.code),
         };
         let is_rejected = self.outcome.as_ref().is_some_and(|status| status.code == Code::Unauthenticated);
-        let lent = self.status_store.read(|status| status.lends.then(|| status.argocd_user.clone()));
+        let is_borrower = caller::token(&call.headers).is_some_and(|token| is_local_token(&token));
+        let lent = self.status_store.read(|status| (status.lends || is_borrower).then(|| status.argocd_user.clone()));
         let account = lent.unwrap_or_else(|| caller::claimed_account(&call.headers).filter(|_| !is_rejected));
         let milliseconds = |duration: std::time::Duration| duration.as_millis().try_into().unwrap_or(u64::MAX);
         WriteEntry {

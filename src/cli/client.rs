@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::{
     Failure, General,
     running::{Running, Which},
-    several_targets,
+    several_targets, shell_target,
 };
 use crate::{
     base::Fault,
@@ -28,6 +28,10 @@ pub struct ClientOptions {
 }
 
 impl ClientOptions {
+    pub fn take_username(&mut self) -> Option<String> {
+        self.target.lending.username.take()
+    }
+
     /// `None` if the command is to start a tether of its own.
     pub async fn daemon(&self) -> Result<Option<Running>, Fault> {
         if self.target.says_anything() || self.general.config.is_some() {
@@ -40,7 +44,7 @@ impl ClientOptions {
     /// For a tether of the command's own.
     pub fn settings(&self, calls: CallOptions) -> Result<Settings, Fault> {
         let options = Options { target: self.target.clone(), calls, listener: ListenOptions::private() };
-        let targets = self.general.sources(options).load()?.targets;
+        let targets = shell_target::load(&self.general.sources(options))?;
         <[_; 1]>::try_from(targets).map(|[only]| only).map_err(|several| several_targets(&several, "choose one"))
     }
 
@@ -56,13 +60,16 @@ impl ClientOptions {
         let given = flags.as_array().into_iter().flatten().filter_map(Value::as_object).flatten();
         let flags = given.flat_map(|(name, value)| match value {
             // These may be secrets, so the reader has to fill them in.
-            Value::String(_) | Value::Array(_) if name.starts_with("header") => vec![format!("--{name}"), "...".into()],
+            Value::String(_) | Value::Array(_) if name.starts_with("header") || name == "token-command" => {
+                vec![format!("--{name}"), "...".into()]
+            }
             Value::String(text) => vec![format!("--{name}"), text.clone()],
             Value::Bool(true) => vec![format!("--{name}")],
             Value::Bool(false) => vec![format!("--{name}=false")],
             _ => Vec::new(),
         });
         let kubeconfig = argocd
+            .handout
             .kubeconfig
             .as_ref()
             .filter(|_| !status.by_url)

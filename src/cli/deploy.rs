@@ -177,7 +177,7 @@ async fn twin_settings(running: &Running, arguments: &DeployArguments) -> Result
     if arguments.locks.is_empty() && !arguments.queue_lease {
         return Ok(None);
     }
-    let mut settings: Settings = running.ask("GET /settings").await.map_err(|it| it.0)?;
+    let mut settings = running.settings().await.map_err(|it| it.0)?;
     if !settings.cluster.in_cluster && !running.status.context.is_empty() {
         settings.cluster.context = Some(running.status.context.clone());
     }

@@ -8,10 +8,11 @@ use super::{Failure, running};
 use crate::{
     admin::control,
     base::{
-        Fault, files,
+        Fault, Kind, files,
         platform::{self, Signal, Signals},
     },
     config::Settings,
+    telemetry::Snapshot,
 };
 
 /// Marks the second start. It is an argument's stand-in, and no setting.
@@ -62,21 +63,16 @@ pub async fn start(targets: &[Settings]) -> Result<u8, Failure> {
                 }
             }
             let is_lazy = |name: &str| targets.iter().any(|target| target.name == name && target.is_lazy);
-            let unready =
-                found.iter().map(|running| &running.status).find(|status| !status.ready && !is_lazy(&status.name));
-            match unready.map(|status| (status, &status.fault)) {
-                None if found.len() == targets.len() => break Ok(found),
-                Some((status, Some(fault))) if fault.is_lasting() || Instant::now() > deadline => {
-                    break Err(Fault::new(
-                        fault.kind,
-                        format!("{} is not ready: {}", status.name, fault.cause),
-                        &fault.remedy,
-                    ));
-                }
-                _ if Instant::now() > deadline => {
+            let statuses = found.into_iter().map(|running| running.status);
+            let (up, down): (Vec<_>, Vec<_>) = statuses.partition(|status| status.ready || is_lazy(&status.name));
+            let (is_late, is_whole) = (Instant::now() > deadline, up.len() + down.len() == targets.len());
+            let faults: Option<Vec<_>> = down.iter().map(|status| unready(status, is_late)).collect();
+            match faults.filter(|_| is_whole) {
+                Some(faults) => break Ok((up, faults)),
+                None if is_late => {
                     break Err(Fault::config("the daemon did not become ready", "run it without --detach to see why"));
                 }
-                _ => tokio::time::sleep(Duration::from_millis(25)).await,
+                None => tokio::time::sleep(Duration::from_millis(25)).await,
             }
         }
     };
@@ -88,15 +84,33 @@ pub async fn start(targets: &[Settings]) -> Result<u8, Failure> {
             return Ok(status.map_or(1, platform::exit_code).max(1));
         }
     };
-    let found = outcome.inspect_err(|_| platform::send_signal(id, Signal::Terminate))?;
+    // A daemon stays for the targets that work, and for one that only lacks a login.
+    let outcome = outcome.and_then(|(up, mut faults)| {
+        let is_of_use = !up.is_empty() || faults.iter().any(|fault| fault.kind == Kind::Login);
+        let last = faults.pop_if(|_| !is_of_use);
+        for fault in &faults {
+            tracing::error!("{fault}");
+        }
+        last.map_or(Ok((up, faults.len())), |fault| Err(fault.into()))
+    });
+    let (up, down) = outcome.inspect_err(|_| platform::send_signal(id, Signal::Terminate))?;
     let (_, path) = log.keep().map_err(|error| cannot(error.error))?;
-    for status in found.iter().map(|running| &running.status) {
+    for status in &up {
         let settings = targets.iter().find(|target| target.name == status.name);
         if let Some(warning) = settings.and_then(|settings| settings.moved_to(&status.listen)) {
             tracing::warn!("{warning}");
         }
     }
-    let addresses: Vec<_> = found.iter().map(|running| running.status.listen.as_str()).collect();
-    tracing::info!("ready on {}, as process {id}; its log is {}", addresses.join(", "), path.display());
-    Ok(0)
+    let addresses: Vec<_> = up.iter().map(|status| status.listen.as_str()).collect();
+    let state = if up.is_empty() { "running".into() } else { format!("ready on {}", addresses.join(", ")) };
+    let rest = if down == 0 { "" } else { ", and still trying what is not ready" };
+    tracing::info!("{state}, as process {id}{rest}; its log is {}", path.display());
+    Ok((down > 0).into())
+}
+
+/// Why a target is not ready, once there is no use in waiting for it.
+fn unready(status: &Snapshot, is_late: bool) -> Option<Fault> {
+    let starting = || Fault::new(Kind::Server, "it is still logging in to Argo CD", "see `argotether status`");
+    let fault = status.fault.clone().filter(|fault| is_late || fault.is_lasting()).or(is_late.then(starting))?;
+    Some(Fault::new(fault.kind, format!("{} is not ready: {}", status.name, fault.cause), fault.remedy))
 }

@@ -1,11 +1,14 @@
 //! `argotether env`
 
-use std::ffi::OsString;
+use std::{ffi::OsString, io::IsTerminal};
 
 use clap::{Args, ValueEnum};
 
-use super::{Failure, exec, other_context, running::Which, variables};
-use crate::base::{Fault, platform, text};
+use super::{Failure, exec, other_context, running::Which, shell_target, variables};
+use crate::{
+    base::{Fault, platform, text},
+    login::{self, saved},
+};
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -38,15 +41,37 @@ enum ShellFormat {
     Github,
 }
 
-pub async fn main(EnvArguments { command, format, which }: EnvArguments) -> Result<u8, Failure> {
-    let daemon = which.only_one().await?;
+pub async fn main(arguments: EnvArguments) -> Result<u8, Failure> {
+    let outcome = prepare(&arguments).await;
+    if outcome.is_err() && arguments.command.is_empty() {
+        arguments.format.print_failure();
+    }
+    outcome
+}
+
+/// For a command line that could not be parsed, which a shell may be about to `eval` all the same.
+pub fn on_usage_error() {
+    let words: Vec<_> = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
+    let is_read = !std::io::stdout().is_terminal() && !words.iter().any(|word| word == "--");
+    if words.get(1).is_some_and(|command| command == "env") && is_read {
+        let named = ["--format", "--shell"].iter().find_map(|flag| text::option_value(&words, flag));
+        if let Ok(format) = ShellFormat::from_str(named.unwrap_or("sh"), true) {
+            format.print_failure();
+        }
+    }
+}
+
+async fn prepare(EnvArguments { command, format, which }: &EnvArguments) -> Result<u8, Failure> {
+    let daemon = if command.is_empty() { which.for_shell().await } else { which.only_one().await }?;
     let handout = daemon.handout().await?;
     if let Some(warning) = other_context::warning(&daemon.status)
-        && other_context::may_follow_kubeconfig(&command)
+        && other_context::may_follow_kubeconfig(command)
     {
         eprintln!("argotether: warning: {}", text::one_line(&warning));
     }
-    let variables = variables::for_clients(&handout, &variables::lasting_scratch()?)?;
+    let target = shell_target::value_for(&daemon.status);
+    let mut variables = variables::for_clients(&handout, &saved::interim_folder(&target)?)?;
+    variables.push((shell_target::VARIABLE, Some(target)));
     if let Some((program, arguments)) = command.split_first() {
         let mut command = std::process::Command::new(program);
         variables::apply(variables, &mut command);
@@ -55,7 +80,7 @@ pub async fn main(EnvArguments { command, format, which }: EnvArguments) -> Resu
     }
     let lines = variables.iter().map(|(name, value)| format.line(name, value.as_deref()));
     let text = lines.collect::<Result<String, _>>()?;
-    if let Some(token) = handout.local_token.filter(|_| format == ShellFormat::Github) {
+    if let Some(token) = handout.local_token.or(handout.login_token).filter(|_| *format == ShellFormat::Github) {
         // The runner obeys this on stderr too, and stdout is going to a file.
         eprintln!("::add-mask::{token}");
     }
@@ -64,6 +89,21 @@ pub async fn main(EnvArguments { command, format, which }: EnvArguments) -> Resu
 }
 
 impl ShellFormat {
+    /// `eval` does not see our exit code, and would leave the shell on the target that it had.
+    fn print_failure(self) {
+        if std::io::stdout().is_terminal() {
+            return;
+        }
+        if login::is_config_ours() {
+            let lines = variables::leading_nowhere().into_iter().flat_map(|(name, it)| self.line(name, it.as_deref()));
+            super::print(&lines.collect::<String>());
+            eprintln!("argotether: this shell leads to no Argo CD until `argotether env` succeeds");
+        }
+        if matches!(self, Self::Sh | Self::Fish) {
+            super::print("false\n");
+        }
+    }
+
     fn line(self, name: &str, value: Option<&str>) -> Result<String, Fault> {
         let unquotable = || {
             Fault::config(

@@ -7,6 +7,7 @@ mod doctor;
 mod env;
 mod exec;
 mod init;
+mod login;
 mod manual;
 mod open;
 mod other_context;
@@ -14,6 +15,7 @@ mod reload;
 mod run;
 mod running;
 mod service;
+mod shell_target;
 mod status;
 mod stop;
 mod variables;
@@ -46,6 +48,10 @@ enum Command {
     Exec(exec::ExecArguments),
     /// Make a commit live and healthy in an application and all below it, or fail with the reason
     Deploy(Box<deploy::DeployArguments>),
+    /// Log in to Argo CD once, for the CLI, Terraform, curl and the browser
+    Login(Box<login::LoginArguments>),
+    /// End that login
+    Logout(Box<login::LogoutArguments>),
     /// Print the variables that send the CLI and Terraform to a running daemon
     Env(env::EnvArguments),
     /// Open Argo CD in a browser, signed in where the daemon lends its access
@@ -60,7 +66,7 @@ enum Command {
     Reload(reload::ReloadArguments),
     /// Say why the connection or an application is broken, and how to mend it
     Doctor(doctor::DoctorArguments),
-    /// Write a config file with a target for each of your contexts
+    /// Add a target to the config file for each of your contexts that has Argo CD
     Init(init::InitArguments),
     /// Install or remove the background service
     Service(service::ServiceArguments),
@@ -121,7 +127,12 @@ pub fn main() -> ExitCode {
     if let Some(code) = crate::core_server::k8s_auth::run_if_called() {
         return code;
     }
-    let command = CommandLine::parse().command;
+    let parsed = CommandLine::try_parse().inspect_err(|error| {
+        if error.use_stderr() {
+            env::on_usage_error();
+        }
+    });
+    let command = parsed.unwrap_or_else(|error| error.exit()).command;
     tls::install_provider();
     platform::raise_descriptor_limit();
     // One thread: the work is all I/O, and handing it between threads would cost more than it shares.
@@ -137,6 +148,8 @@ pub fn main() -> ExitCode {
             Command::Run(arguments) => run::main(arguments).await,
             Command::Exec(arguments) => exec::main(arguments).await,
             Command::Deploy(arguments) => Box::pin(deploy::main(*arguments)).await,
+            Command::Login(arguments) => Box::pin(login::log_in(*arguments)).await,
+            Command::Logout(arguments) => Box::pin(login::log_out(*arguments)).await,
             Command::Status(arguments) => status::main(arguments).await,
             Command::Env(arguments) => env::main(arguments).await,
             Command::Open(arguments) => open::main(arguments).await,
@@ -144,7 +157,7 @@ pub fn main() -> ExitCode {
             Command::Stop(arguments) => stop::main(arguments).await,
             Command::Reload(arguments) => reload::main(arguments).await,
             Command::Doctor(arguments) => Box::pin(doctor::main(arguments)).await,
-            Command::Init(arguments) => init::main(&arguments),
+            Command::Init(arguments) => init::main(&arguments).await,
             Command::Service(arguments) => service::main(arguments),
             Command::Completions(arguments) => Ok(manual::completions(&arguments)),
             Command::Man(arguments) => Ok(manual::manual(&arguments)),
@@ -160,6 +173,7 @@ pub fn main() -> ExitCode {
         tracing::error!("{fault}");
         code
     });
+    runtime.block_on(crate::login::finish_renewals());
     // A name lookup that hangs must not keep the process alive.
     runtime.shutdown_timeout(std::time::Duration::from_millis(50));
     crate::base::stderr::flush();

@@ -8,34 +8,38 @@ use super::{Failure, running::Which, variables};
 use crate::base::platform;
 
 #[derive(Args)]
-#[command(
-    after_help = "Where the daemon lends its access, the link signs the browser in. It works once, within two minutes."
-)]
+#[command(after_help = "\
+The link leads to NAME.localhost, where a browser keeps this target's cookies apart. After `argotether login`, and where
+the daemon lends its access, it signs the browser in; it then works once, within two minutes.")]
 pub struct OpenArguments {
     /// Only print the link
     #[arg(long)]
     print: bool,
+    /// Use the listener's address, for a browser that does not know NAME.localhost
+    #[arg(long)]
+    by_address: bool,
     #[command(flatten)]
     which: Which,
 }
 
-pub async fn main(OpenArguments { print, which }: OpenArguments) -> Result<u8, Failure> {
+pub async fn main(OpenArguments { print, by_address, which }: OpenArguments) -> Result<u8, Failure> {
     let daemon = which.only_one().await?;
     let (handout, path) = (daemon.handout().await?, daemon.invite().await?);
     let scheme = if handout.is_plaintext_only { "http" } else { "https" };
-    let link = format!("{scheme}://{}{path}", variables::server(&handout)?);
+    let own = daemon.status.browser_address.filter(|_| !by_address);
+    let link = format!("{scheme}://{}{path}", own.map_or_else(|| variables::server(&handout), Ok)?);
     super::print(&format!("{link}\n"));
-    let browser = std::env::var_os("BROWSER").filter(|name| !name.is_empty()).unwrap_or(platform::OPENER.into());
-    if !print
-        && std::process::Command::new(&browser)
-            .arg(&link)
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
-            .is_err()
-    {
-        eprintln!("argotether: {} could not be started; open the link yourself", browser.display());
+    if !print {
+        start_browser(&link);
     }
     Ok(0)
+}
+
+/// The link has to have been printed, for when that fails.
+pub fn start_browser(link: &str) {
+    let browser = std::env::var_os("BROWSER").filter(|name| !name.is_empty()).unwrap_or(platform::OPENER.into());
+    let mut command = std::process::Command::new(&browser);
+    if command.arg(link).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().is_err() {
+        eprintln!("argotether: {} could not be started; open the link yourself", browser.display());
+    }
 }

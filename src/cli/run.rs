@@ -34,7 +34,7 @@ pub struct RunArguments {
     /// Serve probes, metrics and the status page on this address
     #[arg(long, env = "ARGOTETHER_ADMIN", value_name = "ADDRESS")]
     admin: Option<Address>,
-    /// Go into the background, and return once every target is ready
+    /// Go into the background, and return once every target is ready or has failed
     #[arg(long)]
     detach: bool,
     /// Do not stop when the port is taken, or the kubeconfig or the cluster's first answer is wrong; report it in status

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::Failure;
+use super::{Failure, shell_target};
 use crate::{
     admin::{Handout, Report, control},
     base::{Fault, ci_job, text},
-    config::Address,
+    config::{Address, Settings},
     telemetry::Snapshot,
 };
 
@@ -28,7 +28,7 @@ pub struct Which {
 pub struct Running {
     pub socket: PathBuf,
     /// If not, the socket is a sibling's.
-    has_started: bool,
+    pub has_started: bool,
     pub status: Snapshot,
 }
 
@@ -121,14 +121,44 @@ impl Which {
             return Ok(None);
         }
         match self.search().await? {
-            Ok(found) => only(found).map(Some),
+            Ok(found) => self.choose(found, true).map(Some),
             Err(absent) if self.listen.is_some() => Err(not_running(absent)),
             Err(_) => Ok(None),
         }
     }
 
     pub async fn only_one(&self) -> Result<Running, Failure> {
-        only(self.all().await?)
+        self.choose(self.all().await?, true)
+    }
+
+    /// For `env`, which replaces the shell's target, so that one need not be running.
+    pub async fn for_shell(&self) -> Result<Running, Failure> {
+        self.choose(self.all().await?, false)
+    }
+
+    /// Without a flag, the shell's target is meant, or else the default one.
+    fn choose(&self, mut found: Vec<Running>, needs_shells: bool) -> Result<Running, Failure> {
+        if self.is_narrowed() || std::env::var_os(control::VARIABLE).is_some() {
+            return only(found);
+        }
+        let mut prefer = |is_meant: &dyn Fn(&Snapshot) -> bool| {
+            let exists = found.iter().any(|running| is_meant(&running.status));
+            found.retain(|running| !exists || is_meant(&running.status));
+            exists
+        };
+        let shells = shell_target::current().or_else(|fault| if needs_shells { Err(fault) } else { Ok(None) })?;
+        if let Some((name, address)) = shells {
+            if !prefer(&|status| status.name == name) && needs_shells {
+                let cause = format!("this shell's target is {name}, which is not running");
+                return Err(not_running(Fault::config(
+                    cause,
+                    "choose one with --target, or run `argotether env` again",
+                )));
+            }
+            prefer(&|status| status.name == name && status.listen == address);
+        }
+        prefer(&|status| status.is_default);
+        only(found)
     }
 }
 
@@ -155,14 +185,24 @@ impl Running {
         control::ask(&self.socket, request).await.map_err(|fault| Failure(fault, 1))?.ok_or_else(stopped)
     }
 
+    /// Otherwise the socket would answer for a sibling.
+    fn require_started(&self) -> Result<(), Failure> {
+        let fault = || Fault::config(format!("{} has not started", self.status.name), self.status.reason());
+        self.has_started.then_some(()).ok_or_else(|| Failure(fault(), 1))
+    }
+
     pub async fn handout(&self) -> Result<Handout, Failure> {
-        if !self.has_started {
-            return Err(Failure(
-                Fault::config(format!("{} has not started", self.status.name), self.status.reason()),
-                1,
-            ));
-        }
+        self.require_started()?;
         self.ask("GET /handout").await
+    }
+
+    pub async fn settings(&self) -> Result<Settings, Failure> {
+        self.require_started()?;
+        self.ask("GET /settings").await
+    }
+
+    pub async fn status_now(&self) -> Result<Snapshot, Failure> {
+        Ok(self.ask::<Report>("GET /status").await?.targets.into_iter().next().unwrap_or_default())
     }
 
     /// The path of a link for a browser.

@@ -22,6 +22,7 @@ const PATH_KEYS: [&str; 9] = [
     "client-key",
 ];
 const ADMIN: &str = "admin";
+pub const DEFAULT_TARGET_KEY: &str = "default-target";
 const TARGETS: &str = "targets";
 
 /// The keys that one source sets.
@@ -30,6 +31,7 @@ pub type Layer = Map<String, Value>;
 #[derive(Default)]
 pub struct File {
     pub admin: Option<Address>,
+    pub default_target: Option<String>,
     pub shared: Layer,
     pub targets: Vec<(String, Layer)>,
 }
@@ -49,11 +51,16 @@ fn is_target_name(name: &str) -> bool {
 pub fn read(path: &Path) -> Result<File, Fault> {
     let text = files::read_text(path)
         .map_err(|error| Fault::config(format!("cannot read {}: {error}", path.display()), "check --config"))?;
-    let source = SourceText { path, text: &text };
-    let table = DeTable::parse(&text).map_err(|error| {
+    parse(path, &text)
+}
+
+pub fn parse(path: &Path, text: &str) -> Result<File, Fault> {
+    let source = SourceText { path, text };
+    let table = DeTable::parse(text).map_err(|error| {
         source.fault(error.span().unwrap_or_default().start, error.message(), "correct the TOML there")
     })?;
-    let mut file = File { shared: source.layer(table.get_ref(), &[ADMIN, TARGETS])?, ..File::default() };
+    let mut file =
+        File { shared: source.layer(table.get_ref(), &[ADMIN, DEFAULT_TARGET_KEY, TARGETS])?, ..File::default() };
     for (key, value) in table.get_ref() {
         let at = key.span().start;
         match (spelled(key.get_ref()).as_str(), value.get_ref()) {
@@ -83,10 +90,19 @@ pub fn read(path: &Path) -> Result<File, Fault> {
             _ => {}
         }
     }
+    if let Some((key, value)) = table.get_ref().iter().find(|(key, _)| spelled(key.get_ref()) == DEFAULT_TARGET_KEY) {
+        let names = || file.targets.iter().map(|(name, _)| name.as_str());
+        let given = value.get_ref().as_str().unwrap_or_default();
+        if !names().any(|name| name == given) {
+            let remedy = format!("remove it, or choose one of: {}", text::nearest(given, names(), 10).join(", "));
+            return Err(source.fault(key.span().start, format!("`{key}` names none of the targets"), remedy));
+        }
+        file.default_target = Some(given.to_owned());
+    }
     Ok(file)
 }
 
-fn spelled(key: &str) -> String {
+pub fn spelled(key: &str) -> String {
     key.to_lowercase().replace('_', "-")
 }
 
@@ -108,9 +124,9 @@ impl SourceText<'_> {
         for (written, value) in table.iter().filter(|(key, _)| !others.contains(&spelled(key.get_ref()).as_str())) {
             let fault = |problem: String, remedy: String| self.fault(written.span().start, problem, remedy);
             let key = spelled(written.get_ref());
-            if key == ADMIN {
+            if [ADMIN, DEFAULT_TARGET_KEY].contains(&key.as_str()) {
                 return Err(fault(
-                    "`admin` is for the whole daemon".into(),
+                    format!("`{key}` is for the whole daemon"),
                     "move it above the first [targets.NAME]".into(),
                 ));
             }

@@ -14,8 +14,8 @@ use crate::base::{Fault, files, text};
 /// These say which cluster or URL is meant, so they cannot apply to several targets at once.
 const CLUSTER_KEYS: [&str; 4] = ["kubeconfig", "context", "in-cluster", "server"];
 /// Nor can these, or one target's secrets would go to another.
-const OWN_KEYS: [&str; 6] =
-    ["token-file", "password-file", "local-token-file", "header", "header-command", "client-cert"];
+pub const OWN_KEYS: [&str; 7] =
+    ["token-file", "token-command", "password-file", "local-token-file", "header", "header-command", "client-cert"];
 
 /// Everything that the command line says about settings. It is kept, so that a reload reads the file the same way.
 #[derive(Clone)]
@@ -39,6 +39,16 @@ pub fn default_file() -> Option<PathBuf> {
 }
 
 impl Sources {
+    /// For a command that needs one target and names none: the one called `preferred`, or else the file's default.
+    pub fn load_one(&self, preferred: Option<String>) -> Result<Vec<Settings>, Fault> {
+        let path = self.file.as_deref().map(files::absolute).or(default_file().filter(|path| path.exists()));
+        let file = path.as_deref().map(file::read).transpose()?.unwrap_or_default();
+        // A file that is named outright may have nothing to do with the shell's target.
+        let is_meant = |name: &String| self.file.is_none() || file.targets.iter().any(|(known, _)| known == name);
+        let target = preferred.filter(is_meant).or(file.default_target);
+        Ok(Self { target, ..self.clone() }.load()?.targets)
+    }
+
     pub fn load(&self) -> Result<Loaded, Fault> {
         let flags: Layer = file::all_keys(&self.flags).into_iter().filter(|(_, value)| !value.is_null()).collect();
         let given = |keys: &[&'static str]| keys.iter().copied().find(|key| flags.contains_key(*key));
@@ -46,7 +56,8 @@ impl Sources {
         let usual =
             || default_file().filter(|path| path.exists() && (self.target.is_some() || given(&CLUSTER_KEYS).is_none()));
         let path = self.file.as_deref().map(files::absolute).or_else(usual);
-        let File { admin, shared, mut targets } = path.as_deref().map(file::read).transpose()?.unwrap_or_default();
+        let File { admin, default_target, shared, mut targets } =
+            path.as_deref().map(file::read).transpose()?.unwrap_or_default();
         if targets.is_empty() {
             targets.push((super::DEFAULT_TARGET.into(), Layer::new()));
         }
@@ -71,7 +82,9 @@ impl Sources {
             require_same_server(name, [&shared, own], &flags)?;
         }
         let settings = targets.into_iter().map(|(name, own)| {
+            let is_default_target = default_target.as_ref() == Some(&name);
             let settings = merge(&[&shared, &own, &flags]).and_then(|options| Settings::new(&name, options));
+            let settings = settings.map(|settings| Settings { is_default_target, ..settings });
             settings.map_err(|fault| {
                 if is_named { Fault::config(format!("target {name}: {}", fault.cause), fault.remedy) } else { fault }
             })

@@ -4,12 +4,13 @@ use std::{fmt, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::options::LendingOptions;
+use super::{Concealed, options::LendingOptions};
 use crate::base::{Fault, files};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Lending {
     Token(Origin),
+    Command(Concealed),
     Password {
         user: String,
         password: Origin,
@@ -17,6 +18,12 @@ pub enum Lending {
     /// Signed by us, in core mode.
     Minted {
         account: Option<String>,
+    },
+    /// What `argotether login` keeps in a target's folder. No setting chooses it.
+    Stored {
+        folder: PathBuf,
+        /// What a person has to run to log in again.
+        command: String,
     },
 }
 
@@ -36,6 +43,7 @@ impl Lending {
             ("--core", is_core.then(|| Self::Minted { account: options.username.clone() })),
             ("--token-file", options.token_file.as_ref().map(file).map(Self::Token)),
             ("--token-secret", options.token_secret.as_deref().map(secret).transpose()?.map(Self::Token)),
+            ("--token-command", options.token_command.clone().map(Self::Command)),
             ("--password-file", options.password_file.as_ref().map(file).map(with_password)),
             ("--password-secret", options.password_secret.as_deref().map(secret).transpose()?.map(with_password)),
             ("--initial-admin", (options.initial_admin == Some(true)).then(|| with_password(initial))),
@@ -46,7 +54,7 @@ impl Lending {
             _ if flags.len() > 1 => {
                 Err(Fault::config(format!("{} each say how to log in", flags.join(" and ")), "give only one"))
             }
-            None | Some(Self::Token(_)) if options.username.is_some() => Err(Fault::config(
+            None | Some(Self::Token(_) | Self::Command(_)) if options.username.is_some() => Err(Fault::config(
                 "--username has no password to go with it",
                 "add --password-file or --password-secret, or drop it",
             )),
@@ -72,6 +80,8 @@ impl fmt::Display for Lending {
         match self {
             Self::Token(Origin::File(path)) => write!(out, "{}", path.display()),
             Self::Token(Origin::Secret { name, key }) => write!(out, "the Secret {name}/{key}"),
+            Self::Command(_) => write!(out, "--token-command"),
+            Self::Stored { .. } => write!(out, "the saved login"),
             Self::Password { user, .. } => write!(out, "logging in as {user}"),
             Self::Minted { .. } => write!(out, "the key in argocd-secret"),
         }

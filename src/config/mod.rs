@@ -1,6 +1,6 @@
 //! Settings, from flags, then `ARGOTETHER_*` variables, then the TOML file.
 
-mod file;
+pub mod file;
 mod gateway;
 mod layers;
 mod lending;
@@ -13,13 +13,13 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     gateway::{Concealed, GatewaySettings, parse_headers},
-    layers::{Sources, default_file},
+    layers::{OWN_KEYS, Sources, default_file},
     lending::{Lending, Origin},
     options::{CallOptions, ListenOptions, Options, TargetOptions},
     values::{Address, AppName, Span, Transport},
 };
 use crate::{
-    base::{Fault, files},
+    base::{Fault, files, text},
     discover::{kubeconfig::Choice, service::Wanted},
 };
 
@@ -32,6 +32,9 @@ pub const DEFAULT_ADDRESS: &str = "localhost:8080";
 #[expect(clippy::struct_excessive_bools, reason = "each is a setting of its own")]
 pub struct Settings {
     pub name: String,
+    /// Commands that need one target take this one, unless they are told another.
+    #[serde(default)]
+    pub is_default_target: bool,
     /// With it, `cluster` and `wanted` only say where Leases are kept.
     #[serde(default)]
     pub gateway: Option<GatewaySettings>,
@@ -102,6 +105,33 @@ impl Settings {
                 "{DEFAULT_ADDRESS} is taken, so this job's daemon is on {address}; reach it through `argotether env`"
             )
         })
+    }
+
+    /// The name under which a browser keeps this target's cookies apart, since it sends them to every port of a host.
+    /// `address` has the real port. `None` where that name would not lead here, or is not in the certificate.
+    pub fn own_host(&self, address: &Address) -> Option<String> {
+        let port = address.localhost_port().filter(|_| self.certificate.is_none())?;
+        let name = self.name.trim_matches('-').to_lowercase();
+        // Every daemon without a config file has a target of this name.
+        let is_shared = name.is_empty() || (name == DEFAULT_TARGET && address.to_string() != DEFAULT_ADDRESS);
+        Some(if is_shared { format!("{DEFAULT_TARGET}-{port}.localhost") } else { format!("{name}.localhost") })
+    }
+
+    /// The command with which a person logs in to this target. `daemon` is its address, if others can find it there.
+    pub fn login_command(&self, daemon: Option<&Address>) -> String {
+        let flags = match (daemon, &self.gateway) {
+            _ if self.name != DEFAULT_TARGET => vec![("--target", Some(self.name.clone()))],
+            (Some(address), _) => vec![("--listen", Some(address.to_string()).filter(|it| it != DEFAULT_ADDRESS))],
+            (None, Some(gateway)) => vec![("--server", Some(gateway.url()))],
+            (None, None) => vec![
+                ("--kubeconfig", self.cluster.kubeconfig.as_ref().map(|path| path.display().to_string())),
+                ("--context", self.cluster.context.clone()),
+                ("--namespace", self.wanted.namespace.clone()),
+                ("--service", self.wanted.service.clone()),
+            ],
+        };
+        let given = flags.iter().filter_map(|(flag, value)| Some([*flag, value.as_deref()?])).flatten();
+        text::command_line(["argotether", "login"].into_iter().chain(given))
     }
 
     /// Whether clients need the local token, since the daemon has some access that it lends them.
@@ -176,6 +206,7 @@ impl Settings {
             target.service.map(|name| name.trim_start_matches("svc/").trim_start_matches("service/").to_owned());
         let settings = Self {
             name: name.to_owned(),
+            is_default_target: false,
             gateway,
             cluster: Choice { kubeconfig: path(target.kubeconfig), context: target.context, in_cluster },
             wanted: Wanted {

@@ -114,6 +114,9 @@ pub struct LendingOptions {
     /// Lend the token in this key of a Secret in Argo CD's namespace
     #[arg(long, env = "ARGOTETHER_TOKEN_SECRET", value_name = "NAME/KEY")]
     pub token_secret: Option<String>,
+    /// Lend the token that this shell command prints, and run it again before that expires
+    #[arg(long, env = "ARGOTETHER_TOKEN_COMMAND", hide_env_values = true, value_name = "COMMAND")]
+    pub token_command: Option<Concealed>,
     /// The account to log in as, or to act as with --core [default: admin]
     #[arg(long, env = "ARGOTETHER_USERNAME", value_name = "NAME")]
     pub username: Option<String>,
@@ -187,6 +190,14 @@ impl ListenOptions {
 }
 
 impl TargetOptions {
+    /// Whether they say which cluster or URL is meant.
+    pub fn names_cluster(&self) -> bool {
+        self.kubeconfig.is_some()
+            || self.context.is_some()
+            || self.in_cluster.is_some()
+            || self.gateway.server.is_some()
+    }
+
     pub fn says_anything(&self) -> bool {
         super::file::all_keys(self).values().any(|value| !value.is_null())
     }

@@ -119,6 +119,19 @@ pub enum Address {
 
 impl Address {
     pub const FREE_PORT: Self = Self::Ip(SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0));
+
+    /// Its port, if `localhost` leads to it.
+    pub fn localhost_port(&self) -> Option<u16> {
+        match self {
+            Self::Localhost(port) => Some(*port),
+            Self::Ip(address) => {
+                let ip = address.ip();
+                (ip.is_unspecified() || ip == Ipv4Addr::LOCALHOST || ip == std::net::Ipv6Addr::LOCALHOST)
+                    .then(|| address.port())
+            }
+            Self::Unix(_) => None,
+        }
+    }
 }
 
 impl FromStr for Address {

@@ -38,7 +38,8 @@ impl ApiProxy {
     /// Listens, and writes the kubeconfig that leads here. Go's client sends a token only over TLS.
     pub fn start(self, kubeconfig: &Path, namespace: &str) -> Result<Task, BoxError> {
         let (certificate, key) = tls::self_signed(vec!["127.0.0.1".into()])?;
-        let acceptor = tls::acceptor(tls::certified_key(certificate.as_bytes(), key.as_bytes())?)?;
+        let pair = rustls::sign::SingleCertAndKey::from(tls::certified_key(certificate.as_bytes(), key.as_bytes())?);
+        let acceptor = tls::acceptor(Arc::new(pair))?;
         let listener = std::net::TcpListener::bind("127.0.0.1:0")?;
         listener.set_nonblocking(true)?;
         let cluster = json!({ "server": format!("https://{}", listener.local_addr()?), "certificate-authority-data": STANDARD.encode(certificate) });

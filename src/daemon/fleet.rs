@@ -16,7 +16,7 @@ use crate::{
     base::{Fault, Task},
     config::{DEFAULT_TARGET, Settings},
     listen::Listener,
-    telemetry::StatusStore,
+    telemetry::{Program, StatusStore},
 };
 
 /// Who the daemon is for.
@@ -201,8 +201,10 @@ impl Fleet {
 impl Member {
     fn new(settings: Settings, is_named: bool) -> Self {
         let status_store = Arc::new(StatusStore::default());
-        status_store
-            .update(|status| (status.name, status.listen) = (settings.name.clone(), settings.listen.to_string()));
+        status_store.update(|status| {
+            (status.name, status.listen) = (settings.name.clone(), settings.listen.to_string());
+            (status.is_default, status.program) = (settings.is_default_target, Some(Program::own().clone()));
+        });
         let span = if is_named { error_span!("target", target = %settings.name) } else { Span::none() };
         Self { settings, status_store, span, context: None, tether: None, inherited: None }
     }

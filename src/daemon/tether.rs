@@ -10,7 +10,6 @@ use tokio::{
     sync::watch,
     time::{sleep, timeout},
 };
-use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{Instrument, info, warn};
 
@@ -27,12 +26,12 @@ use crate::{
         text,
     },
     calls::Calls,
-    config::{Address, Settings},
+    config::{Address, DEFAULT_TARGET, GatewaySettings, Settings},
     core_server::child,
-    listen::{Listener, Server, certificate},
+    listen::{Listener, Server, certificate::Certificates},
     login::{self, Lender, Loan, LocalAccess, saved::Logins},
     pool::{Pool, gateway},
-    route::{Router, guard::Guard},
+    route::{Front, Router, guard::Guard},
     telemetry::StatusStore,
 };
 
@@ -58,8 +57,8 @@ pub struct Tether {
 /// New settings for a running target, checked as far as that can be done without the cluster.
 pub struct Reconfiguration {
     settings: Settings,
-    tls: Option<TlsAcceptor>,
-    certificate: Option<String>,
+    /// Absent if TLS is to be refused.
+    certificates: Option<Certificates>,
 }
 
 impl Reconfiguration {
@@ -78,11 +77,29 @@ impl Reconfiguration {
             .filter(|_| !may_come_later && !settings.is_lazy)
             .map(gateway::Route::load)
             .transpose()?;
-        let (tls, certificate) = (!settings.is_plaintext_only)
-            .then(|| certificate::acceptor(settings.certificate.as_ref(), &settings.allowed_hosts))
-            .transpose()?
-            .unzip();
-        Ok(Self { settings: settings.clone(), tls, certificate: certificate.flatten() })
+        let load = || Certificates::load(settings.certificate.as_ref(), &settings.allowed_hosts);
+        Ok(Self { settings: settings.clone(), certificates: (!settings.is_plaintext_only).then(load).transpose()? })
+    }
+
+    /// Sets all that decides how clients are received.
+    fn apply(self, server: &Server, target: &Target) -> Settings {
+        let (Self { settings, certificates }, address) = (self, &target.address);
+        let own_host = settings.own_host(address);
+        let own_address = own_host.as_ref().zip(address.localhost_port()).map(|(host, port)| format!("{host}:{port}"));
+        *lock(&target.certificate) = certificates.as_ref().and_then(|it| it.pem.clone());
+        *lock(&server.tls) = certificates.and_then(|it| it.acceptor(own_host.clone()).ok());
+        *lock(&server.router.guard) = Guard::new(settings.allowed_hosts.clone(), own_host);
+        *lock(&server.router.front) = Arc::new(Front {
+            address: address.to_string(),
+            own_address: own_address.clone(),
+            flags: if settings.name == DEFAULT_TARGET { String::new() } else { format!(" --target {}", settings.name) },
+            offers_tls: !settings.is_plaintext_only,
+        });
+        target.status_store.update(|status| {
+            (status.plaintext_only, status.is_default) = (settings.is_plaintext_only, settings.is_default_target);
+            status.browser_address = own_address;
+        });
+        settings
     }
 }
 
@@ -98,42 +115,33 @@ impl Tether {
     ) -> Result<Self, Fault> {
         let findings = Findings::pin(settings, &status_store);
         let findings = findings.or_else(|fault| if is_patient { Ok(Findings::default()) } else { Err(fault) })?;
-        let Reconfiguration { tls, certificate, .. } = Reconfiguration::check(settings, is_patient)?;
+        let checked = Reconfiguration::check(settings, is_patient)?;
         let (listener, address) = inherited.map_or_else(|| bind(settings), Ok)?;
-        let loan = match settings.lending {
-            Some(_) => Loan::Login,
-            None if purpose == Purpose::Private && platform::can_trace_connections() => Loan::PassageToOwnCommand,
-            None => Loan::Passage,
-        };
-        let access =
-            || LocalAccess::new(settings.local_token_file.as_deref(), &address.to_string(), loan).map(Arc::new);
-        let local = settings.is_guarded().then(access).transpose()?;
+        let local = Arc::new(local_access(settings, &address, purpose, &status_store)?);
         status_store.update(|status| {
-            (status.listen, status.plaintext_only) = (address.to_string(), settings.is_plaintext_only);
-            (status.guarded, status.by_url) = (local.is_some(), settings.gateway.is_some());
+            status.listen = address.to_string();
+            (status.guarded, status.by_url) = (settings.is_guarded(), settings.gateway.is_some());
             settings.gateway.as_ref().inspect(|gateway| status.server = gateway.url());
         });
 
         let pool = Pool::new(status_store.clone(), settings.gateway.as_ref().map(gateway::site));
         let lender = settings.lending.clone().map(|source| Lender::new(source, status_store.clone()));
         let calls = Calls::new(pool.clone(), &status_store, settings.hold, settings.queue, lender);
+        let _ = calls.credentials.local.set(local.clone());
         let router = Router {
-            guard: Mutex::new(Guard::new(settings.allowed_hosts.clone())),
+            guard: Mutex::default(),
+            front: Mutex::default(),
             local: local.clone(),
+            detour: Arc::default(),
             calls: calls.clone(),
             status_store: status_store.clone(),
         };
         let server = Arc::new(Server {
             router,
-            tls: Mutex::new(tls),
+            tls: Mutex::default(),
             closing: CancellationToken::new(),
             clients: TaskTracker::new(),
         });
-        if let Some(gateway) = settings.gateway.as_ref().filter(|_| settings.lending.is_none())
-            && let Ok(logins) = Logins::open_by_url(&gateway.url())
-        {
-            let _ = server.router.calls.credentials.logins.set(logins);
-        }
         let (report, progress) = watch::channel(Progress::Looking(None));
         let upstream = Upstream {
             settings: settings.clone(),
@@ -142,18 +150,26 @@ impl Tether {
             status_store: status_store.clone(),
             calls: calls.clone(),
             progress: report,
+            login_command: settings.login_command(Some(&address).filter(|_| purpose == Purpose::Shared)),
         };
+        if let Some(gateway) = settings.gateway.as_ref().filter(|_| settings.lending.is_none()) {
+            upstream.keep_logins_in(Logins::open_by_url(&gateway.url()));
+        }
         let target = Arc::new(Target {
             address,
             status_store,
             calls,
             pool,
-            certificate: Mutex::new(certificate),
+            certificate: Mutex::default(),
             local,
+            detour: server.router.detour.clone(),
             settings: Mutex::new(settings.clone()),
         });
+        checked.apply(&server, &target);
         let (control_socket, controlling) = open_control_socket(&target.address, purpose == Purpose::Private)
-            .map(|(path, listener)| (path, base::spawn(control::serve(listener, hub, Some(target.clone())))))
+            .map(|(path, listener)| {
+                (path, base::spawn(control::serve(listener, hub, Some(target.clone())).in_current_span()))
+            })
             .unzip();
         let accepting = Some((listener.clone(), accept_clients(server.clone(), listener)));
         info!("listening on {}", target.address);
@@ -176,11 +192,8 @@ impl Tether {
     }
 
     /// For settings that it [can become](Self::can_become). Clients, calls, queues and turns go on.
-    pub async fn reconfigure(&mut self, Reconfiguration { settings, tls, certificate }: Reconfiguration) {
-        let Router { guard, calls, status_store, .. } = &self.server.router;
-        *lock(guard) = Guard::new(settings.allowed_hosts.clone());
-        (*lock(&self.server.tls), *lock(&self.target.certificate)) = (tls, certificate);
-        status_store.update(|status| status.plaintext_only = settings.is_plaintext_only);
+    pub async fn reconfigure(&mut self, checked: Reconfiguration) {
+        let (settings, calls) = (checked.apply(&self.server, &self.target), &self.target.calls);
         calls.reconfigure(settings.hold, settings.queue);
         if let Some((lender, source)) = calls.credentials.lender.as_ref().zip(settings.lending.as_ref()) {
             lender.set_source(source);
@@ -252,6 +265,30 @@ impl Tether {
     pub async fn stop(&self) {
         self.target.calls.stop().await;
     }
+}
+
+fn local_access(
+    settings: &Settings,
+    address: &Address,
+    purpose: Purpose,
+    status_store: &StatusStore,
+) -> Result<LocalAccess, Fault> {
+    let loan = match settings.lending {
+        Some(_) => Loan::Login,
+        None if purpose == Purpose::Private && platform::can_trace_connections() => Loan::PassageToOwnCommand,
+        None => Loan::Passage,
+    };
+    // A change to any of these makes it another target, to which a shell that was prepared before must not get in.
+    let identity = (purpose == Purpose::Shared && settings.lending.is_none()).then(|| {
+        let pinned = status_store.read(|status| [status.context.clone(), status.server.clone()]);
+        let Settings { name, cluster, wanted, gateway, .. } = settings;
+        let place =
+            (&cluster.kubeconfig, &wanted.namespace, &wanted.service, gateway.as_ref().map(GatewaySettings::url));
+        let context = cluster.context.as_ref().filter(|_| settings.is_lazy);
+        serde_json::to_string(&(name, address, pinned, context, place)).unwrap_or_default()
+    });
+    let loan = settings.is_guarded().then_some(loan);
+    LocalAccess::new(settings.local_token_file.as_deref(), identity.as_deref(), &address.to_string(), loan)
 }
 
 /// CI jobs that share a host cannot all have the default port, and each finds its own daemon without it.

@@ -15,14 +15,14 @@ use super::supervise::supervise;
 use crate::{
     base::{self, Fault, Kind, Task, clock},
     calls::Calls,
-    config::{GatewaySettings, Settings, Transport},
+    config::{GatewaySettings, Lending, Settings, Transport},
     core_server::{CoreServer, Install},
     dial::Dialer,
     discover::{
         Cluster, Found, pods,
         service::{self, Service},
     },
-    login::saved::Logins,
+    login::{Lender, saved::Logins},
     pool::{self, Connector, Control, Pool, gateway::Gateway},
     telemetry::StatusStore,
 };
@@ -59,6 +59,8 @@ pub struct Upstream {
     pub status_store: Arc<StatusStore>,
     pub calls: Arc<Calls>,
     pub progress: watch::Sender<Progress>,
+    /// What a person has to run to log in.
+    pub login_command: String,
 }
 
 /// What makes the target the one that it is. It outlasts every restart of the upstream, which so cannot swap it.
@@ -107,6 +109,14 @@ impl Upstream {
             )
             && is_same(&old.wanted.namespace, &new.wanted.namespace, place.map(|(namespace, _)| namespace))
             && is_same(&old.wanted.service, &new.wanted.service, place.and_then(|(_, it)| Some(&it.as_ref()?.name)))
+    }
+
+    /// Without the folder, clients can still bring tokens of their own.
+    pub fn keep_logins_in(&self, logins: std::io::Result<Logins>) {
+        let Ok(logins) = logins else { return };
+        let source = Lending::Stored { folder: logins.folder.clone(), command: self.login_command.clone() };
+        let _ = self.calls.credentials.stored.set(Lender::new(source, self.status_store.clone()));
+        let _ = self.calls.credentials.logins.set(logins);
     }
 
     /// Whether it has to be started again for these settings to take effect.
@@ -244,10 +254,8 @@ impl Upstream {
         self.status_store.update(|status| {
             (status.namespace, status.service) = (Some(service.namespace.clone()), Some(service.name.clone()))
         });
-        if self.settings.lending.is_none()
-            && let Ok(logins) = Logins::open(&login_identity(&cluster, &service))
-        {
-            let _ = self.calls.credentials.logins.set(logins);
+        if self.settings.lending.is_none() {
+            self.keep_logins_in(Logins::open(&login_identity(&cluster, &service)));
         }
         Ok((cluster, ServerKind::InCluster(service)))
     }

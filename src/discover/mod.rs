@@ -5,6 +5,7 @@ mod api_connections;
 mod connect;
 mod credentials;
 mod identity;
+pub mod issuer;
 mod kube_pod;
 pub mod kubeconfig;
 pub mod network;

@@ -75,6 +75,29 @@ pub async fn find(cluster: &Cluster, wanted: &Wanted, component: &Component) -> 
     Err(Fault::new(Kind::NoService, cause, suggestion(cluster, places[0], wanted, component).await))
 }
 
+/// What a cluster has of Argo CD.
+pub enum Presence {
+    /// In this namespace.
+    Server(String),
+    /// A core install, in this namespace.
+    Core(String),
+    Absent,
+}
+
+/// `Absent` only if every namespace could be searched.
+pub async fn presence(cluster: &Cluster) -> Result<Presence, Fault> {
+    let fault = match find(cluster, &Wanted::default(), &SERVER).await {
+        Ok(service) => return Ok(Presence::Server(service.namespace)),
+        Err(fault) if fault.kind == Kind::NoService => fault,
+        Err(fault) => return Err(fault),
+    };
+    if !candidates(cluster, None, None, &SERVER).await?.is_empty() {
+        return Err(fault);
+    }
+    let repo_servers = candidates(cluster, None, None, &REPO_SERVER).await?;
+    Ok(repo_servers.first().and_then(ResourceExt::namespace).map_or(Presence::Absent, Presence::Core))
+}
+
 async fn suggestion(cluster: &Cluster, namespace: Option<&str>, wanted: &Wanted, component: &Component) -> String {
     let present = list(cluster, namespace, &ListParams::default()).await.unwrap_or_default();
     let names: Vec<_> = present.iter().map(ResourceExt::name_any).filter(|name| name != "kubernetes").collect();

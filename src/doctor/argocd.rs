@@ -1,6 +1,6 @@
 //! Calls Argo CD's REST API through a tether: a running one, or one of our own.
 
-use std::{path::PathBuf, time::Duration};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Request, Response, StatusCode, header, request::Builder};
@@ -25,12 +25,10 @@ const DEADLINE: Duration = Duration::from_secs(120);
 const REPLY_LIMIT: usize = 512 << 20;
 
 pub struct ArgoCd {
-    address: Address,
+    pub handout: Handout,
     pub token: Option<CliToken>,
     /// That token, with the local one where it is needed too.
     bearer: Option<String>,
-    /// The one that the target was given, if any.
-    pub kubeconfig: Option<PathBuf>,
     turns: Semaphore,
     own: Option<Fleet>,
 }
@@ -60,12 +58,14 @@ pub fn escaped(text: &str) -> String {
 
 impl ArgoCd {
     pub fn through(handout: Handout) -> Self {
-        let lent = handout.local_token.clone().filter(|_| handout.lends_login());
-        let token = lent.map(|value| CliToken { value, origin: "the lent credentials".into() });
-        let token = token.or_else(|| handout.users_token());
+        let token = handout.users_token();
         let bearer = handout.token_for(token.as_ref().map(|token| token.value.as_str()));
-        let Handout { address, kubeconfig, .. } = handout;
-        Self { address, token, bearer, kubeconfig, turns: Semaphore::new(CONCURRENCY), own: None }
+        Self { handout, token, bearer, turns: Semaphore::new(CONCURRENCY), own: None }
+    }
+
+    /// Makes later calls with this token, or with an empty one as nobody, in place of the user's.
+    pub fn act_as(&mut self, token: &str) {
+        self.bearer = self.handout.token_for(Some(token)).filter(|bearer| !bearer.is_empty());
     }
 
     /// Returns once Argo CD has been found. The tether lasts as long as the result does.
@@ -130,17 +130,7 @@ impl ArgoCd {
         content: Body,
         limit: Duration,
     ) -> Result<DatedReply<T>, ReadError> {
-        let exchanged =
-            timeout(limit, self.exchange(request, content)).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
-        let (head, json) = exchanged
-            .map_err(|error| {
-                Fault::new(
-                    Kind::Tunnel,
-                    format!("{} does not answer: {error}", self.address),
-                    "run `argotether doctor`",
-                )
-            })?
-            .into_parts();
+        let (head, json) = self.send(request, content, limit).await?.into_parts();
         if head.status != StatusCode::OK {
             let status = Status::from_http(head.status, &json);
             let fault = self.refusal(head.status, &status);
@@ -160,8 +150,18 @@ impl ArgoCd {
         Ok(DatedReply { value, at: at.unwrap_or_else(Timestamp::now) })
     }
 
+    /// Any request, and whatever comes back.
+    pub async fn send(&self, request: Builder, content: Body, limit: Duration) -> Result<Response<Bytes>, Fault> {
+        let exchanged =
+            timeout(limit, self.exchange(request, content)).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
+        exchanged.map_err(|error| {
+            let cause = format!("{} does not answer: {error}", self.handout.address);
+            Fault::new(Kind::Tunnel, cause, "run `argotether doctor`")
+        })
+    }
+
     async fn exchange(&self, request: Builder, content: Body) -> Result<Response<Bytes>, BoxError> {
-        let io: BoxIo = match &self.address {
+        let io: BoxIo = match &self.handout.address {
             Address::Unix(socket) => platform::connect_local(socket).await?,
             Address::Ip(address) if !address.ip().is_unspecified() => Box::new(TcpStream::connect(address).await?),
             Address::Ip(any) => Box::new(TcpStream::connect(("localhost", any.port())).await?),
@@ -177,7 +177,11 @@ impl ArgoCd {
     fn refusal(&self, code: StatusCode, status: &Status) -> Fault {
         match code {
             _ if status.is_ours() => {
-                Fault::new(Kind::Tunnel, status.message.trim_start_matches("argotether: "), "see `argotether doctor`")
+                let words = status.message.trim_start_matches("argotether: ");
+                match words.rsplit_once("; ").filter(|_| code == StatusCode::UNAUTHORIZED) {
+                    Some((cause, remedy)) => Fault::new(Kind::Login, cause, remedy),
+                    None => Fault::new(Kind::Tunnel, words, "see `argotether doctor`"),
+                }
             }
             StatusCode::UNAUTHORIZED => self.not_logged_in(),
             StatusCode::FORBIDDEN => Fault::new(Kind::Denied, "Argo CD denies it", "use a token with more access"),
@@ -189,7 +193,7 @@ impl ArgoCd {
         let cause = self.token.as_ref().map_or("there is no Argo CD token".to_owned(), |token| {
             format!("Argo CD does not accept the token from {}", token.origin)
         });
-        let remedy = "set ARGOCD_AUTH_TOKEN to a current one, log in with `argotether exec -- sh -c 'argocd login \"$ARGOCD_SERVER\"'`, or add --core";
+        let remedy = "run `argotether login`, set ARGOCD_AUTH_TOKEN to a current token, or add --core";
         Fault::new(Kind::Rejected, cause, remedy)
     }
 }

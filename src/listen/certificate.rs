@@ -2,10 +2,14 @@
 
 use std::{
     path::{Path, PathBuf},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
-use rustls::sign::CertifiedKey;
+use rustls::{
+    server::{ClientHello, ResolvesServerCert},
+    sign::CertifiedKey,
+};
 use tokio_rustls::TlsAcceptor;
 use tracing::warn;
 
@@ -14,18 +18,45 @@ use crate::base::{Fault, files, text, tls};
 /// Three months before it expires.
 const RENEW_AFTER: Duration = Duration::from_secs(730 * 24 * 3600);
 
-/// Also returns the certificate as PEM, if it is the self-signed one.
-pub fn acceptor(
-    own: Option<&(PathBuf, PathBuf)>,
-    allowed_hosts: &[String],
-) -> Result<(TlsAcceptor, Option<String>), Fault> {
-    let pair = match own {
-        Some((certificate, key)) => users_own(certificate, key)?,
-        None => self_signed(allowed_hosts)?,
-    };
-    let pem =
-        pair.cert.first().filter(|_| own.is_none()).map(|der| pem::encode(&pem::Pem::new("CERTIFICATE", der.to_vec())));
-    Ok((tls::acceptor(pair).map_err(|error| Fault::config(error, "give another certificate with --tls-cert"))?, pem))
+/// What a listener shows, by the name that a client asks for.
+#[derive(Debug)]
+pub struct Certificates {
+    usual: Arc<CertifiedKey>,
+    /// The target's own host name has a certificate of its own, so that the usual one, which users may have come to
+    /// trust, stays as it is. It is made when a browser first asks for it.
+    own_host: Option<String>,
+    for_own_host: OnceLock<Option<Arc<CertifiedKey>>>,
+    /// The usual one, if it is self-signed.
+    pub pem: Option<String>,
+}
+
+impl Certificates {
+    pub fn load(own: Option<&(PathBuf, PathBuf)>, allowed_hosts: &[String]) -> Result<Self, Fault> {
+        let pair = match own {
+            Some((certificate, key)) => users_own(certificate, key)?,
+            None => usual(allowed_hosts)?,
+        };
+        let encode = |der: &[u8]| pem::encode(&pem::Pem::new("CERTIFICATE", der));
+        let pem = pair.cert.first().filter(|_| own.is_none()).map(|der| encode(der));
+        Ok(Self { usual: Arc::new(pair), own_host: None, for_own_host: OnceLock::new(), pem })
+    }
+
+    pub fn acceptor(self, own_host: Option<String>) -> Result<TlsAcceptor, Fault> {
+        tls::acceptor(Arc::new(Self { own_host, ..self }))
+            .map_err(|error| Fault::config(error, "give another certificate with --tls-cert"))
+    }
+}
+
+impl ResolvesServerCert for Certificates {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let own = self.own_host.as_deref().filter(|host| hello.server_name() == Some(host));
+        let made = own.and_then(|host| self.for_own_host.get_or_init(|| for_host(host).ok().map(Arc::new)).clone());
+        made.or_else(|| Some(self.usual.clone()))
+    }
+}
+
+fn for_host(host: &str) -> Result<CertifiedKey, Fault> {
+    self_signed(vec![host.to_owned()], &format!("{host}.pem"))
 }
 
 fn users_own(certificate: &Path, key: &Path) -> Result<CertifiedKey, Fault> {
@@ -39,7 +70,7 @@ fn users_own(certificate: &Path, key: &Path) -> Result<CertifiedKey, Fault> {
 }
 
 /// Each set of names has a certificate of its own, so that adding a host never replaces one that is trusted.
-fn self_signed(allowed_hosts: &[String]) -> Result<CertifiedKey, Fault> {
+fn usual(allowed_hosts: &[String]) -> Result<CertifiedKey, Fault> {
     let host = |allowed: &String| {
         Some(allowed.parse::<http::uri::Authority>().ok()?.host().trim_matches(['[', ']']).to_owned())
     };
@@ -52,6 +83,10 @@ fn self_signed(allowed_hosts: &[String]) -> Result<CertifiedKey, Fault> {
     } else {
         format!("localhost-{}.pem", text::digest(&names.join(" ")))
     };
+    self_signed(names, &file_name)
+}
+
+fn self_signed(names: Vec<String>, file_name: &str) -> Result<CertifiedKey, Fault> {
     let path = files::state_folder().map(|folder| folder.join(file_name));
     if let Some(kept) = path.as_deref().ok().and_then(read_kept) {
         return Ok(kept);

@@ -69,24 +69,26 @@ impl Server {
         }
     }
 
-    async fn serve(self: &Arc<Self>, io: BoxIo, arrival: Arrival) -> Result<(), BoxError> {
+    async fn serve(self: &Arc<Self>, io: BoxIo, mut arrival: Arrival) -> Result<(), BoxError> {
         let _on_close = arrival.connection.close_on_drop();
-        let handshake = Box::pin(timeout(HANDSHAKE_DEADLINE, self.unwrap_tls(io)));
-        let Some(io) = self.closing.run_until_cancelled(handshake).await else { return Ok(()) };
+        let handshake = Box::pin(timeout(HANDSHAKE_DEADLINE, unwrap_tls(io, || lock(&self.tls).clone())));
+        let Some(opened) = self.closing.run_until_cancelled(handshake).await else { return Ok(()) };
+        let (io, is_tls) = opened??;
+        arrival.is_tls = is_tls;
         let service = Client { server: self.clone(), arrival: Arc::new(arrival), span: Span::current() };
-        speak_http(io??, service).await
+        speak_http(io, service).await
     }
+}
 
-    async fn unwrap_tls(&self, mut io: BoxIo) -> std::io::Result<BoxIo> {
-        let first = io.read_u8().await?;
-        let (reader, writer) = tokio::io::split(io);
-        let io = tokio::io::join(Cursor::new([first]).chain(reader), writer);
-        let tls = lock(&self.tls).clone();
-        match tls {
-            _ if first != TLS_HANDSHAKE => Ok(Box::new(io)),
-            Some(tls) => Ok(Box::new(tls.accept(io).await?)),
-            None => Err(std::io::Error::other("it began with TLS, and --plaintext is set")),
-        }
+/// Also says whether the client began with TLS. With no acceptor, that is refused.
+pub async fn unwrap_tls(mut io: BoxIo, tls: impl FnOnce() -> Option<TlsAcceptor>) -> std::io::Result<(BoxIo, bool)> {
+    let first = io.read_u8().await?;
+    let (reader, writer) = tokio::io::split(io);
+    let io = tokio::io::join(Cursor::new([first]).chain(reader), writer);
+    match tls() {
+        _ if first != TLS_HANDSHAKE => Ok((Box::new(io), false)),
+        Some(tls) => Ok((Box::new(tls.accept(io).await?), true)),
+        None => Err(std::io::Error::other("it began with TLS, and --plaintext is set")),
     }
 }
 

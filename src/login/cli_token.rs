@@ -28,6 +28,11 @@ pub fn given_token() -> Option<CliToken> {
         .find_map(|(value, origin)| Some(CliToken { value: own_part(value?.trim())?.into(), origin: origin.into() }))
 }
 
+/// Whether the environment says how to log in, which comes before a login of ours. Terraform reads the second.
+pub fn has_own_credentials() -> bool {
+    given_token().is_some() || std::env::var_os("ARGOCD_AUTH_USERNAME").is_some_and(|name| !name.is_empty())
+}
+
 /// The token that the CLI would send to `address`, unless it is known to be another target's. A saved login names its
 /// server, so for a target that is a URL, one for any other server is.
 pub fn cli_token(folder: Option<&Path>, address: &str, is_by_url: bool) -> Option<CliToken> {

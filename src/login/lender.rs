@@ -16,11 +16,14 @@ use jiff::Timestamp;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use super::source::{TokenFetcher, unanswered};
+use super::{
+    StoredLogin,
+    source::{self, TokenFetcher, unanswered},
+};
 use crate::{
     argo::{Code, Doc, Encoding, Key, caller},
     backend::{Backend, Connection, Payload},
-    base::{Fault, Kind, clock, lock},
+    base::{self, Fault, clock, lock},
     config::Lending,
     telemetry::StatusStore,
 };
@@ -29,6 +32,7 @@ use crate::{
 const REREAD_AFTER: Duration = Duration::from_secs(30);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const DEADLINE: Duration = Duration::from_secs(20);
+pub(super) const USER_INFO: &str = "/session.SessionService/GetUserInfo";
 
 pub struct Lender {
     source: Mutex<Lending>,
@@ -40,9 +44,10 @@ pub struct Lender {
     checking: tokio::sync::Mutex<()>,
     /// Taken to be so until Argo CD has said otherwise.
     allows_anonymous: AtomicBool,
+    /// False while its source is a stored login, and nobody is logged in. That is no fault of the target's.
+    has_source: AtomicBool,
 }
 
-#[derive(Clone)]
 struct HeldToken {
     token: String,
     /// Both are on the wall clock, which goes on while a laptop sleeps.
@@ -82,8 +87,16 @@ pub fn conceal(reply: &mut HeaderMap) {
 
 impl Lender {
     pub fn new(source: Lending, status_store: Arc<StatusStore>) -> Self {
-        status_store.update(|status| status.lends = true);
+        let has_source = if let Lending::Stored { folder, .. } = &source {
+            let exists = StoredLogin::exists_in(folder);
+            status_store.update(|status| status.saved_login = exists);
+            exists
+        } else {
+            status_store.update(|status| status.lends = true);
+            true
+        };
         Self {
+            has_source: has_source.into(),
             source: Mutex::new(source),
             status_store,
             held: Mutex::default(),
@@ -101,17 +114,48 @@ impl Lender {
         }
     }
 
+    pub fn has_source(&self) -> bool {
+        self.has_source.load(Relaxed)
+    }
+
+    /// Takes up a stored login that has just been made or removed. Where there is a connection, the status is true of
+    /// it afterwards.
+    pub async fn reread(&self, connection: Option<Arc<dyn Connection>>) {
+        {
+            let mut renewal = self.renewal.lock().await;
+            (renewal.failure, *lock(&self.held)) = (None, None);
+            self.look_for_source().await;
+        }
+        if let Some(connection) = connection {
+            let _ = Box::pin(self.renew(&connection, true)).await;
+        }
+    }
+
+    async fn look_for_source(&self) {
+        let Lending::Stored { folder, .. } = lock(&self.source).clone() else { return };
+        let exists = base::blocking(move || StoredLogin::exists_in(&folder)).await;
+        if self.has_source.swap(exists, Relaxed) != exists {
+            *lock(&self.held) = None;
+            self.status_store
+                .update(|status| (status.saved_login, status.argocd_user, status.login_fault) = (exists, None, None));
+        }
+    }
+
     pub fn allows_anonymous(&self) -> bool {
         self.allows_anonymous.load(Relaxed)
     }
 
     /// Waits for a renewal only if there is no token, or it has expired.
     pub async fn token(&self, connection: &Arc<dyn Connection>) -> Result<String, Fault> {
-        let held = lock(&self.held).clone().filter(|held| held.expires_at.is_none_or(|at| clock::now() < at));
-        match held {
-            Some(held) => Ok(held.token),
+        match self.unexpired() {
+            Some(token) => Ok(token),
             None => Box::pin(self.renew(connection, false)).await,
         }
+    }
+
+    fn unexpired(&self) -> Option<String> {
+        let held = lock(&self.held);
+        held.as_ref().filter(|held| held.expires_at.is_none_or(|at| clock::now() < at)).map(|held| held.token.clone())
     }
 
     /// Whether Argo CD has accepted this token at some time after `since`. It is asked, unless that is known.
@@ -162,36 +206,45 @@ impl Lender {
     /// Does nothing while the token is not due. Until it is refused, the old one is better than none.
     async fn renew(&self, connection: &Arc<dyn Connection>, is_urgent: bool) -> Result<String, Fault> {
         let mut renewal = self.renewal.lock().await;
+        self.look_for_source().await;
         let has_just_failed = renewal.failure.as_ref().is_some_and(|(at, _)| at.elapsed() < RETRY_AFTER) && !is_urgent;
         if !has_just_failed && lock(&self.held).as_ref().is_none_or(|held| clock::now() >= held.renew_at) {
             let obtained =
                 timeout(DEADLINE, connection.while_alive(Box::pin(self.obtain(&mut renewal, connection)))).await;
             let failure = obtained.unwrap_or_else(|_| Err(unanswered("no answer within 20 s"))).err();
             let is_news = |fault: &Fault| renewal.failure.as_ref().is_none_or(|(_, before)| before != fault);
-            if let Some(fault) = failure.as_ref().filter(|fault| fault.is_lasting() && is_news(fault)) {
+            if let Some(fault) =
+                failure.as_ref().filter(|fault| fault.is_lasting() && is_news(fault) && self.has_source())
+            {
                 warn!("{fault}");
             }
             renewal.failure = failure.map(|fault| (Instant::now(), fault));
         }
         let failure =
             || renewal.failure.clone().map_or_else(|| unanswered("there is no token yet"), |(_, fault)| fault);
-        let token = lock(&self.held).as_ref().map(|held| held.token.clone()).ok_or_else(failure);
-        self.status_store.update(|status| status.login_fault = token.as_ref().err().cloned());
+        let token = self.unexpired().ok_or_else(failure);
+        let fault = token.as_ref().err().filter(|_| self.has_source()).cloned();
+        self.status_store.update(|status| status.login_fault = fault);
         token
     }
 
     async fn obtain(&self, renewal: &mut Renewal, connection: &Arc<dyn Connection>) -> Result<(), Fault> {
         let source = lock(&self.source).clone();
-        let token = renewal.fetcher.fetch(&source, connection).await?;
+        let mut fetched = renewal.fetcher.fetch(&source, None, connection).await?;
         let valid_at = Instant::now();
-        let Some(user) = user_of(&token, connection).await? else {
-            lock(&self.held).take_if(|held| held.token == token);
-            return Err(Fault::new(
-                Kind::Rejected,
-                format!("Argo CD does not accept the token from {source}"),
-                "it may have expired or been revoked, so replace it",
-            ));
-        };
+        let mut user = user_of(&fetched.token, connection).await?;
+        if user.is_none() {
+            lock(&self.held).take_if(|held| held.token == fetched.token);
+        }
+        // Only a stored login has a better token to give than the one that it has just given.
+        if user.is_none() && fetched.login.is_some() {
+            let refused = fetched.token;
+            fetched = renewal.fetcher.fetch(&source, Some(&refused), connection).await?;
+            if fetched.token != refused {
+                user = user_of(&fetched.token, connection).await?;
+            }
+        }
+        let (user, token) = (user.ok_or_else(|| source::refusal(&source, &fetched))?, fetched.token);
         if *lock(&self.source) != source {
             return Err(unanswered("the settings changed meanwhile"));
         }
@@ -204,16 +257,19 @@ impl Lender {
         let expires_at = caller::expiry(&token).filter(|at| *at > now);
         let half_life = expires_at.map(|at| now.duration_until(at).unsigned_abs() / 2);
         let fresh_for = match source {
-            Lending::Token(_) => half_life.unwrap_or(Duration::MAX).min(clock::scaled(REREAD_AFTER)),
+            Lending::Token(_) | Lending::Stored { .. } => {
+                half_life.unwrap_or(Duration::MAX).min(clock::scaled(REREAD_AFTER))
+            }
             _ => half_life.unwrap_or(REREAD_AFTER * 60),
         };
         let renew_at = now.checked_add(fresh_for).unwrap_or(now);
+        let renew_at = fetched.login.map_or(renew_at, |login| login.renew_at().min(renew_at));
         *lock(&self.held) = Some(HeldToken { token, renew_at, expires_at, valid_at });
         Ok(())
     }
 }
 
-fn sensitive(text: &str) -> Result<HeaderValue, Fault> {
+pub(super) fn sensitive(text: &str) -> Result<HeaderValue, Fault> {
     let mut value = HeaderValue::from_str(text)
         .map_err(|_| Fault::config("the Argo CD token has characters that no token has", "replace it"))?;
     value.set_sensitive(true);
@@ -223,7 +279,7 @@ fn sensitive(text: &str) -> Result<HeaderValue, Fault> {
 /// `None` if Argo CD does not accept the token.
 async fn user_of(token: &str, connection: &Arc<dyn Connection>) -> Result<Option<String>, Fault> {
     let metadata = HeaderMap::from_iter([(caller::TOKEN, sensitive(token)?)]);
-    match connection.call("/session.SessionService/GetUserInfo", metadata, &Doc::empty(Encoding::Protobuf)).await? {
+    match connection.call(USER_INFO, metadata, &Doc::empty(Encoding::Protobuf)).await? {
         Ok(info) => Ok(info.flag(Key(1, "loggedIn")).then(|| info.text(Key(2, "username")))),
         Err(status) if status.code == Code::Unauthenticated => Ok(None),
         Err(status) => Err(unanswered(status.message)),

@@ -2,6 +2,7 @@
 
 use std::{collections::VecDeque, path::Path, sync::Mutex, time::Duration};
 
+use aws_lc_rs::hmac;
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
@@ -12,21 +13,26 @@ use crate::{
 };
 
 /// Lets `env` recognise a token that an earlier `env` left in the shell.
-pub const LOCAL_TOKEN_PREFIX: &str = "argotether-";
+const LOCAL_TOKEN_PREFIX: &str = "argotether-";
 /// Where only a gateway's login is lent, a client's own token follows the local one, after this.
 const OWN_TOKEN_AFTER: char = '~';
 const SHORTEST_TOKEN: usize = 16;
 const LINK_LIFETIME: Duration = Duration::from_secs(120);
 const LINK_LIMIT: usize = 8;
 
-/// The one token that a client can send, for the daemon and for Argo CD.
+/// The one token that a client can send, for the daemon and for Argo CD. With an empty `own`, it passes as nobody.
 pub fn join_tokens(local: &str, own: Option<&str>) -> String {
     own.map_or_else(|| local.to_owned(), |own| format!("{local}{OWN_TOKEN_AFTER}{own}"))
 }
 
+/// Whether it is some daemon's local token, with or without a client's own after it.
+pub fn is_local_token(token: &str) -> bool {
+    token.starts_with(LOCAL_TOKEN_PREFIX)
+}
+
 /// The user's own token, in a variable that `env` or `exec` may have set.
 pub fn own_part(token: &str) -> Option<&str> {
-    let own = if token.starts_with(LOCAL_TOKEN_PREFIX) { token.split_once(OWN_TOKEN_AFTER)?.1 } else { token };
+    let own = if is_local_token(token) { token.split_once(OWN_TOKEN_AFTER)?.1 } else { token };
     Some(own).filter(|own| !own.is_empty())
 }
 
@@ -44,7 +50,8 @@ pub enum Loan {
 
 pub struct LocalAccess {
     pub token: String,
-    pub loan: Loan,
+    /// Absent where any client may pass with a login of its own, and only a stored login is lent.
+    pub loan: Option<Loan>,
     /// Browsers send a cookie to every port of localhost, so theirs is a second secret, with a name of its own.
     cookie: String,
     links: Mutex<VecDeque<(String, Instant)>>,
@@ -53,16 +60,28 @@ pub struct LocalAccess {
 pub enum Unwrapped {
     /// It has shown no local secret.
     Stranger,
-    /// Any credentials that it has left are its own.
+    /// It has shown the local token of another target, or of an earlier start.
+    Stale,
+    /// It has shown the local token with one of its own.
     Own,
+    /// It has shown the cookie of `argotether open`.
+    Cookie,
+    /// It has shown such a cookie from an earlier start.
+    StaleCookie,
     /// This header had the local token alone, after that text.
     Bare(HeaderName, &'static str),
 }
 
 impl LocalAccess {
     /// A token that is already in `shared_file` is kept, so that the other container's copy outlives a restart.
-    pub fn new(shared_file: Option<&Path>, address: &str, loan: Loan) -> Result<Self, Fault> {
-        let fresh = format!("{LOCAL_TOKEN_PREFIX}{}", text::secret()?);
+    /// With `identity`, the token is the same at every start of that target, so that a prepared shell outlives one too.
+    pub fn new(
+        shared_file: Option<&Path>,
+        identity: Option<&str>,
+        address: &str,
+        loan: Option<Loan>,
+    ) -> Result<Self, Fault> {
+        let fresh = format!("{LOCAL_TOKEN_PREFIX}{}", identity.and_then(lasting_secret).map_or_else(text::secret, Ok)?);
         let token = match shared_file {
             None => fresh,
             Some(path) => keep_in(path, fresh).map_err(|error| {
@@ -81,36 +100,54 @@ impl LocalAccess {
     }
 
     pub fn admits(&self, headers: &HeaderMap) -> bool {
-        let texts = |name| headers.get_all(name).into_iter().filter_map(|value| value.to_str().ok());
-        let mut cookies = texts(header::COOKIE).flat_map(|all| all.split(';'));
+        self.is_shown_in(headers) || self.has_cookie(headers)
+    }
+
+    /// Whether the request's token is the local one alone.
+    pub fn is_shown_in(&self, headers: &HeaderMap) -> bool {
         caller::token(headers).is_some_and(|token| text::is_same_secret(&token, &self.token))
-            || cookies.any(|cookie| text::is_same_secret(cookie.trim(), &self.cookie))
+    }
+
+    fn has_cookie(&self, headers: &HeaderMap) -> bool {
+        cookies(headers).any(|cookie| text::is_same_secret(cookie, &self.cookie))
     }
 
     /// Takes the local secrets out of a request, and leaves it the client's own token.
     pub fn unwrap_token(&self, headers: &mut HeaderMap) -> Unwrapped {
-        let mut found = if self.admits(headers) { Unwrapped::Own } else { Unwrapped::Stranger };
+        let mut found = if self.has_cookie(headers) {
+            Unwrapped::Cookie
+        } else if cookies(headers).any(|cookie| cookie.starts_with(self.cookie_start().as_bytes())) {
+            Unwrapped::StaleCookie
+        } else {
+            Unwrapped::Stranger
+        };
         for (name, before) in caller::TOKEN_SOURCES {
-            let token = headers.get(&name).and_then(|value| value.to_str().ok()?.strip_prefix(before));
-            let parts = token.and_then(|token| token.split_at_checked(self.token.len()));
-            let Some((_, rest)) = parts.filter(|(local, _)| text::is_same_secret(local, &self.token)) else { continue };
-            let own = rest.strip_prefix(OWN_TOKEN_AFTER).and_then(|own| format!("{before}{own}").parse().ok());
-            found = if let Some(own) = own {
-                headers.insert(name, own);
-                Unwrapped::Own
-            } else {
-                headers.remove(&name);
-                Unwrapped::Bare(name, before)
+            let Some(token) = headers.get(&name).and_then(|value| value.to_str().ok()?.strip_prefix(before)) else {
+                continue;
+            };
+            let parts = token.split_at_checked(self.token.len());
+            let Some((_, rest)) = parts.filter(|(local, _)| text::is_same_secret(local, &self.token)) else {
+                if is_local_token(token) {
+                    return Unwrapped::Stale;
+                }
+                continue;
+            };
+            let own = rest.strip_prefix(OWN_TOKEN_AFTER);
+            found = if own.is_some() { Unwrapped::Own } else { Unwrapped::Bare(name.clone(), before) };
+            match own.filter(|own| !own.is_empty()).and_then(|own| format!("{before}{own}").parse().ok()) {
+                Some(own) => headers.insert(name, own),
+                None => headers.remove(name),
             };
         }
-        let lines = headers.get_all(header::COOKIE).iter().flat_map(|line| line.as_bytes().split(|c| *c == b';'));
         // A browser also sends those of the daemons on other ports.
-        let kept: Vec<_> =
-            lines.map(<[u8]>::trim_ascii).filter(|it| !it.starts_with(LOCAL_TOKEN_PREFIX.as_bytes())).collect();
-        match HeaderValue::from_bytes(&kept.join(&b"; "[..])).ok().filter(|kept| !kept.is_empty()) {
-            Some(kept) => headers.insert(header::COOKIE, kept),
-            None => headers.remove(header::COOKIE),
-        };
+        let is_local = |cookie: &[u8]| cookie.starts_with(LOCAL_TOKEN_PREFIX.as_bytes());
+        if cookies(headers).any(is_local) {
+            let kept: Vec<_> = cookies(headers).filter(|cookie| !is_local(cookie)).collect();
+            match HeaderValue::from_bytes(&kept.join(&b"; "[..])).ok().filter(|kept| !kept.is_empty()) {
+                Some(kept) => headers.insert(header::COOKIE, kept),
+                None => headers.remove(header::COOKIE),
+            };
+        }
         found
     }
 
@@ -132,8 +169,27 @@ impl LocalAccess {
     }
 
     pub fn sign_out(&self) -> String {
-        format!("{}=; Path=/; Max-Age=0", self.cookie.split('=').next().unwrap_or_default())
+        format!("{}; Path=/; Max-Age=0", self.cookie_start())
     }
+
+    fn cookie_start(&self) -> &str {
+        self.cookie.split_inclusive('=').next().unwrap_or_default()
+    }
+}
+
+fn cookies(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+    let lines = headers.get_all(header::COOKIE).into_iter();
+    lines.flat_map(|line| line.as_bytes().split(|c| *c == b';')).map(<[u8]>::trim_ascii)
+}
+
+/// One key for the user gives each target a secret of its own. `None` where no state can be kept.
+fn lasting_secret(identity: &str) -> Option<String> {
+    let path = files::state_folder().ok()?.join("local-key");
+    if !path.exists() {
+        let _ = files::create_private(&path, text::secret().ok()?.as_bytes());
+    }
+    let key = files::read_token(&path).ok().filter(|key| key.len() >= SHORTEST_TOKEN)?;
+    Some(text::hex(&hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key.as_bytes()), identity.as_bytes()).as_ref()[..24]))
 }
 
 fn keep_in(path: &Path, fresh: String) -> std::io::Result<String> {

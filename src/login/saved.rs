@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::cli_config::{Login, logins_in, users_config, wants_prompts};
 use crate::{
     argo::{Key, caller},
-    base::{self, files, lock, platform, text},
+    base::{self, Fault, files, lock, platform, text},
 };
 
 /// Digests of tokens and addresses that were this target's, oldest first.
@@ -71,6 +71,22 @@ fn url_identity(url: &str) -> String {
     format!("url {url}")
 }
 
+fn interim_root() -> Result<PathBuf, Fault> {
+    Ok(files::runtime_folder()?.join("interim"))
+}
+
+/// The CLI's folder for the target with this name and address, while that has not been found or needs no folder. A
+/// login that is made in it is taken over by the target that has issued or accepted it.
+pub fn interim_folder(target: &str) -> Result<PathBuf, Fault> {
+    Ok(interim_root()?.join(text::digest(target)))
+}
+
+/// Removes the CLI's login from a target's folder. Returns whether there was one.
+pub fn forget(folder: &Path) -> io::Result<bool> {
+    let Some(login) = logins_in(&folder.join("config")).into_iter().next() else { return Ok(false) };
+    write_config(folder, &login.context, Security::Verified, json!({})).map(|()| true)
+}
+
 fn records(folder: &Path) -> Vec<String> {
     files::read_text(&folder.join(RECORD)).unwrap_or_default().lines().map(str::to_owned).collect()
 }
@@ -115,10 +131,13 @@ pub(super) fn known_login(folder: &Path) -> Option<Login> {
     let theirs = users_config().map(|config| logins_in(&config)).unwrap_or_default();
     let (direct, theirs): (Vec<_>, Vec<_>) =
         theirs.into_iter().partition(|login| folder.ends_with(text::digest(&url_identity(&login.url))));
-    let theirs = theirs.into_iter().filter_map(|login| Some((rank(login.token())?, login)));
-    let recorded = theirs.chain(ours).max_by_key(|(rank, _)| *rank).map(|(_, login)| login);
-    // A refresh token is spent by its use, so that of a login made straight at the URL stays with the user's own CLI.
-    let direct = direct.into_iter().map(|login| Login { user: json!({ "auth-token": login.token() }), ..login });
+    // A refresh token is spent by its use, so it stays in the one config that has it.
+    let without_refresh = |login: Login| Login { user: json!({ "auth-token": login.token() }), ..login };
+    let interim = interim_root().ok().and_then(|root| root.read_dir().ok()).into_iter().flatten().flatten();
+    let others = theirs.into_iter().chain(interim.flat_map(|entry| logins_in(&entry.path().join("config"))));
+    let others = others.filter_map(|login| Some((rank(login.token())?, without_refresh(login))));
+    let recorded = others.chain(ours).max_by_key(|(rank, _)| *rank).map(|(_, login)| login);
+    let direct = direct.into_iter().map(without_refresh);
     let issued_at = |login: &Login| caller::claims(login.token()).map(|claims| claims.number(Key(0, "iat")));
     recorded.into_iter().chain(direct).max_by_key(issued_at)
 }

@@ -1,21 +1,30 @@
-//! Gets a token from wherever the settings say: a file, a Secret, a password, or the install's signing key.
+//! Gets a token from wherever the settings say: a file, a Secret, a command, a password, a stored login, or the
+//! install's signing key.
 
 use std::{path::Path, sync::Arc, time::Duration};
 
 use http::HeaderMap;
 use tokio::time::Instant;
 
-use super::mint;
+use super::{StoredLogin, mint, renewal};
 use crate::{
-    argo::{Code, Doc, Encoding, Key},
+    argo::{Code, Doc, Encoding, Key, caller},
     backend::Connection,
-    base::{self, Fault, Kind, files},
+    base::{self, Fault, Kind, clock, files, shell},
     config::{Lending, Origin},
     discover::Cluster,
 };
 
 /// Five wrong passwords lock an account for five minutes, so a refused one is not tried again within that time.
 const LOCKOUT_WINDOW: Duration = Duration::from_secs(310);
+/// Short of the lender's own limit, so that this cause is the one to be told.
+const COMMAND_DEADLINE: Duration = Duration::from_secs(15);
+
+pub struct Fetched {
+    pub token: String,
+    /// Where the token comes from one.
+    pub login: Option<StoredLogin>,
+}
 
 #[derive(Default)]
 pub struct TokenFetcher {
@@ -36,16 +45,28 @@ pub fn unanswered(reason: impl std::fmt::Display) -> Fault {
 }
 
 impl TokenFetcher {
-    pub async fn fetch(&mut self, source: &Lending, connection: &Arc<dyn Connection>) -> Result<String, Fault> {
-        match source {
+    /// `refused` is a token that Argo CD has just refused.
+    pub async fn fetch(
+        &mut self,
+        source: &Lending,
+        refused: Option<&str>,
+        connection: &Arc<dyn Connection>,
+    ) -> Result<Fetched, Fault> {
+        let token = match source {
             Lending::Token(origin) => read(origin, connection, true).await,
+            Lending::Command(line) => run(&line.0).await,
             Lending::Password { user, password } => {
                 self.log_in(user, &read(password, connection, false).await?, connection).await
             }
             Lending::Minted { account } => {
                 mint::token(cluster_of(connection)?, &connection.site().namespace, account.as_deref()).await
             }
-        }
+            Lending::Stored { folder, command } => {
+                let login = renewal::current(folder, command, refused, connection).await?;
+                return Ok(Fetched { token: login.token.clone(), login: Some(login) });
+            }
+        };
+        Ok(Fetched { token: token?, login: None })
     }
 
     async fn log_in(&mut self, user: &str, password: &str, connection: &Arc<dyn Connection>) -> Result<String, Fault> {
@@ -73,6 +94,29 @@ impl TokenFetcher {
             Err(status) => Err(unanswered(status.message)),
         }
     }
+}
+
+/// Why nothing can be lent, once Argo CD has refused what was fetched.
+pub fn refusal(source: &Lending, Fetched { token, login }: &Fetched) -> Fault {
+    let Lending::Stored { command, .. } = source else {
+        let cause = format!("Argo CD does not accept the token from {source}");
+        return Fault::new(Kind::Rejected, cause, "it may have expired or been revoked, so replace it");
+    };
+    let cause = match login.as_ref().and_then(|login| login.refusal.as_ref()) {
+        Some(refusal) => format!("your Argo CD login has ended, as {refusal}"),
+        None if caller::expiry(token).is_some_and(|at| at <= clock::now()) => "your Argo CD login has expired".into(),
+        None => "Argo CD no longer accepts your login".into(),
+    };
+    renewal::must_log_in(cause, command)
+}
+
+async fn run(line: &str) -> Result<String, Fault> {
+    let failed = |problem: String| {
+        let remedy = "run it by hand to see why: it has to print one token and exit with 0; no restart is needed";
+        Fault::new(Kind::Credentials, format!("--token-command {problem}"), remedy)
+    };
+    let printed = shell::output(line, COMMAND_DEADLINE).await.map_err(failed)?;
+    files::token_in(&printed).map_err(|problem| failed(format!("printed no token, as {problem}")))
 }
 
 fn cluster_of(connection: &Arc<dyn Connection>) -> Result<&Cluster, Fault> {

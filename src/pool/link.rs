@@ -62,7 +62,11 @@ impl Link {
             probe_requested: Default::default(),
             probe_time: std::sync::Mutex::default(),
         });
-        let site = Site { namespace: pod.namespace.as_str().into(), root_path: about.root_path.as_str().into() };
+        let site = Site {
+            namespace: pod.namespace.as_str().into(),
+            root_path: about.root_path.as_str().into(),
+            uses_tls: about.uses_tls,
+        };
         let (watched, target, cluster) = (monitor.clone(), pod.clone(), dialer.cluster().clone());
         let monitoring = base::spawn(async move {
             // A link that nothing watches any more must not go on counting as healthy.

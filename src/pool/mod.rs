@@ -31,7 +31,7 @@ use self::socket::Socket;
 pub use self::{connector::Connector, link::Link, supervisor::supervise};
 use crate::{
     backend::{Backend, Connection, Site},
-    base::{Fault, Kind, lock, text},
+    base::{Fault, Kind, clock, lock, text},
     telemetry::StatusStore,
 };
 
@@ -272,7 +272,7 @@ impl Control {
             status.fault = Some(fault.clone());
             // Waiting for the first pod is no fault to remember.
             if self.has_served || fault.kind != Kind::NoPod {
-                status.last_fault = Some(fault.clone());
+                (status.last_fault, status.last_fault_at) = (Some(fault.clone()), Some(clock::now()));
             }
         });
         let (since, attempts) = previous.map_or((Instant::now(), 0), |outage| (outage.since, outage.attempts + 1));

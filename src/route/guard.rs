@@ -3,13 +3,15 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use http::{header, request::Parts, uri::Authority};
+use http::{Method, header, request::Parts, uri::Authority};
 use tokio::sync::OnceCell;
 
 use crate::{
     argo::{Code, Status},
     calls::ClientConnection,
 };
+
+const FORM: &[u8] = b"application/x-www-form-urlencoded";
 
 /// What is known of the connection that a request came on.
 #[derive(Clone, Default)]
@@ -18,6 +20,7 @@ pub struct Arrival {
     pub local: Option<IpAddr>,
     /// The client is on another machine.
     pub is_remote: bool,
+    pub is_tls: bool,
     pub connection: ClientConnection,
     /// The client's address and ours.
     pub ends: Option<(SocketAddr, SocketAddr)>,
@@ -25,17 +28,20 @@ pub struct Arrival {
     pub is_from_descendant: OnceCell<bool>,
 }
 
+#[derive(Default)]
 pub struct Guard {
     /// In lower case, each with or without a port.
     allowed: Vec<String>,
+    /// Such as `prod.localhost`. Another target's name is refused, as it brings that target's cookies.
+    own_host: Option<String>,
 }
 
 impl Guard {
-    pub fn new(allowed: Vec<String>) -> Self {
-        Self { allowed }
+    pub fn new(allowed: Vec<String>, own_host: Option<String>) -> Self {
+        Self { allowed, own_host }
     }
 
-    pub fn admit(&self, head: &Parts, arrival: &Arrival) -> Result<(), Status> {
+    pub fn admit(&self, head: &Parts, arrival: &Arrival, root_path: &str) -> Result<(), Status> {
         let text = |value: &http::HeaderValue| String::from_utf8_lossy(value.as_bytes()).into_owned();
         let refusal = |what: &str, name: &str| {
             Status::ours(
@@ -54,11 +60,20 @@ impl Guard {
             let parsed = host.parse::<Authority>().ok();
             // No browser can open a Unix socket, and gRPC clients put its path where the host goes.
             if arrival.local.is_some_and(|local| {
-                !parsed.as_ref().is_some_and(|host| is_local(host, local) || self.is_allowed(host))
+                !parsed.as_ref().is_some_and(|host| is_local(host, local) || self.is_own(host) || self.is_allowed(host))
             }) {
-                return Err(refusal("Host", &host));
+                return Err(match self.own_host.as_ref().filter(|_| host.contains(".localhost")) {
+                    Some(own) => Status::ours(
+                        Code::PermissionDenied,
+                        format!("this port has the target at {own}, not {host:?}; see `argotether status`"),
+                    ),
+                    None => refusal("Host", &host),
+                });
             }
             own = own.or(parsed);
+        }
+        if is_sso_callback(head, root_path) {
+            return Ok(());
         }
         for origin in head.headers.get_all(header::ORIGIN).iter().map(text) {
             // Another port of localhost is another site: it may be any dev server, showing anyone's code.
@@ -70,11 +85,29 @@ impl Guard {
         Ok(())
     }
 
+    fn is_own(&self, host: &Authority) -> bool {
+        self.own_host.as_ref().is_some_and(|own| host.host().eq_ignore_ascii_case(own))
+    }
+
     fn is_allowed(&self, host: &Authority) -> bool {
         self.allowed
             .iter()
             .any(|allowed| host.host().eq_ignore_ascii_case(allowed) || host.as_str().eq_ignore_ascii_case(allowed))
     }
+}
+
+/// An identity provider's page may post a form there. Argo CD and Dex check the login's state themselves.
+fn is_sso_callback(head: &Parts, root_path: &str) -> bool {
+    let path = head.uri.path();
+    let is_callback = |path: &str| {
+        let connector = path.strip_prefix("/api/dex/callback/");
+        matches!(path, "/auth/callback" | "/api/dex/callback")
+            || connector.is_some_and(|name| name.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_".contains(&c)))
+    };
+    let is_form = head.headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(FORM));
+    head.method == Method::POST
+        && is_form
+        && (is_callback(path) || path.strip_prefix(root_path).is_some_and(is_callback))
 }
 
 fn is_local(host: &Authority, local: IpAddr) -> bool {
@@ -90,12 +123,15 @@ mod tests {
 
     #[test]
     fn only_this_machine_and_named_hosts_get_in() {
-        let guard = Guard::new(vec!["argocd.test".into(), "localhost:3000".into()]);
+        let guard = Guard::new(vec!["argocd.test".into(), "localhost:3000".into()], Some("prod.localhost".into()));
         for (host, origin, admitted) in [
             ("localhost:8080", "", true),
             ("[::1]:8080", "https://[::1]:8080", true),
             ("ArgoCD.test:8080", "", true),
             ("localhost:8080", "http://localhost:3000", true),
+            ("prod.localhost:8080", "https://prod.localhost:8080", true),
+            ("prod.localhost:8080", "https://prod.localhost:3001", false),
+            ("dev.localhost:8080", "", false),
             ("localhost.evil.test", "", false),
             ("192.0.2.1:8080", "", false),
             ("localhost:8080", "http://localhost:3001", false),
@@ -106,10 +142,22 @@ mod tests {
             let request = if origin.is_empty() { request } else { request.header("origin", origin) };
             let arrival = Arrival { local: Some([127, 0, 0, 1].into()), ..Arrival::default() };
             assert_eq!(
-                guard.admit(&request.body(()).unwrap().into_parts().0, &arrival).is_ok(),
+                guard.admit(&request.body(()).unwrap().into_parts().0, &arrival, "").is_ok(),
                 admitted,
                 "{host} {origin}"
             );
         }
+    }
+
+    #[test]
+    fn another_site_may_post_a_form_only_to_a_callback() {
+        let admits = |path: &str| {
+            let request = http::Request::post(path).header("origin", "https://provider.test");
+            let head = request.header("content-type", FORM).body(()).unwrap().into_parts().0;
+            Guard::default().admit(&head, &Arrival::default(), "/cd").is_ok()
+        };
+        assert!(["/auth/callback", "/cd/api/dex/callback", "/api/dex/callback/saml"].into_iter().all(admits));
+        let others = ["/api/v1/session", "/extensions/a/auth/callback", "/api/dex/callback/../token", "/auth/logout"];
+        assert!(!others.into_iter().any(admits));
     }
 }

@@ -1,7 +1,9 @@
 //! Checks who is asking, then hands each request to `calls` in the form that argocd-server expects.
 
 pub mod borrowers;
+pub mod detour;
 pub mod guard;
+pub mod pages;
 
 use std::{
     pin::Pin,
@@ -11,17 +13,19 @@ use std::{
 
 use bytes::Bytes;
 
-use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri, Version, header, request::Parts};
+use http::{
+    HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri, Version, header, request::Parts, uri::Authority,
+};
 use http_body::{Frame, SizeHint};
 use hyper::upgrade::OnUpgrade;
 
 pub use self::guard::Arrival;
-use self::guard::Guard;
+use self::{borrowers::Borrowers, detour::Detour, guard::Guard, pages::BrowserRequest};
 use crate::{
-    argo::{Code, Protocol, Status},
-    base::{Body, BoxError, body, lock},
+    argo::{Code, Protocol, Status, caller},
+    base::{Body, BoxError, lock},
     calls::{Call, Calls},
-    login::LocalAccess,
+    login::{DEX_PATH, LocalAccess},
     telemetry::{Count, StatusStore},
 };
 
@@ -32,10 +36,22 @@ pub const HEADER_LIMIT: usize = 128 << 10;
 
 pub struct Router {
     pub guard: Mutex<Guard>,
-    /// Present while the daemon lends its access.
-    pub local: Option<Arc<LocalAccess>>,
+    pub front: Mutex<Arc<Front>>,
+    pub local: Arc<LocalAccess>,
+    pub detour: Arc<Detour>,
     pub calls: Arc<Calls>,
     pub status_store: Arc<StatusStore>,
+}
+
+/// How people know this listener.
+#[derive(Default)]
+pub struct Front {
+    pub address: String,
+    /// Such as `prod.localhost:8080`.
+    pub own_address: Option<String>,
+    /// The flags that choose this target, each after a blank.
+    pub flags: String,
+    pub offers_tls: bool,
 }
 
 /// A reply's body. Its call counts as in progress until it is dropped.
@@ -70,8 +86,24 @@ impl Router {
                 .to_response(protocol)
                 .map(|body| CountedBody { body, _count: None });
         };
-        let mut response =
-            self.pass(request, protocol, arrival).await.unwrap_or_else(|status| status.to_response(protocol));
+        let ((head, content), front) = (request.into_parts(), lock(&self.front).clone());
+        let browser = (protocol == Protocol::Rest).then(|| BrowserRequest::of(&head)).flatten();
+        let is_at_own_host = browser.is_some() && host_of(&head) == front.own_address.as_deref();
+        let borrowers = Borrowers {
+            access: &self.local,
+            credentials: &self.calls.credentials,
+            flags: &front.flags,
+            is_at_own_host,
+        };
+        let passed = self.pass(Request::from_parts(head, content), protocol, arrival, &borrowers, &front).await;
+        let mut response = passed.unwrap_or_else(|status| status.to_response(protocol));
+        if let Some(browser) = browser {
+            // Argo CD starts an SSO login only at an address that argocd-cm lists (`HandleLogin` in util/oidc/oidc.go).
+            response = match response.status() {
+                StatusCode::BAD_REQUEST if browser.starts_sso() => front.unlisted(&browser, is_at_own_host, arrival),
+                _ => browser.present(response),
+            };
+        }
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
             remove_hop_headers(response.headers_mut());
         }
@@ -83,9 +115,12 @@ impl Router {
         request: Request<Body>,
         protocol: Protocol,
         arrival: &Arrival,
+        borrowers: &Borrowers<'_>,
+        front: &Front,
     ) -> Result<Response<Body>, Status> {
         let (mut head, content) = request.into_parts();
-        lock(&self.guard).admit(&head, arrival)?;
+        let known = self.calls.site(false).await.unwrap_or_default();
+        lock(&self.guard).admit(&head, arrival, &known.root_path)?;
         let size: usize = head.headers.iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
         if size > HEADER_LIMIT {
             return Err(Status::ours(
@@ -99,11 +134,16 @@ impl Router {
                 "this is not a forward proxy; use it as Argo CD's own address",
             ));
         }
-        if let Some(access) = &self.local
-            && let Some(answer) =
-                borrowers::admit(access, &mut head, arrival, self.calls.credentials.logins.get()).await?
-        {
+        if let Some(redirect) = self.detour.redirect(&head) {
+            return Ok(redirect);
+        }
+        if let Some(answer) = borrowers.admit(&mut head, arrival).await? {
             return Ok(answer);
+        }
+        if let Some(location) = https_location(&head, arrival).filter(|_| front.offers_tls)
+            && self.calls.site(true).await.map_err(|fault| Status::undelivered(&fault))?.uses_tls
+        {
+            return Ok(pages::redirect(StatusCode::TEMPORARY_REDIRECT, &location));
         }
         let upgrade = head.extensions.remove::<OnUpgrade>().filter(|_| wants_upgrade(&head.headers));
         if protocol != Protocol::Grpc {
@@ -132,18 +172,42 @@ impl Router {
             head.uri = Uri::from_parts(parts).unwrap_or_default();
             return Ok(None);
         }
-        let is_page =
-            head.headers.get(header::ACCEPT).is_some_and(|accept| accept.as_bytes().starts_with(b"text/html"));
+        let is_page = caller::wants_page(&head.headers);
         if head.method != Method::GET || is_bare_api || !(is_page || path == "/" || path == root) {
             return Ok(None);
         }
         let location = if path == root { format!("{root}/") } else { format!("{root}{whole}") };
-        Ok(Response::builder()
-            .status(StatusCode::TEMPORARY_REDIRECT)
-            .header(header::LOCATION, location)
-            .body(body::empty())
-            .ok())
+        Ok(Some(pages::redirect(StatusCode::TEMPORARY_REDIRECT, &location)))
     }
+}
+
+impl Front {
+    /// For an SSO login that Argo CD will not start here. It may list the listener's address, if not its own name.
+    fn unlisted(&self, browser: &BrowserRequest, is_at_own_host: bool, arrival: &Arrival) -> Response<Body> {
+        let origin = format!("{}://{}", if arrival.is_tls { "https" } else { "http" }, self.address);
+        if is_at_own_host {
+            return browser.sso_at(&origin);
+        }
+        let flags = &self.flags;
+        let message = format!(
+            "Argo CD does not list this address for SSO. Run `argotether login{flags}` and then `argotether open{flags}`, \
+             or add `{origin}` to `additionalUrls` in argocd-cm."
+        );
+        pages::page(StatusCode::BAD_REQUEST, "SSO cannot start here", &message)
+    }
+}
+
+fn host_of(head: &Parts) -> Option<&str> {
+    head.uri.authority().map(Authority::as_str).or_else(|| head.headers.get(header::HOST)?.to_str().ok())
+}
+
+/// Where a page that was asked for without TLS is to be had with it. The session's cookie is only kept there.
+/// `argotether login` reaches Dex's pages without TLS, which spares a person one more warning about a certificate.
+fn https_location(head: &Parts, arrival: &Arrival) -> Option<String> {
+    let is_secure = arrival.is_tls || head.headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
+    let is_page = head.method == Method::GET && caller::wants_page(&head.headers);
+    (!is_secure && is_page && arrival.local.is_some() && !head.uri.path().contains(DEX_PATH)).then_some(())?;
+    Some(format!("https://{}{}", host_of(head)?, head.uri.path_and_query()?))
 }
 
 /// `h2c` is an offer to us, which we may decline; anything else is meant for argocd-server.

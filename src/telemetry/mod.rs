@@ -2,9 +2,11 @@
 
 mod history;
 pub mod logs;
+mod program;
 mod status_store;
 mod traffic;
 
 pub use history::WriteEntry;
+pub use program::Program;
 pub use status_store::{Count, Gauge, QueueSnapshot, Snapshot, StatusStore};
 pub use traffic::Traffic;

@@ -5,11 +5,12 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::{Traffic, history::History};
-use crate::base::{Fault, ci_job, lock};
+use super::{Program, Traffic, history::History};
+use crate::base::{Fault, ci_job, clock, lock};
 
 /// The fields of `status --json`. They are a promise to users: add, never rename.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -18,8 +19,14 @@ use crate::base::{Fault, ci_job, lock};
 pub struct Snapshot {
     pub name: String,
     pub listen: String,
+    /// Such as `prod.localhost:8080`, where a browser keeps this target's cookies apart.
+    pub browser_address: Option<String>,
     pub plaintext_only: bool,
+    /// The config file's `default-target` names it.
+    pub is_default: bool,
     pub pid: u32,
+    /// The program that the daemon was started from.
+    pub program: Option<Program>,
     /// The CI job that started it.
     pub job: Option<String>,
     /// Argo CD has answered a real call, and nothing since says otherwise.
@@ -42,6 +49,8 @@ pub struct Snapshot {
     pub core: bool,
     /// Clients use its access, as `argocd_user`, and need the local token.
     pub lends: bool,
+    /// Clients that show the local token use the login of `argotether login`, as `argocd_user`.
+    pub saved_login: bool,
     pub argocd_user: Option<String>,
     pub pod: Option<String>,
     pub transport: Option<String>,
@@ -63,6 +72,8 @@ pub struct Snapshot {
     pub queues: Vec<QueueSnapshot>,
     /// Why no call would succeed now.
     pub fault: Option<Fault>,
+    /// Since when there has been some fault without a break.
+    pub fault_since: Option<Timestamp>,
     /// Why the lent credentials do not work. Readers get it as `fault`.
     #[serde(skip)]
     pub login_fault: Option<Fault>,
@@ -72,6 +83,7 @@ pub struct Snapshot {
     #[serde(skip)]
     pub is_draining: bool,
     pub last_fault: Option<Fault>,
+    pub last_fault_at: Option<Timestamp>,
     /// What a running credential plugin has printed for a person to read.
     pub hint: Option<String>,
 }
@@ -104,7 +116,7 @@ pub struct QueueSnapshot {
     pub application: String,
     pub waiting: usize,
     pub blocked_by: Option<String>,
-    pub since: Option<jiff::Timestamp>,
+    pub since: Option<Timestamp>,
 }
 
 #[derive(Default)]
@@ -119,7 +131,11 @@ pub struct StatusStore {
 
 impl StatusStore {
     pub fn update(&self, change: impl FnOnce(&mut Snapshot)) {
-        self.snapshot.send_modify(change);
+        self.snapshot.send_modify(|status| {
+            change(status);
+            let has_fault = status.fault.is_some() || status.login_fault.is_some() || !status.dead_tasks.is_empty();
+            status.fault_since = has_fault.then(|| status.fault_since.unwrap_or_else(clock::now));
+        });
     }
 
     pub fn record(&self, note: impl FnOnce(&mut History)) {
@@ -150,7 +166,7 @@ impl StatusStore {
                 && !written.is_draining
                 && written.dead_tasks.is_empty()
                 && written.login_fault.is_none()
-                && written.lends == written.argocd_user.is_some(),
+                && (written.lends || written.saved_login) == written.argocd_user.is_some(),
             fault: draining
                 .or(written.dead_tasks.first().cloned())
                 .or(written.fault.clone())

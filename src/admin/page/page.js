@@ -8,7 +8,7 @@
  *   queued_ms: number}} Write
  * @typedef {{changes: Change[], round_trips: [string, number | null][], writes: Write[]}} Past
  * @typedef {{name: string, listen: string, plaintext_only: boolean, guarded: boolean, ready: boolean, context: string,
- *   by_url: boolean, server: string,
+ *   browser_address: string | null, saved_login: boolean, by_url: boolean, server: string,
  *   identity: string | null, pod: string | null, round_trip_ms: number | null, clients: number, held_calls: number,
  *   queues: {application: string, waiting: number}[], fault: Fault | null, last_fault: Fault | null,
  *   hint: string | null}} Status
@@ -67,10 +67,12 @@ function show(card, status, history) {
   const fault = status.fault ?? status.last_fault;
   const top = Math.max(1, ...history.round_trips.map(([, value]) => value ?? 0));
   const hasPort = !status.listen.startsWith('unix:');
+  const address = status.browser_address ?? status.listen;
+  const note = status.guarded || status.saved_login ? ' (sign in with argotether open)' : '';
   const texts = {
     name: status.name,
     state: status.ready ? 'Ready' : 'Not ready',
-    link: hasPort ? `Open Argo CD at ${status.listen}${status.guarded ? ' (sign in with argotether open)' : ''}` : status.listen,
+    link: hasPort ? `Open Argo CD at ${address}${note}` : status.listen,
     fault: status.hint ?? (fault ? `${status.ready ? 'Last fault: ' : ''}${fault.cause}; ${fault.remedy}` : ''),
     context: (status.by_url ? status.server : status.context) || '–',
     identity: status.identity ?? '–',
@@ -82,7 +84,7 @@ function show(card, status, history) {
   };
   for (const [key, text] of Object.entries(texts)) setText(find(card, `[data-text=${key}]`), text);
   card.classList.toggle('ready', status.ready);
-  if (hasPort) find(card, 'a').setAttribute('href', `${status.plaintext_only ? 'http' : 'https'}://${status.listen}/`);
+  if (hasPort) find(card, 'a').setAttribute('href', `${status.plaintext_only ? 'http' : 'https'}://${address}/`);
   find(card, 'path').setAttribute('d', plot(history.round_trips, Math.ceil(top)));
   fill(find(card, '.history ol'), history.changes);
   fill(find(card, '.writes ol'), history.writes.map(describe));

@@ -11,6 +11,7 @@ use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, KeyPair};
 use rustls::{
     ClientConfig, Error,
     crypto::{CryptoProvider, aws_lc_rs},
+    server::ResolvesServerCert,
     sign::{CertifiedKey, SingleCertAndKey},
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector};
@@ -36,10 +37,10 @@ pub fn install_provider() {
     let _ = provider().install_default();
 }
 
-pub fn acceptor(pair: CertifiedKey) -> Result<TlsAcceptor, Error> {
+pub fn acceptor(certificates: Arc<dyn ResolvesServerCert>) -> Result<TlsAcceptor, Error> {
     let builder =
         rustls::ServerConfig::builder_with_provider(provider().into()).with_safe_default_protocol_versions()?;
-    let mut config = builder.with_no_client_auth().with_cert_resolver(Arc::new(SingleCertAndKey::from(pair)));
+    let mut config = builder.with_no_client_auth().with_cert_resolver(certificates);
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     Ok(Arc::new(config).into())
 }

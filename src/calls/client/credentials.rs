@@ -15,9 +15,9 @@ use super::Attempt;
 use crate::{
     argo::{Code, Protocol, Status, caller, methods::Rpc, unary},
     backend::{Undelivered, server_fault},
-    base::Body,
+    base::{Body, Fault, Kind},
     calls::Call,
-    login::{self, Lender, saved::Logins},
+    login::{self, Lender, LocalAccess, saved::Logins},
 };
 
 /// Anonymous access can be turned on at any time, so while calls flow the lent token is checked this often anyway.
@@ -25,9 +25,27 @@ const CHECK_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct CredentialSet {
+    /// Lends to every call.
     pub lender: Option<Lender>,
-    /// Set once the target has been found, where clients bring their own tokens.
+    /// Set once the target has been found, where clients may bring their own tokens.
     pub logins: OnceLock<Logins>,
+    /// Set with that. It lends the login of `argotether login` to the calls that have the local token for their own.
+    pub stored: OnceLock<Lender>,
+    pub local: OnceLock<Arc<LocalAccess>>,
+}
+
+impl CredentialSet {
+    pub fn has_stored_login(&self) -> bool {
+        self.stored.get().is_some_and(Lender::has_source)
+    }
+
+    fn lender_for(&self, call: &Call) -> Result<Option<&Lender>, Fault> {
+        if self.lender.is_some() || !self.local.get().is_some_and(|local| local.is_shown_in(&call.headers)) {
+            return Ok(self.lender.as_ref());
+        }
+        let no_folder = || Fault::config("there is no folder for logins", "set XDG_STATE_HOME to a writable one");
+        self.stored.get().map(Some).ok_or_else(no_folder)
+    }
 }
 
 #[derive(Clone)]
@@ -57,7 +75,7 @@ where
     fn call(&mut self, attempt: Attempt) -> Self::Future {
         let Self { inner, set } = self.clone();
         Box::pin(async move {
-            if let Some(lender) = &set.lender {
+            if let Some(lender) = set.lender_for(&attempt.call).map_err(Undelivered::unsent)? {
                 return Box::pin(lend(lender, inner, attempt)).await;
             }
             let call = attempt.call.clone();
@@ -79,6 +97,7 @@ where
 {
     let (connection, call) = (attempt.connection.clone(), attempt.call.clone());
     let token = lender.token(&connection).await.map_err(Undelivered::unsent)?;
+    caller::remove_credentials(attempt.request.headers_mut());
     login::authorize(&mut attempt.request, &token).map_err(Undelivered::unsent)?;
     let send = async {
         let mut response = inner.oneshot(attempt).await?;
@@ -117,6 +136,8 @@ where
         Ok(true) => Ok(response),
         // A refused write never reached its handler, or stopped at its first check, so it may be sent again.
         Ok(false) => match replace().await {
+            // Argo CD's own refusal would not say what to run.
+            failure if failure.fault.kind == Kind::Login => Err(failure),
             failure if failure.fault.is_lasting() && refused == Some(Code::Unauthenticated) => Ok(response),
             failure => Err(failure),
         },

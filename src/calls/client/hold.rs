@@ -13,7 +13,7 @@ use tower::{Service, ServiceExt};
 
 use super::Attempt;
 use crate::{
-    argo::absence::absent_part,
+    argo::{absence::absent_part, caller},
     backend::{Backend, Connection, Undelivered},
     base::{Fault, Kind, clock, lock},
     calls::{Call, reply::Reply, waits::Waits},
@@ -24,6 +24,9 @@ use crate::{
 const LOST_LIMIT: u32 = 8;
 /// Each of these has cost the server a gateway's whole timeout in vain.
 const TIMEOUT_LIMIT: u32 = 3;
+/// The CLI's calls that come this soon after its probe has waited in vain belong to the same command, which has had
+/// its wait.
+const SAME_COMMAND_WITHIN: Duration = Duration::from_secs(1);
 
 /// What has to hold at the moment when a write is sent, however long it has waited.
 pub trait WriteFence: Send + Sync {
@@ -37,6 +40,8 @@ pub struct HoldPolicy {
     pub status_store: Arc<StatusStore>,
     pub fence: OnceLock<Arc<dyn WriteFence>>,
     hold: Mutex<Duration>,
+    /// When the CLI's probe last gave up after a wait, and why.
+    failed_probe: Mutex<Option<(Instant, Fault)>>,
     /// Fails every call that is still waiting.
     stopped: CancellationToken,
 }
@@ -67,7 +72,14 @@ impl HoldPolicy {
         hold: Duration,
         stopped: CancellationToken,
     ) -> Self {
-        Self { backend, status_store, fence: OnceLock::new(), hold: Mutex::new(hold), stopped }
+        Self {
+            backend,
+            status_store,
+            fence: OnceLock::new(),
+            hold: Mutex::new(hold),
+            failed_probe: Mutex::default(),
+            stopped,
+        }
     }
 
     pub fn hold(&self) -> Duration {
@@ -89,9 +101,27 @@ impl HoldPolicy {
             .inspect_err(|_| self.status_store.update(|status| status.calls_undelivered += 1))
     }
 
+    /// Like [`Self::connect`], but the calls of one CLI command share one wait.
+    async fn connect_for(&self, call: &Call, deadline: &mut HoldDeadline) -> Result<Arc<dyn Connection>, Fault> {
+        if let Some(connection) = self.backend.current() {
+            return Ok(connection);
+        }
+        let failed = lock(&self.failed_probe).clone().filter(|(at, _)| at.elapsed() < SAME_COMMAND_WITHIN);
+        if let Some((_, fault)) = failed.filter(|_| caller::is_cli(&call.headers)) {
+            self.status_store.update(|status| status.calls_undelivered += 1);
+            return Err(fault);
+        }
+        let began = Instant::now();
+        self.connect(deadline).await.inspect_err(|fault| {
+            if call.is_cli_probe() && call.deadline.is_none() && began.elapsed() > SAME_COMMAND_WITHIN {
+                *lock(&self.failed_probe) = Some((Instant::now(), fault.clone()));
+            }
+        })
+    }
+
     /// The connection for one attempt. A write gets it only once the fences have let it through.
     async fn admit(&self, call: &Call, deadline: &mut HoldDeadline) -> Result<Arc<dyn Connection>, Fault> {
-        let connection = self.connect(deadline).await?;
+        let connection = self.connect_for(call, deadline).await?;
         for fence in call.fence.iter().chain(self.fence.get()).filter(|_| !call.rpc.is_safe_to_repeat()) {
             let (_holding, confirmed) = (call.waits.holding(), fence.confirm(self.hold()));
             let in_doubt = || {

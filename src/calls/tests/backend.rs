@@ -76,7 +76,7 @@ impl MemoryBackend {
             let connection = Arc::new_cyclic(|this| MemoryConnection {
                 backend: Arc::downgrade(&self),
                 lifecycle: Lifecycle::new(CancellationToken::new()),
-                site: Site { namespace: "argocd".into(), root_path: "".into() },
+                site: Site { namespace: "argocd".into(), ..Site::default() },
                 speed: LinkSpeed::default(),
                 one_way: self.one_way,
                 silent: CancellationToken::new(),

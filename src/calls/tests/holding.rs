@@ -24,8 +24,24 @@ async fn an_outage_that_outlasts_the_hold_fails_the_call_with_its_cause() {
     path.link.go_down(seconds(600));
     path.link.cut();
     let began = Instant::now();
-    assert_fails(path.cli().get(APP).await, Failure::UNAVAILABLE, "the link is down");
+    assert_fails(path.client(Protocol::Grpc).get(APP).await, Failure::UNAVAILABLE, "the link is down");
     assert_eq!(began.elapsed(), HOLD);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_calls_of_one_cli_command_share_one_hold_and_the_next_command_waits_again() {
+    let (_rig, path) = Rig::with_path(QUEUE).await;
+    path.link.go_down(HOLD + seconds(10));
+    path.link.cut();
+    let began = Instant::now();
+    for protocol in [Protocol::Grpc, Protocol::GrpcWeb] {
+        let probed = path.client(protocol).named_like_the_cli().version().await;
+        assert_fails(probed, Failure::FAILED_PRECONDITION, "the link is down");
+    }
+    assert_fails(path.cli().get(APP).await, Failure::FAILED_PRECONDITION, "the link is down");
+    assert_eq!(began.elapsed(), HOLD);
+    sleep(seconds(2)).await;
+    path.cli().get(APP).await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]

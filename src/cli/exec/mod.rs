@@ -19,7 +19,7 @@ use tokio::{
 
 use self::witness::Witness;
 use super::{
-    Failure, General, other_context,
+    Failure, General, other_context, shell_target,
     variables::{self, Variables},
 };
 use crate::{
@@ -75,7 +75,9 @@ pub async fn main(ExecArguments { command, all, locks, target, calls, general }:
     // handler for it when the command starts.
     let mut signals = Signals::listen(&[Signal::Terminate]).map_err(|error| ours(super::no_signals(&error)))?;
     let options = Options { target, calls, listener: ListenOptions::private() };
-    let targets = general.sources(options).load().map_err(ours)?.targets;
+    let sources = general.sources(options);
+    let targets = if all { sources.load().map(|it| it.targets) } else { shell_target::load(&sources) };
+    let targets = targets.map_err(ours)?;
     if targets.len() > 1 && !all {
         return Err(ours(super::several_targets(&targets, "pass --all, or choose one")));
     }
@@ -197,7 +199,7 @@ fn start(words: &[OsString], fleet: &Fleet, variables: Variables) -> Result<Chil
     let (program, arguments) =
         words.split_first().map_or((OsString::new(), words), |(first, rest)| (first.clone(), rest));
     let mut command = Command::new(&program);
-    command.args(arguments);
+    command.args(arguments).env_remove(shell_target::VARIABLE);
     variables::apply(variables, command.as_std_mut());
     let sockets = std::env::join_paths(fleet.tethers().filter_map(|tether| tether.control_socket.as_ref()));
     command.envs(sockets.map(|paths| (control::VARIABLE, paths)));

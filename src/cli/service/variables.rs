@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+const OF_THIS_SHELL: [&str; 2] = [crate::admin::control::VARIABLE, crate::cli::shell_target::VARIABLE];
 /// Those of the clouds' credential plugins, of kubelogin, Teleport and Vault, and our own.
 const PREFIXES: [&str; 16] = [
     "AAD_",
@@ -49,7 +50,7 @@ const LOCATIONS: [&str; 5] = ["_FILE", "_PATH", "_DIR", "_FILE_OVERRIDE", "_APPL
 /// The variables to keep, and the names of those that a plugin might need but that are secrets.
 pub fn select(all: impl Iterator<Item = (String, String)>) -> (BTreeMap<String, String>, Vec<String>) {
     let is_wanted = |name: &str| NAMES.contains(&name) || PREFIXES.iter().any(|prefix| name.starts_with(prefix));
-    let wanted = all.filter(|(name, _)| is_wanted(&name.to_uppercase()) && name != crate::admin::control::VARIABLE);
+    let wanted = all.filter(|(name, _)| is_wanted(&name.to_uppercase()) && !OF_THIS_SHELL.contains(&name.as_str()));
     let (secrets, kept): (BTreeMap<_, _>, _) = wanted.partition(|(name, _)| is_secret(&name.to_uppercase()));
     (kept, secrets.into_keys().collect())
 }

@@ -4,12 +4,13 @@ mod trust;
 
 use std::path::{Path, PathBuf};
 
+use super::shell_target;
 use crate::{
     admin::Handout,
-    base::{Fault, files, platform, text},
+    base::{Fault, platform, text},
     config::Address,
     login::{
-        self, LOCAL_TOKEN_PREFIX, Loan,
+        self, Loan,
         saved::{self, Security},
     },
 };
@@ -58,7 +59,10 @@ pub fn server(handout: &Handout) -> Result<String, Fault> {
 /// `scratch` serves as the CLI's config folder where there is no login to keep.
 pub fn for_clients(handout: &Handout, scratch: &Path) -> Result<Variables, Fault> {
     let server = server(handout)?;
-    let folder = handout.logins.as_deref().unwrap_or(scratch);
+    // With an expired login in its config, the CLI would renew that and send it in place of the local token.
+    let (lent, logins) = (handout.borrowing_token(), handout.logins.as_deref());
+    let logins = logins.filter(|_| lent.is_none());
+    let folder = logins.unwrap_or(scratch);
     let roots = roots_for(handout, &server);
     // The provider has no variable for plaintext, so TLS is the rule.
     let security = match roots {
@@ -66,7 +70,7 @@ pub fn for_clients(handout: &Handout, scratch: &Path) -> Result<Variables, Fault
         Some(_) => Security::Verified,
         None => Security::Insecure,
     };
-    let prepared = if handout.logins.is_some() {
+    let prepared = if logins.is_some() {
         saved::prepare(folder, &server, security)
     } else {
         platform::create_private_folder(folder).and_then(|()| saved::prepare_without_login(folder, &server, security))
@@ -94,18 +98,33 @@ pub fn for_clients(handout: &Handout, scratch: &Path) -> Result<Variables, Fault
     let own = login::given_token().map(|token| token.value);
     // There, whatever login the command has of its own works as it is.
     let needs_no_token = handout.loan == Loan::PassageToOwnCommand && own.is_none();
-    if handout.local_token.is_some() && !needs_no_token {
-        variables.push(("ARGOCD_AUTH_TOKEN", handout.token_for(own.as_deref())));
+    if lent.is_some() || (handout.local_token.is_some() && !needs_no_token) {
+        variables.push(("ARGOCD_AUTH_TOKEN", lent.cloned().or_else(|| handout.token_for(own.as_deref()))));
         variables.extend(
             ["ARGOCD_AUTH_USERNAME", "ARGOCD_AUTH_PASSWORD"]
                 .into_iter()
                 .filter(|name| !inherited(name).is_empty())
                 .map(|name| (name, None)),
         );
-    } else if inherited("ARGOCD_AUTH_TOKEN").starts_with(LOCAL_TOKEN_PREFIX) {
-        variables.push(("ARGOCD_AUTH_TOKEN", login::own_part(&inherited("ARGOCD_AUTH_TOKEN")).map(str::to_owned)));
+    } else {
+        variables.extend(without_local_token());
     }
     Ok(variables)
+}
+
+fn without_local_token() -> Option<(&'static str, Option<String>)> {
+    let token = inherited("ARGOCD_AUTH_TOKEN");
+    login::is_local_token(&token).then(|| ("ARGOCD_AUTH_TOKEN", login::own_part(&token).map(str::to_owned)))
+}
+
+/// For a shell that has a target and has failed to get another. Merely unset, the variables would leave the CLI with
+/// the current context of the user's own config.
+pub fn leading_nowhere() -> Variables {
+    let server = ("ARGOCD_SERVER", Some("argotether-env-failed.invalid:443".to_owned()));
+    [server, (shell_target::VARIABLE, Some(shell_target::NONE.into()))]
+        .into_iter()
+        .chain(without_local_token())
+        .collect()
 }
 
 fn inherited(name: &str) -> String {
@@ -116,8 +135,8 @@ fn inherited(name: &str) -> String {
 /// `--insecure` concerns loopback alone, and spares each command the time to load the system's roots.
 fn roots_for(handout: &Handout, server: &str) -> Option<PathBuf> {
     let has_token = login::own_part(&inherited("ARGOCD_AUTH_TOKEN")).is_some();
-    let may_log_in =
-        !handout.lends_login() && (!has_token || handout.logins.as_deref().is_some_and(saved::is_renewable));
+    let may_log_in = handout.borrowing_token().is_none()
+        && (!has_token || handout.logins.as_deref().is_some_and(saved::is_renewable));
     // In a shell that `env` has prepared, the option may be our own.
     let options = shlex::split(&inherited("ARGOCD_OPTS")).unwrap_or_default();
     let is_waived = text::option_value(&options, "--insecure") == Some("true") && !login::is_config_ours();
@@ -151,7 +170,7 @@ pub fn for_terraform(handouts: &[(String, Handout)], scratch: &Path) -> Result<V
     let (mut targets, mut servers) = (serde_json::Map::new(), Vec::new());
     for (name, handout) in handouts {
         let server = server(handout)?;
-        let saved = handout.logins.as_deref().and_then(saved::token_in);
+        let saved = handout.login_token.clone().or_else(|| saved::token_in(handout.logins.as_deref()?));
         servers.push(server.clone());
         targets.insert(
             name.clone(),
@@ -168,11 +187,6 @@ pub fn for_terraform(handouts: &[(String, Handout)], scratch: &Path) -> Result<V
     );
     variables.extend(proxy_exemptions(&servers));
     Ok(variables)
-}
-
-/// A folder that outlasts the command that asks for it.
-pub fn lasting_scratch() -> Result<PathBuf, Fault> {
-    Ok(files::runtime_folder()?.join("no-logins"))
 }
 
 /// The CLI reads any word after an option as its value.

@@ -22,6 +22,7 @@ impl Walk<'_> {
         self.gateway(settings).await?;
         let argocd = ArgoCd::connect(self.brief_settings()).await.map_err(|fault| ("token", fault))?;
         let user = argocd.get::<UserInfo>("session/userinfo").await;
+        self.sso(&argocd).await;
         self.token(&argocd, user)?;
         self.buffering(&argocd).await;
         self.leases().await?;

@@ -2,6 +2,7 @@
 
 mod gateway;
 mod permissions;
+mod sso;
 
 use std::{sync::Arc, time::Duration};
 
@@ -21,7 +22,7 @@ use crate::{
         pods::{self, Phase},
         service::{self, Service},
     },
-    listen::{Listener, certificate},
+    listen::{Listener, certificate::Certificates},
     pool::Connector,
     telemetry::StatusStore,
 };
@@ -230,6 +231,7 @@ impl Walk<'_> {
         self.pass("TLS", security);
         let root = status.root_path.filter(|root| !root.is_empty()).map(|root| format!(", root path {root}"));
         self.pass("version", format!("Argo CD {version}{}", root.unwrap_or_default()));
+        self.sso(&argocd).await;
         self.token(&argocd, user)
     }
 
@@ -250,7 +252,7 @@ impl Walk<'_> {
     /// `server` is the API server or the URL that the settings lead to.
     async fn local_port(&mut self, server: &str) -> Result<(), Fault> {
         let Settings { listen, allow_remote, certificate, .. } = self.settings;
-        certificate.as_ref().map(|pair| certificate::acceptor(Some(pair), &[])).transpose()?;
+        certificate.as_ref().map(|pair| Certificates::load(Some(pair), &[])).transpose()?;
         let Err(in_the_way) = Listener::bind(listen, *allow_remote) else {
             self.pass("local port", format!("{listen} is free for `argotether run`"));
             return Ok(());

@@ -1,7 +1,6 @@
 //! The headers that get a request through an authenticating proxy: fixed ones, and those that a command prints.
 
 use std::{
-    process::Stdio,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -11,20 +10,15 @@ use std::{
 
 use http::HeaderMap;
 use jiff::Timestamp;
-use tokio::{
-    io::AsyncReadExt,
-    sync::Mutex,
-    time::{Instant, timeout},
-};
+use tokio::{sync::Mutex, time::Instant};
 
 use crate::{
     argo::caller,
-    base::{Fault, Kind, clock, platform, text},
+    base::{Fault, Kind, clock, shell},
     config::{GatewaySettings, parse_headers},
 };
 
 const DEADLINE: Duration = Duration::from_secs(60);
-const OUTPUT_LIMIT: u64 = 64 << 10;
 /// A JWT is replaced this long before it expires, or halfway through its life if that is later.
 const RENEW_BEFORE: Duration = Duration::from_secs(30);
 /// A command that fails, or whose headers are refused, is run ever more rarely, up to this.
@@ -127,39 +121,11 @@ fn renewal_time(headers: &HeaderMap) -> Option<Timestamp> {
     now.checked_add(left.saturating_sub(RENEW_BEFORE).max(left / 2).max(Duration::from_secs(1))).ok()
 }
 
-/// Ends whatever the shell has started, unless the command has finished.
-struct RunningGroup(Option<u32>);
-
-impl Drop for RunningGroup {
-    fn drop(&mut self) {
-        self.0.inspect(|leader| platform::kill_group(*leader));
-    }
-}
-
-/// No error quotes the command or what it printed, since either may hold a secret. So may its stderr, where a shell
-/// repeats what it could not run.
 async fn run(line: &str) -> Result<HeaderMap, Fault> {
     let failed = |problem: String| {
         let remedy = "run it by hand to see why: it has to print 'Name: value' and exit with 0; no restart is needed";
         Fault::new(Kind::Credentials, format!("--header-command {problem}"), remedy)
     };
-    let mut command = platform::shell(line);
-    platform::in_own_group(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()));
-    let mut child = command.spawn().map_err(|error| failed(format!("cannot be started: {error}")))?;
-    let (mut group, stdout) = (RunningGroup(child.id()), child.stdout.take());
-    let mut output = Vec::new();
-    let read = async { stdout?.take(OUTPUT_LIMIT).read_to_end(&mut output).await.ok() };
-    let ended = timeout(clock::scaled(DEADLINE), async { tokio::join!(read, child.wait()).1 }).await;
-    let status =
-        ended.map_err(|_| failed(format!("did not finish within {}", text::duration(clock::scaled(DEADLINE)))))?;
-    group.0 = None;
-    let status = status.map_err(|error| failed(format!("failed: {error}")))?;
-    if output.len() as u64 >= OUTPUT_LIMIT {
-        return Err(failed("printed 64 KiB or more".into()));
-    }
-    if !status.success() {
-        return Err(failed(format!("failed ({status})")));
-    }
-    parse_headers(&encoding_rs::UTF_8.decode(&output).0)
-        .map_err(|problem| failed(format!("printed text that {problem}")))
+    let printed = shell::output(line, clock::scaled(DEADLINE)).await.map_err(failed)?;
+    parse_headers(&printed).map_err(|problem| failed(format!("printed text that {problem}")))
 }

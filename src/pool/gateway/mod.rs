@@ -82,7 +82,11 @@ impl Route {
 
 /// Only a client's token can make Argo CD tell its namespace.
 pub fn site(settings: &GatewaySettings) -> Site {
-    Site { namespace: "".into(), root_path: settings.root_path.as_str().into() }
+    Site {
+        namespace: "".into(),
+        root_path: settings.root_path.as_str().into(),
+        uses_tls: settings.origin.starts_with("https:"),
+    }
 }
 
 impl Gateway {

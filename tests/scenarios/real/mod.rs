@@ -9,6 +9,7 @@ mod estates;
 mod examples;
 pub mod history;
 mod lending;
+mod login;
 pub mod parity;
 mod permissions;
 pub mod pipeline;

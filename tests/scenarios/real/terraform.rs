@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde_json::json;
 
-use super::{core::core_install, lab};
+use super::{core::core_install, lab, login::SsoLab};
 use crate::support::{Setup, User, World, assert_mentions, eventually};
 
 const APPLY: &str = "terraform apply -auto-approve -no-color";
@@ -111,6 +111,32 @@ async fn terraform_keeps_its_own_token_through_a_gateway_that_wants_a_login() {
     assert_eq!(team_size(&world).await, 20);
     let unwrapped = format!(r#""$ARGOTETHER" exec -- env ARGOCD_AUTH_TOKEN="$ARGOCD_AUTH_TOKEN" {DESTROY}"#);
     assert_mentions(&user.shell(&unwrapped).await.ok(), &["24 destroyed"]);
+}
+
+#[tokio::test]
+#[ignore = "needs the lab and the provider"]
+async fn terraform_outlives_a_60_s_token_under_exec_and_run() {
+    let mut sso = SsoLab::start().await;
+    sso.configure(60, None).await;
+    sso.log_in().await;
+    let user = in_example_project(&sso.world).await;
+    // The provider is configured before this pause, and makes its last project after it.
+    let late = r#"resource "terraform_data" "pause" {
+        depends_on = [argocd_project.first]
+        provisioner "local-exec" { command = "sleep 65" }
+    }"#;
+    let project = |name: &str, after: &str| {
+        format!(
+            "resource \"argocd_project\" \"{name}\" {{\n depends_on = [{after}]\n metadata {{ name = \"{name}-{}\" }}\n spec {{\n source_repos = [\"*\"]\n destination {{\n server = \"*\"\n namespace = \"*\"\n }}\n }}\n}}\n",
+            sso.world.suffix
+        )
+    };
+    user.write("late.tf", format!("{late}\n{}{}", project("first", ""), project("last", "terraform_data.pause")));
+    assert_mentions(&user.shell(&format!(r#""$ARGOTETHER" exec -- {APPLY}"#)).await.ok(), &["27 added"]);
+    let _daemon = user.start(&[]).await;
+    assert_mentions(&user.shell(&format!(r#""$ARGOTETHER" env -- {DESTROY}"#)).await.ok(), &["27 destroyed"]);
+    assert!(sso.count("granted refresh_token") >= 2 && sso.count("refused") == 0);
+    sso.end().await;
 }
 
 #[tokio::test]

@@ -25,7 +25,7 @@ pub async fn target(user: &User, name: &str) -> Value {
 }
 
 /// In all three kubeconfigs, the context and the user are called `default`.
-async fn three_clusters(shared: &str) -> (Vec<Arc<World>>, User) {
+pub async fn three_clusters(shared: &str) -> (Vec<Arc<World>>, User) {
     let worlds = futures_util::future::join_all(NAMES.map(|_| world())).await;
     for (world, name) in worlds.iter().zip(NAMES) {
         world.put_app(name, "").await;
@@ -39,7 +39,7 @@ async fn three_clusters(shared: &str) -> (Vec<Arc<World>>, User) {
     (worlds, user)
 }
 
-async fn start(user: &User) -> (Daemon, Vec<Client>) {
+pub async fn start(user: &User) -> (Daemon, Vec<Client>) {
     let daemon = user.launch(&["--config", "argotether.toml"]).await;
     let mut clients = Vec::new();
     for name in NAMES {
@@ -68,7 +68,8 @@ async fn each_call_reaches_its_own_cluster_and_one_going_away_affects_no_other()
     }
     let table = user.run(&["status"]).await;
     assert_eq!(table.code, Some(1));
-    assert_mentions(&table.stdout, &["TARGET", "not ready", "staging: cannot reach", "check your network"]);
+    assert_mentions(&table.stdout, &["TARGET", "not ready", ": cannot reach", "check your network"]);
+    assert!(table.stdout.lines().all(|line| line.chars().count() <= 80), "{}", table.stdout);
     user.run(&["wait", "--timeout", "300ms"]).await.failed(1, &["waiting for staging: cannot reach"]);
 
     worlds[1].link.set(|link| link.refuses = false);
@@ -137,7 +138,7 @@ async fn a_target_with_a_taken_port_or_no_kubeconfig_waits_while_the_rest_serve(
     let _daemon = user.launch(&["--config", "argotether.toml"]).await;
     user.run(&["wait", "--target", "prod"]).await.ok();
     eventually("both say why", async || {
-        ["dev: 127.0.0.1", "current-context"].into_iter().all({
+        ["is already in use", "current-context"].into_iter().all({
             let table = user.run(&["status"]).await.stdout;
             move |reason| table.contains(reason)
         })
@@ -178,22 +179,14 @@ async fn exec_all_hands_terraform_every_target_and_no_default() {
 }
 
 #[tokio::test]
-async fn init_writes_a_file_that_works_and_never_overwrites_one() {
-    let (_worlds, user) = three_clusters("").await;
-    let user = user.clone().with(
-        "KUBECONFIG",
-        format!("{}:{}", user.path("clusters/dev").display(), user.path("clusters/prod").display()),
-    );
-    assert_mentions(&user.run(&["init"]).await.ok(), &["targets default, default-2"]);
-    user.run(&["init"]).await.failed(2, &["never overwritten"]);
-    let path = ".config/argotether/config.toml";
-    user.write(path, user.read(path).replace("localhost:8079", "localhost:0"));
-    let daemon = user.start(&["--target", "default-2"]).await;
-    Client::connect(&daemon.address, Protocol::Rest, true, argotether_sim::argocd::TOKEN)
-        .await
-        .get("prod")
-        .await
-        .unwrap();
+async fn one_dead_target_does_not_make_a_detached_daemon_stop_the_rest() {
+    let (worlds, user) = three_clusters("").await;
+    worlds[1].cluster().state().services.clear();
+    let started = user.run(&["run", "--detach", "--config", "argotether.toml"]).await;
+    let states = [target(&user, "dev").await["ready"].clone(), target(&user, "staging").await["ready"].clone()];
+    user.run(&["stop"]).await.ok();
+    started.failed(1, &["staging is not ready", "still trying"]);
+    assert_eq!(states, [true, false]);
 }
 
 #[tokio::test]

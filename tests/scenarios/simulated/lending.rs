@@ -23,11 +23,14 @@ async fn only_the_local_token_or_a_one_time_link_borrows_the_daemons_access() {
     for protocol in Protocol::ALL {
         let refusal = world.client(&daemon, protocol).await.list().await.unwrap_err();
         assert_eq!(refusal.code, Failure::UNAUTHENTICATED);
-        assert_mentions(&refusal.message, &["argotether env"]);
+        assert_mentions(
+            &refusal.message,
+            &[if protocol == Protocol::Browser { "argotether open" } else { "argotether env" }],
+        );
         Client::connect(&daemon.address, protocol, true, &local).await.list().await.unwrap();
     }
 
-    let link = world.user.run(&["open", "--print"]).await.ok();
+    let link = world.user.run(&["open", "--print", "--by-address"]).await.ok();
     let (path, mut browser) = (
         link.trim().split_once(&daemon.address).unwrap().1,
         Client::connect(&daemon.address, Protocol::Browser, true, "").await,
@@ -50,6 +53,23 @@ async fn a_token_that_argocd_refuses_shows_in_status_until_its_file_is_mended() 
     assert_eq!(daemon.until("it says why", |status| status["fault"]["kind"] == "rejected").await["ready"], false);
     world.user.write("token", TOKEN);
     daemon.until("it is ready", |status| status["ready"] == true).await;
+}
+
+#[tokio::test]
+async fn a_token_command_that_fails_shows_in_status_without_its_output_until_it_works() {
+    let world = world().await;
+    let flags = ["--token-command", "cat printed", "--local-token-file", "local"];
+    let daemon = world.user.clone().with("ARGOTETHER_TIME_SCALE", "0.1").launch(&flags).await;
+    let says = async |words: &str| {
+        daemon.until(words, |status| status["fault"]["cause"].as_str().is_some_and(|it| it.contains(words))).await
+    };
+    says("--token-command failed").await;
+    world.user.write("printed", "Bearer secret");
+    assert!(!says("printed no token").await.to_string().contains("secret") && !daemon.log().contains("secret"));
+    world.user.write("printed", format!("\u{feff}{TOKEN}\r\n"));
+    daemon.until("it is ready", |status| status["ready"] == true).await;
+    Client::connect(&daemon.address, Protocol::Grpc, true, &world.user.read("local")).await.list().await.unwrap();
+    world.user.run(&["login"]).await.failed(2, &["needs no login"]);
 }
 
 #[tokio::test]
@@ -98,6 +118,7 @@ async fn a_saved_token_goes_only_to_the_target_that_accepted_it() {
     assert!(!config_for(".kube/config").await.contains(TOKEN));
     world.client(&world.user.start(&[]).await, Protocol::Grpc).await.list().await.unwrap();
     let ours = config_for(".kube/config").await;
-    assert!(ours.contains(TOKEN) && ours.contains("for-sso") && !ours.contains("core"), "{ours}");
+    // The refresh token stays with the CLI, since whoever spent a copy would end both logins.
+    assert!(ours.contains(TOKEN) && !ours.contains("for-sso") && !ours.contains("core"), "{ours}");
     assert!(!config_for("other").await.contains(TOKEN));
 }

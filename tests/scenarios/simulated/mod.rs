@@ -1,5 +1,6 @@
 //! Scenarios that need a stand-in: gateways, plugins, odd installs, and servers that count.
 
+mod browser;
 mod by_url;
 mod credentials;
 mod discovery;
@@ -7,6 +8,7 @@ mod doctor;
 mod exec;
 pub mod fleet;
 pub mod gateways;
+mod init;
 mod jobs;
 mod kubeconfig;
 mod lending;
@@ -15,6 +17,7 @@ mod listener;
 mod neighbours;
 mod queue;
 mod service;
+mod shells;
 pub mod tunnel;
 mod upgrade;
 

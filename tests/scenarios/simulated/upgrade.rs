@@ -34,6 +34,19 @@ async fn a_saved_login_is_still_handed_to_the_cli() {
 }
 
 #[tokio::test]
+async fn a_refresh_token_in_a_saved_login_stays_there() {
+    let world = world().await;
+    let inside = async |script| world.user.run(&["exec", "--", "sh", "-c", script]).await.ok();
+    let folder = inside(r#"printf %s "$ARGOCD_CONFIG_DIR""#).await;
+    let config = stored(&world, "state/logins/785266550649e7b4/config");
+    let config = config.replace(r#""auth-token""#, r#""refresh-token": "for-sso", "auth-token""#);
+    fs::write(Path::new(&folder).join("config"), config).unwrap();
+    for _ in 0..2 {
+        assert!(inside(r#"cat "$ARGOCD_CONFIG_DIR/config""#).await.contains("for-sso"));
+    }
+}
+
+#[tokio::test]
 async fn a_certificate_that_users_trust_is_still_served() {
     let world = world().await;
     world.user.write(".local/state/argotether/localhost.pem", stored(&world, "state/localhost.pem"));

@@ -133,7 +133,7 @@ impl World {
         self.until_pods_settle().await;
     }
 
-    pub(super) async fn until_pods_settle(&self) {
+    pub async fn until_pods_settle(&self) {
         self.admin("kubectl rollout status --timeout 80s deployment/argocd-server").await;
         let readiness = "kubectl get pods -l app.kubernetes.io/name=argocd-server -o 'jsonpath={range .items[*]}{.metadata.deletionTimestamp}{.status.containerStatuses[0].ready},{end}'";
         super::eventually("the pods are ready", async || {

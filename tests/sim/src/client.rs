@@ -204,6 +204,11 @@ impl Client {
         .await
     }
 
+    pub async fn version(&mut self) -> Result<Nothing, Failure> {
+        let rest = "GET /api/version".into();
+        self.call(Rpc { grpc: "version.VersionService/Version", message: Nothing {}, rest, json: None }).await
+    }
+
     pub async fn get(&mut self, name: &str) -> Result<App, Failure> {
         let rest = format!("GET /api/v1/applications/{name}");
         self.call(Rpc { grpc: "application.ApplicationService/Get", message: Query::named(name), rest, json: None })

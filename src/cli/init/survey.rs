@@ -1,0 +1,37 @@
+//! Finds out whether a context has Argo CD, without starting a login.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::timeout;
+
+use super::Candidate;
+use crate::discover::{
+    Cluster,
+    service::{self, Presence},
+};
+
+const DEADLINE: Duration = Duration::from_secs(8);
+
+pub enum Finding {
+    Seen(Presence),
+    /// Its credential plugin may open a browser or ask for a key, so it was not run.
+    NeedsPlugin,
+    /// With the reason.
+    Unknown(String),
+    NotLooked,
+}
+
+pub async fn look_at(candidate: &Candidate, may_run_plugins: bool) -> Finding {
+    let cluster = match Cluster::pin(&candidate.choice(), Arc::default()) {
+        Ok(cluster) if cluster.pinned.user.value.exec.is_some() && !may_run_plugins => return Finding::NeedsPlugin,
+        Ok(cluster) => cluster,
+        Err(fault) => return Finding::Unknown(fault.cause),
+    };
+    // A plugin has a deadline of its own, long enough for a person.
+    let deadline = if cluster.pinned.user.value.exec.is_some() { DEADLINE * 20 } else { DEADLINE };
+    match timeout(deadline, service::presence(&cluster)).await {
+        Ok(Ok(presence)) => Finding::Seen(presence),
+        Ok(Err(fault)) => Finding::Unknown(fault.cause),
+        Err(_) => Finding::Unknown("the cluster does not answer".into()),
+    }
+}

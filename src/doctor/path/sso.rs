@@ -1,0 +1,41 @@
+//! Whether `argotether login` could reach the identity provider, where Argo CD has one.
+
+use super::{Verdict, Walk};
+use crate::{
+    base::Fault,
+    config::GatewaySettings,
+    doctor::ArgoCd,
+    login::{DexRoute, Provider, Sso, SsoSettings},
+};
+
+impl Walk<'_> {
+    /// A problem is only a warning, since a token or a password may be all that is used.
+    pub(super) async fn sso(&mut self, argocd: &ArgoCd) {
+        if self.settings.lending.is_some() {
+            return;
+        }
+        let mut nobody = ArgoCd::through(argocd.handout.clone());
+        nobody.act_as("");
+        // The step for the token says why Argo CD does not answer.
+        let Ok(settings) = nobody.get::<SsoSettings>("settings").await else { return };
+        let Some(sso) = settings.value.sso() else { return };
+        match self.way_to(sso, &Provider::trusting_as(argocd.handout.logins.as_deref())).await {
+            Ok(detail) => self.pass("SSO", detail),
+            Err(fault) => self.fault("SSO", Verdict::Warning, fault),
+        }
+    }
+
+    async fn way_to(&self, sso: Sso<'_>, provider: &Provider) -> Result<String, Fault> {
+        let target = self.settings.gateway.as_ref().map(GatewaySettings::url);
+        Ok(match sso {
+            Sso::Issuer(oidc) => {
+                provider.client()?.discover(&oidc.issuer).await?;
+                format!("the issuer {} answers", oidc.issuer)
+            }
+            Sso::Dex(url) => match DexRoute::to(url, &target.unwrap_or_default(), provider).await? {
+                DexRoute::Loopback(_) => format!("Dex is at {url}, where `argotether login` serves it"),
+                DexRoute::Direct => format!("Dex is at {url}, where a browser has to reach it directly"),
+            },
+        })
+    }
+}
