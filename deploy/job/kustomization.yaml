@@ -3,5 +3,5 @@ kind: Kustomization
 namespace: argocd
 resources: [../roles, access.yaml, job.yaml]
 images:
-  # Build it from the Dockerfile, and put your registry here.
+  # Put the name of a release's image here, or of one that you built from the Dockerfile.
   - {name: argotether, newName: registry.example.com/argotether, newTag: 0.1.0}

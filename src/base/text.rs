@@ -64,11 +64,6 @@ pub fn duration(duration: Duration) -> String {
     }
 }
 
-/// Words as a shell would have to be given them.
-pub fn command_line<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
-    shlex::try_join(words).unwrap_or_default()
-}
-
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().fold(String::new(), |mut text, byte| {
         let _ = write!(text, "{byte:02x}");

@@ -5,7 +5,7 @@ use std::process::Stdio;
 use clap::Args;
 
 use super::{Failure, running::Which, variables};
-use crate::base::platform;
+use crate::{base::platform, listen::certificate};
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -27,6 +27,10 @@ pub async fn main(OpenArguments { print, by_address, which }: OpenArguments) -> 
     let (handout, path) = (daemon.handout().await?, daemon.invite().await?);
     let scheme = if handout.is_plaintext_only { "http" } else { "https" };
     let own = daemon.status.browser_address.filter(|_| !by_address);
+    // Its file then exists for whoever wants to trust it before the first visit.
+    if let Some((host, _)) = own.as_ref().and_then(|own| own.rsplit_once(':')).filter(|_| !handout.is_plaintext_only) {
+        let _ = certificate::for_host(host);
+    }
     let link = format!("{scheme}://{}{path}", own.map_or_else(|| variables::server(&handout), Ok)?);
     super::print(&format!("{link}\n"));
     if !print {

@@ -8,7 +8,7 @@ use super::{Failure, shell_target};
 use crate::{
     admin::{Handout, Report, control},
     base::{Fault, ci_job, text},
-    config::{Address, Settings},
+    config::{Address, DEFAULT_TARGET, Settings},
     telemetry::Snapshot,
 };
 
@@ -148,14 +148,16 @@ impl Which {
         };
         let shells = shell_target::current().or_else(|fault| if needs_shells { Err(fault) } else { Ok(None) })?;
         if let Some((name, address)) = shells {
-            if !prefer(&|status| status.name == name) && needs_shells {
-                let cause = format!("this shell's target is {name}, which is not running");
+            // Every daemon without a config file has a target of the same name, so there only the address tells.
+            let is_there = prefer(&|status| status.name == name && status.listen == address)
+                || (name != DEFAULT_TARGET && prefer(&|status| status.name == name));
+            if !is_there && needs_shells {
+                let cause = format!("this shell's target, {name} on {address}, is not running");
                 return Err(not_running(Fault::config(
                     cause,
                     "choose one with --target, or run `argotether env` again",
                 )));
             }
-            prefer(&|status| status.name == name && status.listen == address);
         }
         prefer(&|status| status.is_default);
         only(found)

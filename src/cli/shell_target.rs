@@ -17,6 +17,11 @@ pub fn value_for(target: &Snapshot) -> String {
     format!("{}@{}", target.name, target.listen)
 }
 
+/// For the command under `exec --all`, which has no one target, and must not get the default one either.
+pub fn value_for_all() -> String {
+    format!("{DEFAULT_TARGET}@")
+}
+
 /// Its name and address. An error if the last `env` failed, since any guess may then be the wrong cluster.
 pub fn current() -> Result<Option<(String, String)>, Fault> {
     let value = std::env::var(VARIABLE).unwrap_or_default();
@@ -32,5 +37,5 @@ pub fn load(sources: &Sources) -> Result<Vec<Settings>, Fault> {
     if sources.target.is_some() || sources.flags.target.names_cluster() {
         return Ok(sources.load()?.targets);
     }
-    sources.load_one(current()?.map(|(name, _)| name).filter(|name| name != DEFAULT_TARGET))
+    sources.load_one(current()?.map(|(name, _)| name))
 }

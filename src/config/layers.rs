@@ -43,9 +43,12 @@ impl Sources {
     pub fn load_one(&self, preferred: Option<String>) -> Result<Vec<Settings>, Fault> {
         let path = self.file.as_deref().map(files::absolute).or(default_file().filter(|path| path.exists()));
         let file = path.as_deref().map(file::read).transpose()?.unwrap_or_default();
-        // A file that is named outright may have nothing to do with the shell's target.
-        let is_meant = |name: &String| self.file.is_none() || file.targets.iter().any(|(known, _)| known == name);
-        let target = preferred.filter(is_meant).or(file.default_target);
+        let target = match preferred {
+            None => file.default_target,
+            Some(name) if file.targets.iter().any(|(known, _)| *known == name) => Some(name),
+            // A target that flags have described is in no file, and a file that is named outright may be about others.
+            Some(name) => Some(name).filter(|name| name != super::DEFAULT_TARGET && self.file.is_none()),
+        };
         Ok(Self { target, ..self.clone() }.load()?.targets)
     }
 
@@ -77,14 +80,15 @@ impl Sources {
                 "choose one with --target",
             ));
         }
-        let is_named = targets.len() > 1;
+        let (is_named, named_file) = (targets.len() > 1, path.clone().filter(|_| self.file.is_some()));
         for (name, own) in &targets {
             require_same_server(name, [&shared, own], &flags)?;
         }
         let settings = targets.into_iter().map(|(name, own)| {
             let is_default_target = default_target.as_ref() == Some(&name);
             let settings = merge(&[&shared, &own, &flags]).and_then(|options| Settings::new(&name, options));
-            let settings = settings.map(|settings| Settings { is_default_target, ..settings });
+            let settings =
+                settings.map(|settings| Settings { is_default_target, named_file: named_file.clone(), ..settings });
             settings.map_err(|fault| {
                 if is_named { Fault::config(format!("target {name}: {}", fault.cause), fault.remedy) } else { fault }
             })

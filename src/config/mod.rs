@@ -19,7 +19,7 @@ pub use self::{
     values::{Address, AppName, Span, Transport},
 };
 use crate::{
-    base::{Fault, files, text},
+    base::{Fault, files},
     discover::{kubeconfig::Choice, service::Wanted},
 };
 
@@ -35,6 +35,9 @@ pub struct Settings {
     /// Commands that need one target take this one, unless they are told another.
     #[serde(default)]
     pub is_default_target: bool,
+    /// The config file, if it is not found without `--config`.
+    #[serde(default)]
+    pub named_file: Option<PathBuf>,
     /// With it, `cluster` and `wanted` only say where Leases are kept.
     #[serde(default)]
     pub gateway: Option<GatewaySettings>,
@@ -117,21 +120,26 @@ impl Settings {
         Some(if is_shared { format!("{DEFAULT_TARGET}-{port}.localhost") } else { format!("{name}.localhost") })
     }
 
-    /// The command with which a person logs in to this target. `daemon` is its address, if others can find it there.
-    pub fn login_command(&self, daemon: Option<&Address>) -> String {
+    /// The flags that choose this target in any shell. `daemon` is its address, if other commands can find it there,
+    /// and `context` the one that it has pinned.
+    pub fn flags(&self, daemon: Option<&Address>, context: &str) -> String {
+        let text = |path: &PathBuf| path.display().to_string();
+        let (file, name) = (("--config", self.named_file.as_ref().map(text)), ("--target", Some(self.name.clone())));
         let flags = match (daemon, &self.gateway) {
-            _ if self.name != DEFAULT_TARGET => vec![("--target", Some(self.name.clone()))],
-            (Some(address), _) => vec![("--listen", Some(address.to_string()).filter(|it| it != DEFAULT_ADDRESS))],
+            (Some(_), _) if self.name != DEFAULT_TARGET => vec![name],
+            (Some(address), _) => vec![("--listen", Some(address.to_string()))],
+            (None, _) if self.name != DEFAULT_TARGET || self.named_file.is_some() => vec![file, name],
             (None, Some(gateway)) => vec![("--server", Some(gateway.url()))],
+            (None, None) if self.cluster.in_cluster => return "--in-cluster".into(),
             (None, None) => vec![
-                ("--kubeconfig", self.cluster.kubeconfig.as_ref().map(|path| path.display().to_string())),
-                ("--context", self.cluster.context.clone()),
+                ("--kubeconfig", self.cluster.kubeconfig.as_ref().map(text)),
+                ("--context", self.cluster.context.clone().or(Some(context.to_owned()).filter(|it| !it.is_empty()))),
                 ("--namespace", self.wanted.namespace.clone()),
                 ("--service", self.wanted.service.clone()),
             ],
         };
-        let given = flags.iter().filter_map(|(flag, value)| Some([*flag, value.as_deref()?])).flatten();
-        text::command_line(["argotether", "login"].into_iter().chain(given))
+        let words = flags.iter().filter_map(|(flag, value)| Some([*flag, value.as_deref()?])).flatten();
+        shlex::try_join(words).unwrap_or_default()
     }
 
     /// Whether clients need the local token, since the daemon has some access that it lends them.
@@ -207,6 +215,7 @@ impl Settings {
         let settings = Self {
             name: name.to_owned(),
             is_default_target: false,
+            named_file: None,
             gateway,
             cluster: Choice { kubeconfig: path(target.kubeconfig), context: target.context, in_cluster },
             wanted: Wanted {

@@ -26,7 +26,7 @@ use crate::{
         text,
     },
     calls::Calls,
-    config::{Address, DEFAULT_TARGET, GatewaySettings, Settings},
+    config::{Address, GatewaySettings, Settings},
     core_server::child,
     listen::{Listener, Server, certificate::Certificates},
     login::{self, Lender, Loan, LocalAccess, saved::Logins},
@@ -82,7 +82,7 @@ impl Reconfiguration {
     }
 
     /// Sets all that decides how clients are received.
-    fn apply(self, server: &Server, target: &Target) -> Settings {
+    fn apply(self, server: &Server, target: &Target, purpose: Purpose) -> Settings {
         let (Self { settings, certificates }, address) = (self, &target.address);
         let own_host = settings.own_host(address);
         let own_address = own_host.as_ref().zip(address.localhost_port()).map(|(host, port)| format!("{host}:{port}"));
@@ -92,7 +92,11 @@ impl Reconfiguration {
         *lock(&server.router.front) = Arc::new(Front {
             address: address.to_string(),
             own_address: own_address.clone(),
-            flags: if settings.name == DEFAULT_TARGET { String::new() } else { format!(" --target {}", settings.name) },
+            flags: if purpose == Purpose::Shared {
+                format!(" {}", settings.flags(Some(address), ""))
+            } else {
+                String::new()
+            },
             offers_tls: !settings.is_plaintext_only,
         });
         target.status_store.update(|status| {
@@ -142,6 +146,7 @@ impl Tether {
             closing: CancellationToken::new(),
             clients: TaskTracker::new(),
         });
+        let daemon = Some(&address).filter(|_| purpose == Purpose::Shared);
         let (report, progress) = watch::channel(Progress::Looking(None));
         let upstream = Upstream {
             settings: settings.clone(),
@@ -150,7 +155,7 @@ impl Tether {
             status_store: status_store.clone(),
             calls: calls.clone(),
             progress: report,
-            login_command: settings.login_command(Some(&address).filter(|_| purpose == Purpose::Shared)),
+            login_command: format!("argotether login {}", settings.flags(daemon, &status_store.snapshot().context)),
         };
         if let Some(gateway) = settings.gateway.as_ref().filter(|_| settings.lending.is_none()) {
             upstream.keep_logins_in(Logins::open_by_url(&gateway.url()));
@@ -165,7 +170,7 @@ impl Tether {
             detour: server.router.detour.clone(),
             settings: Mutex::new(settings.clone()),
         });
-        checked.apply(&server, &target);
+        checked.apply(&server, &target, purpose);
         let (control_socket, controlling) = open_control_socket(&target.address, purpose == Purpose::Private)
             .map(|(path, listener)| {
                 (path, base::spawn(control::serve(listener, hub, Some(target.clone())).in_current_span()))
@@ -191,9 +196,10 @@ impl Tether {
         old.has_same_address(new) && access(old) == access(new) && self.upstream.leads_to(new) && !is_wrong_cluster
     }
 
-    /// For settings that it [can become](Self::can_become). Clients, calls, queues and turns go on.
+    /// For settings that it [can become](Self::can_become). Clients, calls, queues and turns go on. Only a daemon that
+    /// is shared reloads.
     pub async fn reconfigure(&mut self, checked: Reconfiguration) {
-        let (settings, calls) = (checked.apply(&self.server, &self.target), &self.target.calls);
+        let (settings, calls) = (checked.apply(&self.server, &self.target, Purpose::Shared), &self.target.calls);
         calls.reconfigure(settings.hold, settings.queue);
         if let Some((lender, source)) = calls.credentials.lender.as_ref().zip(settings.lending.as_ref()) {
             lender.set_source(source);

@@ -55,7 +55,7 @@ impl ResolvesServerCert for Certificates {
     }
 }
 
-fn for_host(host: &str) -> Result<CertifiedKey, Fault> {
+pub fn for_host(host: &str) -> Result<CertifiedKey, Fault> {
     self_signed(vec![host.to_owned()], &format!("{host}.pem"))
 }
 

@@ -4,6 +4,7 @@ use std::{collections::VecDeque, path::Path, sync::Mutex, time::Duration};
 
 use aws_lc_rs::hmac;
 use http::{HeaderMap, HeaderName, HeaderValue, header};
+use memchr::memmem;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
@@ -62,6 +63,8 @@ pub enum Unwrapped {
     Stranger,
     /// It has shown the local token of another target, or of an earlier start.
     Stale,
+    /// It has a local token where none is looked for, and from where it would reach Argo CD.
+    Misplaced,
     /// It has shown the local token with one of its own.
     Own,
     /// It has shown the cookie of `argotether open`.
@@ -148,7 +151,13 @@ impl LocalAccess {
                 None => headers.remove(header::COOKIE),
             };
         }
-        found
+        let is_left = |(name, value): (&HeaderName, &HeaderValue)| {
+            let has = |text: &str| memmem::find(value.as_bytes(), text.as_bytes()).is_some();
+            caller::CREDENTIAL_HEADERS.contains(name)
+                && has(LOCAL_TOKEN_PREFIX)
+                && (name != header::COOKIE || has(&format!("argocd.token={LOCAL_TOKEN_PREFIX}")))
+        };
+        if headers.iter().any(is_left) { Unwrapped::Misplaced } else { found }
     }
 
     /// The code for a link that works once, for two minutes.

@@ -128,11 +128,19 @@ pub(super) fn known_login(folder: &Path) -> Option<Login> {
             && !is_another_targets(&login, folder);
         Some((rank(login.token()).or(is_for_us.then_some(usize::MAX))?, login))
     });
-    let theirs = users_config().map(|config| logins_in(&config)).unwrap_or_default();
+    let theirs = users_config()
+        .filter(|config| !config.starts_with(folder))
+        .map(|config| logins_in(&config))
+        .unwrap_or_default();
     let (direct, theirs): (Vec<_>, Vec<_>) =
         theirs.into_iter().partition(|login| folder.ends_with(text::digest(&url_identity(&login.url))));
     // A refresh token is spent by its use, so it stays in the one config that has it.
     let without_refresh = |login: Login| Login { user: json!({ "auth-token": login.token() }), ..login };
+    // Format version 1 copied it here too.
+    let originals: Vec<_> =
+        theirs.iter().map(|login| login.user["refresh-token"].clone()).filter(Value::is_string).collect();
+    let is_copy = |login: &Login| originals.contains(&login.user["refresh-token"]);
+    let ours = ours.map(|(rank, login)| (rank, if is_copy(&login) { without_refresh(login) } else { login }));
     let interim = interim_root().ok().and_then(|root| root.read_dir().ok()).into_iter().flatten().flatten();
     let others = theirs.into_iter().chain(interim.flat_map(|entry| logins_in(&entry.path().join("config"))));
     let others = others.filter_map(|login| Some((rank(login.token())?, without_refresh(login))));

@@ -42,14 +42,15 @@ pub struct StoredLogin {
 pub struct LoginPlace {
     pub server: String,
     pub context: String,
-    pub namespace: Option<String>,
-    pub service: Option<String>,
+    /// What the target's settings said, and what was found by that.
+    pub wanted: Wanted,
+    pub found: Wanted,
 }
 
 impl LoginPlace {
-    pub fn of(status: &Snapshot) -> Self {
+    pub fn of(status: &Snapshot, wanted: &Wanted) -> Self {
         let Snapshot { server, context, namespace, service, .. } = status.clone();
-        Self { server, context, namespace, service }
+        Self { server, context, wanted: wanted.clone(), found: Wanted { namespace, service } }
     }
 }
 
@@ -76,10 +77,11 @@ impl StoredLogin {
     pub fn likely_folder(server: &str, context: &str, wanted: &Wanted) -> Option<PathBuf> {
         let fits = |folder: &PathBuf| {
             let Ok(Some(Self { place, .. })) = Self::read(folder) else { return false };
-            let allows = |wanted: &Option<String>, found| wanted.is_none() || wanted == found;
+            let is_same =
+                |part: fn(&Wanted) -> &Option<String>| [&place.wanted, &place.found].map(part).contains(&part(wanted));
             (place.server.as_str(), place.context.as_str()) == (server, context)
-                && allows(&wanted.namespace, &place.namespace)
-                && allows(&wanted.service, &place.service)
+                && is_same(|it| &it.namespace)
+                && is_same(|it| &it.service)
         };
         let all = files::state_folder().ok()?.join("logins").read_dir().ok()?;
         let found: Vec<_> = all.flatten().map(|entry| entry.path()).filter(fits).collect();

@@ -70,8 +70,14 @@ impl Borrowers<'_> {
             Unwrapped::Stale => {
                 Err(self.refusal("this local token is another target's, or an earlier start's", headers))
             }
+            Unwrapped::Misplaced => Err(Status::ours(
+                Code::Unauthenticated,
+                "the local token is not taken in this form; send it as `Authorization: Bearer TOKEN`",
+            )),
             // Until the target has been found, there is no telling whether it has a login.
-            Unwrapped::Cookie => Ok(needs_login && (has_login || self.credentials.stored.get().is_none())),
+            Unwrapped::Cookie => {
+                Ok(needs_login && (has_login || (!is_guarded && self.credentials.stored.get().is_none())))
+            }
             Unwrapped::Bare(..) if has_login || !is_guarded => Ok(needs_login),
             // The variable that holds the local token hides the CLI's saved login from it, so we put that back.
             Unwrapped::Bare(name, before) => {

@@ -14,8 +14,8 @@ use crate::{
     login::DEX_PATH,
 };
 
-/// How long a person has to log in.
-pub const LOGIN_DEADLINE: Duration = Duration::from_secs(300);
+/// The login has to ask again within this time, so that one which was interrupted leaves no detour behind.
+pub const DETOUR_LASTS: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct Detour(Mutex<Option<(String, Instant)>>);
@@ -23,16 +23,18 @@ pub struct Detour(Mutex<Option<(String, Instant)>>);
 impl Detour {
     /// `address` is the other target's. `None` ends the detour.
     pub fn set(&self, address: Option<String>) {
-        *lock(&self.0) = address.map(|address| (address, Instant::now() + LOGIN_DEADLINE));
+        *lock(&self.0) = address.map(|address| (address, Instant::now() + DETOUR_LASTS));
     }
 
-    /// Only pages go that way, so no client's token does.
     pub fn redirect(&self, head: &Parts) -> Option<Response<Body>> {
-        if !head.uri.path().contains(DEX_PATH) || !caller::wants_page(&head.headers) {
-            return None;
-        }
         let (address, _) = lock(&self.0).clone().filter(|(_, until)| Instant::now() < *until)?;
-        let location = format!("http://{address}{}", head.uri.path_and_query()?);
-        Some(pages::redirect(StatusCode::TEMPORARY_REDIRECT, &location))
+        to_dex_at(&address, head)
     }
+}
+
+/// Only Dex's pages go that way, so no client's token does.
+pub fn to_dex_at(address: &str, head: &Parts) -> Option<Response<Body>> {
+    let location = format!("http://{address}{}", head.uri.path_and_query()?);
+    let is_dex_page = head.uri.path().contains(DEX_PATH) && caller::wants_page(&head.headers);
+    is_dex_page.then(|| pages::redirect(StatusCode::TEMPORARY_REDIRECT, &location))
 }

@@ -100,7 +100,9 @@ impl Router {
         if let Some(browser) = browser {
             // Argo CD starts an SSO login only at an address that argocd-cm lists (`HandleLogin` in util/oidc/oidc.go).
             response = match response.status() {
-                StatusCode::BAD_REQUEST if browser.starts_sso() => front.unlisted(&browser, is_at_own_host, arrival),
+                StatusCode::BAD_REQUEST if browser.starts_sso() && response.extensions().get::<Status>().is_none() => {
+                    front.unlisted(&browser, is_at_own_host, arrival)
+                }
                 _ => browser.present(response),
             };
         }
@@ -184,14 +186,14 @@ impl Router {
 impl Front {
     /// For an SSO login that Argo CD will not start here. It may list the listener's address, if not its own name.
     fn unlisted(&self, browser: &BrowserRequest, is_at_own_host: bool, arrival: &Arrival) -> Response<Body> {
-        let origin = format!("{}://{}", if arrival.is_tls { "https" } else { "http" }, self.address);
+        let scheme = if arrival.is_tls { "https" } else { "http" };
         if is_at_own_host {
-            return browser.sso_at(&origin);
+            return browser.sso_at(&format!("{scheme}://{}", self.address));
         }
-        let flags = &self.flags;
+        let (flags, address) = (&self.flags, self.own_address.as_ref().unwrap_or(&self.address));
         let message = format!(
             "Argo CD does not list this address for SSO. Run `argotether login{flags}` and then `argotether open{flags}`, \
-             or add `{origin}` to `additionalUrls` in argocd-cm."
+             or add `{scheme}://{address}` to `additionalUrls` in argocd-cm."
         );
         pages::page(StatusCode::BAD_REQUEST, "SSO cannot start here", &message)
     }

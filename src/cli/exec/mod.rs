@@ -140,6 +140,9 @@ async fn run(
     }
     let mut variables = variables.map_err(ours)?;
     variables.extend(holders.map(|holders| (HOLDERS_VARIABLE, Some(holders))));
+    let only = fleet.tethers().next().filter(|_| !all).map(|tether| tether.target.status_store.snapshot());
+    let target = only.as_ref().map_or_else(shell_target::value_for_all, shell_target::value_for);
+    variables.push((shell_target::VARIABLE, Some(target)));
     let mut child = start(command, fleet, variables)?;
     signals.add(&Signal::ALL).map_err(|error| ours(super::no_signals(&error)))?;
     witness.watch_over(child.id()).await;
@@ -199,7 +202,7 @@ fn start(words: &[OsString], fleet: &Fleet, variables: Variables) -> Result<Chil
     let (program, arguments) =
         words.split_first().map_or((OsString::new(), words), |(first, rest)| (first.clone(), rest));
     let mut command = Command::new(&program);
-    command.args(arguments).env_remove(shell_target::VARIABLE);
+    command.args(arguments);
     variables::apply(variables, command.as_std_mut());
     let sockets = std::env::join_paths(fleet.tethers().filter_map(|tether| tether.control_socket.as_ref()));
     command.envs(sockets.map(|paths| (control::VARIABLE, paths)));

@@ -21,14 +21,20 @@ pub enum Finding {
     NotLooked,
 }
 
+/// An `auth-provider` counts, since giving up on it half-way could lose the successor of kubectl's refresh token.
+fn has_plugin(cluster: &Cluster) -> bool {
+    let user = &cluster.pinned.user.value;
+    user.exec.is_some() || user.auth_provider.is_some()
+}
+
 pub async fn look_at(candidate: &Candidate, may_run_plugins: bool) -> Finding {
     let cluster = match Cluster::pin(&candidate.choice(), Arc::default()) {
-        Ok(cluster) if cluster.pinned.user.value.exec.is_some() && !may_run_plugins => return Finding::NeedsPlugin,
+        Ok(cluster) if has_plugin(&cluster) && !may_run_plugins => return Finding::NeedsPlugin,
         Ok(cluster) => cluster,
         Err(fault) => return Finding::Unknown(fault.cause),
     };
     // A plugin has a deadline of its own, long enough for a person.
-    let deadline = if cluster.pinned.user.value.exec.is_some() { DEADLINE * 20 } else { DEADLINE };
+    let deadline = if has_plugin(&cluster) { DEADLINE * 20 } else { DEADLINE };
     match timeout(deadline, service::presence(&cluster)).await {
         Ok(Ok(presence)) => Finding::Seen(presence),
         Ok(Err(fault)) => Finding::Unknown(fault.cause),

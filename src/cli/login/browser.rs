@@ -20,11 +20,13 @@ use crate::{
     config::Address,
     listen::{Listener, certificate::Certificates, unwrap_tls},
     route::{
-        detour::{Detour, LOGIN_DEADLINE},
+        detour::{DETOUR_LASTS, to_dex_at},
         pages::page,
     },
 };
 
+/// How long a person has to log in.
+const LOGIN_DEADLINE: Duration = Duration::from_secs(300);
 const CALLBACK_PATH: &str = "/auth/callback";
 const FORM_LIMIT: usize = 64 << 10;
 const CLIENT_LIMIT: usize = 64;
@@ -75,10 +77,10 @@ impl Callback {
 }
 
 /// Whoever sends the browser from Dex's loopback `url` on to the target.
-pub enum DexRedirect {
-    Own(Task),
-    /// The control socket of the target that has the address.
-    Borrowed(PathBuf),
+pub struct DexRedirect {
+    task: Task,
+    /// The control socket of the target that has the address, if one has.
+    holder: Option<PathBuf>,
 }
 
 impl DexRedirect {
@@ -95,24 +97,30 @@ impl DexRedirect {
         let holder = daemons.iter().find(|it| it.has_started && it.status.listen.parse().is_ok_and(|it| is_there(&it)));
         if let Some(holder) = holder {
             let escaped = percent_encoding::utf8_percent_encode(&destination, percent_encoding::NON_ALPHANUMERIC);
-            holder.ask::<String>(&format!("POST /detour/{escaped}")).await.map_err(|failure| failure.0)?;
-            return Ok(Some(Self::Borrowed(holder.socket.clone())));
+            let (request, socket) = (format!("POST /detour/{escaped}"), holder.socket.clone());
+            holder.ask::<String>(&request).await.map_err(|failure| failure.0)?;
+            let task = base::spawn(async move {
+                loop {
+                    tokio::time::sleep(DETOUR_LASTS / 4).await;
+                    let _ = control::ask::<String>(&socket, &request).await;
+                }
+            });
+            return Ok(Some(Self { task, holder: Some(holder.socket.clone()) }));
         }
         let (listener, _) = Listener::bind(address, false).map_err(|fault| {
             let cause = format!("Dex takes logins only at `url` in argocd-cm, and {}", fault.cause);
             Fault::config(cause, "free that address for the login, or set `url` to another port of localhost")
         })?;
-        let (tls, detour) = (Certificates::load(None, &[])?.acceptor(None)?, Detour::default());
-        detour.set(Some(destination));
+        let tls = Certificates::load(None, &[])?.acceptor(None)?;
         let elsewhere = || page(StatusCode::NOT_FOUND, "Only for a login", "once it is done, run `argotether open`");
-        Ok(Some(Self::Own(serve(listener, Some(tls), move |head, _| detour.redirect(head).unwrap_or_else(elsewhere)))))
+        let task = serve(listener, Some(tls), move |head, _| to_dex_at(&destination, head).unwrap_or_else(elsewhere));
+        Ok(Some(Self { task, holder: None }))
     }
 
-    /// A borrowed address also returns to its target by itself, at the login's deadline.
     pub async fn end(self) {
-        match self {
-            Self::Own(task) => drop(task),
-            Self::Borrowed(socket) => drop(control::ask::<String>(&socket, "POST /detour/").await),
+        drop(self.task);
+        if let Some(socket) = self.holder {
+            let _ = control::ask::<String>(&socket, "POST /detour/").await;
         }
     }
 }

@@ -121,7 +121,7 @@ pub async fn log_in(LoginArguments { password_stdin, sso, mut client }: LoginArg
     };
     let user = accepted_user(&mut argocd, &token).await?;
     let cannot_renew = provider.is_some() && refresh_token.is_none();
-    let place = LoginPlace::of(&status);
+    let place = LoginPlace::of(&status, &target.settings.wanted);
     let login = StoredLogin { place, provider, token, refresh_token, obtained_at: clock::now(), refusal: None };
     LoginLock::take(&folder).await?.write(&login)?;
     control::announce_login(&folder).await;
@@ -134,7 +134,7 @@ pub async fn log_in(LoginArguments { password_stdin, sso, mut client }: LoginArg
         eprintln!(
             "argotether: warning: the Argo CD token or user name in this shell's variables comes first; unset it"
         );
-    } else if matches!(shell_target::current(), Ok(Some(_))) && !has_local_token {
+    } else if std::env::var(shell_target::VARIABLE) == Ok(shell_target::value_for(&status)) && !has_local_token {
         super::print("This shell uses it once you have run `eval \"$(argotether env)\"` again.\n");
     }
     Ok(0)

@@ -6,7 +6,7 @@ use serde_json::Value;
 use tokio::process::Child;
 
 use super::lab;
-use crate::support::{Client, Fault, Protocol, Query, User, World, assert_mentions, eventually};
+use crate::support::{Client, Fault, Protocol, Query, Setup, User, World, assert_mentions, eventually};
 
 const TOKEN_SECONDS: u32 = 8;
 const ENV: &str = r#"eval "$("$ARGOTETHER" env)""#;
@@ -85,7 +85,7 @@ async fn one_sso_login_serves_every_client_until_the_provider_ends_it() {
     let name = format!("login-{}", world.suffix);
     let mut client = Client::connect(&daemon.address, Protocol::Grpc, true, &local).await;
     world.put_app(&name, "before").await;
-    let mut events = client.watch(Query { name: name.clone(), ..Query::default() }).await.unwrap();
+    let mut events = client.watch(Query::named(&name)).await.unwrap();
     events.next().await.unwrap();
     world.admin("lab signal STOP argocd-application-controller").await;
     let busy = r#""$ARGOTETHER" exec -- sh -ec 'until [ -e enough ]; do argocd app list; sleep 0.5; done'"#;
@@ -113,18 +113,29 @@ async fn one_sso_login_serves_every_client_until_the_provider_ends_it() {
         assert_mentions(&prepared(script).await.ok(), &["alice@example.com"]);
     }
 
+    let misplaced =
+        r#"curl -sk -b "a=b; argocd.token=$ARGOCD_AUTH_TOKEN" "https://$ARGOCD_SERVER/api/v1/applications""#;
+    assert_mentions(&prepared(misplaced).await.ok(), &["not taken in this form"]);
+
     user.shell("curl -fsk https://10.244.0.1:9443/end-every-login").await.ok();
     assert_eq!(daemon.until("it says so", |status| status["fault"]["kind"] == "login").await["ready"], false);
-    prepared("argocd app list").await.failed(20, &["login has ended", "run `argotether login`"]);
-    assert_mentions(&prepared(browse).await.ok(), &["<code>argotether login</code>"]);
-    assert_mentions(&user.run(&["status"]).await.stdout, &["not ready", "run `argotether login`"]);
+    prepared("argocd app list")
+        .await
+        .failed(20, &["login has ended", "run `argotether login --listen localhost:8080`"]);
+    assert_mentions(&prepared(browse).await.ok(), &["<code>argotether login --listen localhost:8080</code>"]);
+    assert_mentions(
+        &user.run(&["status"]).await.stdout,
+        &["not ready", "run `argotether login --listen localhost:8080`"],
+    );
+    let wrapped = user.run(&["exec", "--", "argocd", "app", "list"]).await;
+    wrapped.failed(20, &["run `argotether login --context "]);
     assert_eq!(sso.count("refused"), 1);
     user.run(&["login"]).await.ok();
     assert_mentions(&prepared(WHO).await.ok(), &["alice@example.com"]);
 
     assert_eq!(user.run(&["logout"]).await.ok(), "Logged out.\n");
     assert_eq!(sso.count("revoked"), 1);
-    prepared("argocd app list").await.failed(20, &["not logged in", "run `argotether login`"]);
+    prepared("argocd app list").await.failed(20, &["not logged in", "run `argotether login --listen localhost:8080`"]);
     lends_a_jobs_token(&sso).await;
     sso.end().await;
 }
@@ -238,8 +249,24 @@ async fn offline_a_cli_command_makes_each_call_once_and_a_login_can_still_be_use
     user.shell(&format!("{ENV}; env > variables; argocd app list")).await.failed(20, &["cannot reach"]);
     assert_eq!(daemon.status().await["calls_undelivered"], 3, "two probes and the list");
     assert_mentions(&user.read("variables"), &["ARGOCD_AUTH_TOKEN=argotether-"]);
+    user.run(&["logout", "--namespace", "other"]).await.failed(1, &["cannot reach"]);
     let ended = user.run(&["logout"]).await;
     assert_mentions(&ended.stderr, &["Argo CD could not be reached"]);
     assert_eq!(ended.ok(), "Logged out.\n");
     assert!(!user.run(&["env"]).await.ok().contains("ARGOCD_AUTH_TOKEN"));
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
+async fn a_login_is_lent_through_a_gateway_that_wants_one_of_its_own() {
+    let world = World::lab(Setup { gateway: Some("nginx header"), ..Setup::default() }).await;
+    let user = &world.user;
+    user.shell(r#""$ARGOTETHER" login --username admin --password-stdin < "$LAB_DIR/password""#).await.ok();
+    assert_mentions(&user.shell(&format!(r#""$ARGOTETHER" exec -- {WHO}"#)).await.ok(), &["Username: admin"]);
+    let _daemon = user.start(&[]).await;
+    let script = format!("{ENV}; {WHO}");
+    assert_mentions(&user.shell(&script).await.ok(), &["Username: admin"]);
+    assert_mentions(&user.clone().with("ARGOCD_AUTH_TOKEN", &world.token).shell(&script).await.ok(), &["Username: ci"]);
+    assert_eq!(user.run(&["logout"]).await.stderr, "");
+    assert_mentions(&user.shell(&script).await.ok(), &["Logged In: false"]);
 }

@@ -39,7 +39,7 @@ async fn the_open_ui_is_led_to_a_page_that_says_what_to_run() {
     assert_mentions(&fetch("/api/v1/applications", "*/*").await, &["401 {"]);
     assert_mentions(&fetch("/api/v1/session/userinfo", "*/*").await, &[r#"200 {"loggedIn":false,"iss":"argotether"}"#]);
     assert_mentions(&fetch("/api/v1/settings", "*/*").await, &["200", "oidcConfig"]);
-    assert_mentions(&fetch("/auth/login", "text/html").await, &["401 <!doctype", "<code>argotether open</code>"]);
+    assert_mentions(&fetch("/auth/login", "text/html").await, &["401 <!doctype", "<code>argotether open --listen"]);
 }
 
 #[tokio::test]

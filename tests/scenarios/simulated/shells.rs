@@ -18,6 +18,13 @@ async fn commands_follow_the_shells_target_and_a_failed_env_leads_nowhere() {
     );
     assert_mentions(&user.shell(&script).await.ok(), &["https://prod.localhost:", "dev*", "staging"]);
 
+    let nested =
+        ["exec", "--target", "prod", "--", "sh", "-c", r#""$ARGOTETHER" exec -- "$ARGOTETHER" wait --target prod"#];
+    user.run(&nested).await.ok();
+    let elsewhere = user.clone().with("ARGOTETHER_SHELL_TARGET", "default@localhost:1");
+    elsewhere.run(&["open", "--print"]).await.failed(3, &["default on localhost:1, is not running"]);
+    elsewhere.run(&["exec", "--", "true"]).await.failed(125, &["there are 3 targets"]);
+
     for mistake in ["--target prdo", "prod"] {
         let script = format!(
             r#"{on_prod}; eval "$("$ARGOTETHER" env {mistake})" || echo "failed on $ARGOCD_SERVER"

@@ -34,16 +34,21 @@ async fn a_saved_login_is_still_handed_to_the_cli() {
 }
 
 #[tokio::test]
-async fn a_refresh_token_in_a_saved_login_stays_there() {
+async fn a_refresh_token_in_a_saved_login_stays_there_unless_it_is_a_copy() {
     let world = world().await;
     let inside = async |script| world.user.run(&["exec", "--", "sh", "-c", script]).await.ok();
     let folder = inside(r#"printf %s "$ARGOCD_CONFIG_DIR""#).await;
     let config = stored(&world, "state/logins/785266550649e7b4/config");
     let config = config.replace(r#""auth-token""#, r#""refresh-token": "for-sso", "auth-token""#);
-    fs::write(Path::new(&folder).join("config"), config).unwrap();
+    fs::write(Path::new(&folder).join("config"), &config).unwrap();
     for _ in 0..2 {
         assert!(inside(r#"cat "$ARGOCD_CONFIG_DIR/config""#).await.contains("for-sso"));
     }
+    let in_prepared_shell = r#""$ARGOTETHER" exec -- sh -c 'cat "$ARGOCD_CONFIG_DIR/config"'"#;
+    assert!(inside(in_prepared_shell).await.contains("for-sso"));
+    world.user.write(".config/argocd/config", config);
+    let left = inside(r#"cat "$ARGOCD_CONFIG_DIR/config""#).await;
+    assert!(left.contains("auth-token") && !left.contains("for-sso"), "{left}");
 }
 
 #[tokio::test]
