@@ -13,7 +13,7 @@ use tower::{Service, ServiceExt};
 
 use super::Attempt;
 use crate::{
-    argo::{absence::absent_part, caller},
+    argo::{Protocol, absence::absent_part, caller},
     backend::{Backend, Connection, Undelivered},
     base::{Fault, Kind, clock, lock},
     calls::{Call, reply::Reply, waits::Waits},
@@ -27,6 +27,8 @@ const TIMEOUT_LIMIT: u32 = 3;
 /// The CLI's calls that come this soon after its probe has waited in vain belong to the same command, which has had
 /// its wait.
 const SAME_COMMAND_WITHIN: Duration = Duration::from_secs(1);
+/// Longer than it takes to notice an outage.
+const NEXT_COMMAND_WITHIN: Duration = Duration::from_secs(10);
 
 /// What has to hold at the moment when a write is sent, however long it has waited.
 pub trait WriteFence: Send + Sync {
@@ -40,15 +42,24 @@ pub struct HoldPolicy {
     pub status_store: Arc<StatusStore>,
     pub fence: OnceLock<Arc<dyn WriteFence>>,
     hold: Mutex<Duration>,
-    /// When the CLI's probe last gave up after a wait, and why.
-    failed_probe: Mutex<Option<(Instant, Fault)>>,
+    failed_probe: Mutex<Option<FailedProbe>>,
     /// Fails every call that is still waiting.
     stopped: CancellationToken,
+}
+
+/// The CLI's probe that last gave up after a wait.
+struct FailedProbe {
+    at: Instant,
+    fault: Fault,
+    /// Its command goes on to probe for gRPC-web, and then makes the call that it came for.
+    calls_to_come: u8,
 }
 
 /// When one call's waiting has to end. The clock starts at the first need to wait.
 #[derive(Default)]
 pub struct HoldDeadline {
+    /// The CLI's probe is timed from its arrival instead, so that the time to notice an outage is part of the hold.
+    probe_arrived: Option<Instant>,
     held_until: Option<Instant>,
     answer_by: Option<Instant>,
     waits: Waits,
@@ -56,11 +67,13 @@ pub struct HoldDeadline {
 
 impl HoldDeadline {
     pub fn of(call: &Call) -> Self {
-        Self { held_until: None, answer_by: call.answer_by(), waits: call.waits.clone() }
+        let probe_arrived = call.is_cli_probe().then(Instant::now);
+        Self { probe_arrived, held_until: None, answer_by: call.answer_by(), waits: call.waits.clone() }
     }
 
     fn at(&mut self, hold: Duration) -> Instant {
-        let held_until = *self.held_until.get_or_insert_with(|| Instant::now() + hold);
+        let for_probe = self.probe_arrived.map(|at| at + hold.saturating_sub((hold / 10).min(SAME_COMMAND_WITHIN)));
+        let held_until = *self.held_until.get_or_insert_with(|| for_probe.unwrap_or_else(|| Instant::now() + hold));
         self.answer_by.map_or(held_until, |at| at.min(held_until))
     }
 }
@@ -95,7 +108,10 @@ impl HoldPolicy {
             return Ok(connection);
         }
         let (hold, _holding) = (self.hold(), deadline.waits.holding());
-        let acquired = self.stopped.run_until_cancelled(self.backend.acquire(deadline.at(hold), hold)).await;
+        // The outage is younger than the hold when a probe gives up, and the next command must not wait as long again.
+        let has_waited = lock(&self.failed_probe).as_ref().is_some_and(|it| it.at.elapsed() < NEXT_COMMAND_WITHIN);
+        let hopeless_after = if has_waited && deadline.probe_arrived.is_some() { Duration::ZERO } else { hold };
+        let acquired = self.stopped.run_until_cancelled(self.backend.acquire(deadline.at(hold), hopeless_after)).await;
         acquired
             .unwrap_or_else(|| Err(Fault::shutting_down()))
             .inspect_err(|_| self.status_store.update(|status| status.calls_undelivered += 1))
@@ -103,20 +119,34 @@ impl HoldPolicy {
 
     /// Like [`Self::connect`], but the calls of one CLI command share one wait.
     async fn connect_for(&self, call: &Call, deadline: &mut HoldDeadline) -> Result<Arc<dyn Connection>, Fault> {
-        if let Some(connection) = self.backend.current() {
-            return Ok(connection);
+        if !caller::is_cli(&call.headers) {
+            return self.connect(deadline).await;
         }
-        let failed = lock(&self.failed_probe).clone().filter(|(at, _)| at.elapsed() < SAME_COMMAND_WITHIN);
-        if let Some((_, fault)) = failed.filter(|_| caller::is_cli(&call.headers)) {
+        if let Some(fault) = self.fault_of_command() {
             self.status_store.update(|status| status.calls_undelivered += 1);
             return Err(fault);
         }
+        let is_first_probe = call.is_cli_probe() && call.protocol == Protocol::Grpc && call.deadline.is_none();
         let began = Instant::now();
-        self.connect(deadline).await.inspect_err(|fault| {
-            if call.is_cli_probe() && call.deadline.is_none() && began.elapsed() > SAME_COMMAND_WITHIN {
-                *lock(&self.failed_probe) = Some((Instant::now(), fault.clone()));
+        let connected = self.connect(deadline).await;
+        match &connected {
+            Ok(_) => *lock(&self.failed_probe) = None,
+            Err(fault) if is_first_probe && began.elapsed() > SAME_COMMAND_WITHIN => {
+                *lock(&self.failed_probe) =
+                    Some(FailedProbe { at: Instant::now(), fault: fault.clone(), calls_to_come: 2 });
             }
-        })
+            Err(_) => {}
+        }
+        connected
+    }
+
+    /// Why the probe of the CLI's current command has failed, if it has and the outage goes on.
+    fn fault_of_command(&self) -> Option<Fault> {
+        let mut failed = lock(&self.failed_probe);
+        let probe =
+            failed.as_mut().filter(|it| it.at.elapsed() < SAME_COMMAND_WITHIN && self.backend.current().is_none())?;
+        probe.calls_to_come = probe.calls_to_come.checked_sub(1)?;
+        Some(probe.fault.clone())
     }
 
     /// The connection for one attempt. A write gets it only once the fences have let it through.

@@ -29,7 +29,7 @@ async fn an_outage_that_outlasts_the_hold_fails_the_call_with_its_cause() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_calls_of_one_cli_command_share_one_hold_and_the_next_command_waits_again() {
+async fn the_calls_of_one_cli_command_share_one_hold_and_a_later_call_waits_again() {
     let (_rig, path) = Rig::with_path(QUEUE).await;
     path.link.go_down(HOLD + seconds(10));
     path.link.cut();
@@ -39,8 +39,7 @@ async fn the_calls_of_one_cli_command_share_one_hold_and_the_next_command_waits_
         assert_fails(probed, Failure::FAILED_PRECONDITION, "the link is down");
     }
     assert_fails(path.cli().get(APP).await, Failure::FAILED_PRECONDITION, "the link is down");
-    assert_eq!(began.elapsed(), HOLD);
-    sleep(seconds(2)).await;
+    assert_eq!(began.elapsed(), HOLD - seconds(1));
     path.cli().get(APP).await.unwrap();
 }
 
