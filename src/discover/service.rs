@@ -76,7 +76,7 @@ pub async fn find(cluster: &Cluster, wanted: &Wanted, component: &Component) -> 
 }
 
 /// What a cluster has of Argo CD.
-pub enum Presence {
+pub enum Installed {
     /// In this namespace.
     Server(String),
     /// A core install, in this namespace.
@@ -85,9 +85,9 @@ pub enum Presence {
 }
 
 /// `Absent` only if every namespace could be searched.
-pub async fn presence(cluster: &Cluster) -> Result<Presence, Fault> {
+pub async fn presence(cluster: &Cluster) -> Result<Installed, Fault> {
     let fault = match find(cluster, &Wanted::default(), &SERVER).await {
-        Ok(service) => return Ok(Presence::Server(service.namespace)),
+        Ok(service) => return Ok(Installed::Server(service.namespace)),
         Err(fault) if fault.kind == Kind::NoService => fault,
         Err(fault) => return Err(fault),
     };
@@ -95,7 +95,7 @@ pub async fn presence(cluster: &Cluster) -> Result<Presence, Fault> {
         return Err(fault);
     }
     let repo_servers = candidates(cluster, None, None, &REPO_SERVER).await?;
-    Ok(repo_servers.first().and_then(ResourceExt::namespace).map_or(Presence::Absent, Presence::Core))
+    Ok(repo_servers.first().and_then(ResourceExt::namespace).map_or(Installed::Absent, Installed::Core))
 }
 
 async fn suggestion(cluster: &Cluster, namespace: Option<&str>, wanted: &Wanted, component: &Component) -> String {

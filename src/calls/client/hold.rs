@@ -27,6 +27,8 @@ const TIMEOUT_LIMIT: u32 = 3;
 /// The CLI's calls that come this soon after its probe has waited in vain belong to the same command, which has had
 /// its wait.
 const SAME_COMMAND_WITHIN: Duration = Duration::from_secs(1);
+/// However late an outage is noticed, a probe gets the time to connect anew.
+const SHORTEST_PROBE_HOLD: Duration = Duration::from_secs(2);
 /// Longer than it takes to notice an outage.
 const NEXT_COMMAND_WITHIN: Duration = Duration::from_secs(10);
 
@@ -72,8 +74,10 @@ impl HoldDeadline {
     }
 
     fn at(&mut self, hold: Duration) -> Instant {
-        let for_probe = self.probe_arrived.map(|at| at + hold.saturating_sub((hold / 10).min(SAME_COMMAND_WITHIN)));
-        let held_until = *self.held_until.get_or_insert_with(|| for_probe.unwrap_or_else(|| Instant::now() + hold));
+        // The rest of the probe's command has to fit into the hold too.
+        let spent = self.probe_arrived.map_or(Duration::ZERO, |at| at.elapsed() + SAME_COMMAND_WITHIN);
+        let left = hold.saturating_sub(spent).max(hold.min(SHORTEST_PROBE_HOLD));
+        let held_until = *self.held_until.get_or_insert_with(|| Instant::now() + left);
         self.answer_by.map_or(held_until, |at| at.min(held_until))
     }
 }
@@ -127,11 +131,10 @@ impl HoldPolicy {
             return Err(fault);
         }
         let is_first_probe = call.is_cli_probe() && call.protocol == Protocol::Grpc && call.deadline.is_none();
-        let began = Instant::now();
         let connected = self.connect(deadline).await;
         match &connected {
             Ok(_) => *lock(&self.failed_probe) = None,
-            Err(fault) if is_first_probe && began.elapsed() > SAME_COMMAND_WITHIN => {
+            Err(fault) if is_first_probe && !fault.is_lasting() => {
                 *lock(&self.failed_probe) =
                     Some(FailedProbe { at: Instant::now(), fault: fault.clone(), calls_to_come: 2 });
             }

@@ -39,7 +39,7 @@ async fn the_calls_of_one_cli_command_share_one_hold_and_a_later_call_waits_agai
         assert_fails(probed, Failure::FAILED_PRECONDITION, "the link is down");
     }
     assert_fails(path.cli().get(APP).await, Failure::FAILED_PRECONDITION, "the link is down");
-    assert_eq!(began.elapsed(), HOLD - seconds(1));
+    assert_eq!(began.elapsed() + seconds(1), HOLD);
     path.cli().get(APP).await.unwrap();
 }
 

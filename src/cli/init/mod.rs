@@ -12,7 +12,7 @@ use std::{
 use clap::Args;
 use futures_util::{StreamExt, stream};
 
-use self::survey::Finding;
+use self::survey::Survey;
 use super::Failure;
 use crate::{
     base::{Fault, files, text},
@@ -22,14 +22,14 @@ use crate::{
     },
     discover::{
         kubeconfig::{self, Choice, Pinned},
-        service::Presence,
+        service::Installed,
     },
     login::CALLBACK_PORT,
 };
 
 const FIRST_PORT: u16 = 8080;
 const CONCURRENCY: usize = 16;
-const PREAMBLE: &str = r#"# argotether's settings. Every flag of `argotether run` is a key here, such as hold = "90s".
+const PREAMBLE: &str = r#"# argotether's settings. A target takes the flags of `argotether run` as keys, such as hold = "90s".
 # Keys above the first target apply to all. Apply changes with `argotether reload`.
 
 # The status page, probes and metrics.
@@ -106,11 +106,11 @@ pub async fn main(arguments: &InitArguments) -> Result<u8, Failure> {
         require_room(&before, &path)?;
     }
     let look = async |candidate: &&Candidate| {
-        if arguments.no_check { Finding::NotLooked } else { survey::look_at(candidate, arguments.run_plugins).await }
+        if arguments.no_check { Survey::NotLooked } else { survey::look_at(candidate, arguments.run_plugins).await }
     };
     let at_once = if arguments.run_plugins { 1 } else { CONCURRENCY };
-    let findings: Vec<_> = stream::iter(&new).map(look).buffered(at_once).collect().await;
-    let added = add_targets(&mut text, &before, new.into_iter().zip(findings), &all);
+    let surveys: Vec<_> = stream::iter(&new).map(look).buffered(at_once).collect().await;
+    let added = add_targets(&mut text, &before, new.into_iter().zip(surveys), &all);
     if before.targets.is_empty() && added.is_empty() {
         let remedy = "name another kubeconfig with --kubeconfig, or add every context with --no-check";
         return Err(Fault::config("no context has Argo CD, so nothing was written", remedy).into());
@@ -167,7 +167,7 @@ fn require_room(file: &File, path: &Path) -> Result<(), Fault> {
 fn add_targets<'a>(
     text: &mut String,
     file: &File,
-    found: impl Iterator<Item = (&'a Candidate, Finding)>,
+    found: impl Iterator<Item = (&'a Candidate, Survey)>,
     all: &[Candidate],
 ) -> Vec<(String, &'a Candidate)> {
     let listen = |own: &Layer| own.get("listen").or(file.shared.get("listen"))?.as_str()?.parse::<Address>().ok();
@@ -175,21 +175,21 @@ fn add_targets<'a>(
     let used: Vec<_> = addresses.chain(file.admin.clone()).filter_map(|address| address.localhost_port()).collect();
     let mut ports = (FIRST_PORT..u16::MAX).filter(|port| *port != CALLBACK_PORT && !used.contains(port));
     let (mut names, mut added): (Vec<_>, _) = (file.targets.iter().map(|(name, _)| name.clone()).collect(), Vec::new());
-    for (candidate, finding) in found {
-        let (note, keys) = match finding {
-            Finding::Seen(Presence::Absent) => {
+    for (candidate, survey) in found {
+        let (note, keys) = match survey {
+            Survey::Seen(Installed::Absent) => {
                 eprintln!("Left out {}: it has no Argo CD.", text::one_line(&candidate.context));
                 continue;
             }
-            Finding::Seen(Presence::Server(namespace)) => (format!("Argo CD is in namespace {namespace}"), ""),
-            Finding::Seen(Presence::Core(namespace)) => {
+            Survey::Seen(Installed::Server(namespace)) => (format!("Argo CD is in namespace {namespace}"), ""),
+            Survey::Seen(Installed::Core(namespace)) => {
                 (format!("a core install is in namespace {namespace}"), "core = true\nlazy = true\n")
             }
-            Finding::NeedsPlugin => {
+            Survey::NeedsPlugin => {
                 ("not checked, as its credential plugin could start a login".into(), "lazy = true\n")
             }
-            Finding::Unknown(reason) => (format!("not known to have Argo CD: {reason}"), ""),
-            Finding::NotLooked => ("not checked".into(), ""),
+            Survey::Unknown(reason) => (format!("not known to have Argo CD: {reason}"), ""),
+            Survey::NotLooked => ("not checked".into(), ""),
         };
         let (name, port) = (names::name_for(candidate, all, &names), ports.next().unwrap_or_default());
         let file = candidate.file.as_ref().map(|file| format!("kubeconfig = {}\n", quoted(&file.to_string_lossy())));

@@ -7,13 +7,13 @@ use tokio::time::timeout;
 use super::Candidate;
 use crate::discover::{
     Cluster,
-    service::{self, Presence},
+    service::{self, Installed},
 };
 
 const DEADLINE: Duration = Duration::from_secs(8);
 
-pub enum Finding {
-    Seen(Presence),
+pub enum Survey {
+    Seen(Installed),
     /// Its credential plugin may open a browser or ask for a key, so it was not run.
     NeedsPlugin,
     /// With the reason.
@@ -27,17 +27,17 @@ fn has_plugin(cluster: &Cluster) -> bool {
     user.exec.is_some() || user.auth_provider.is_some()
 }
 
-pub async fn look_at(candidate: &Candidate, may_run_plugins: bool) -> Finding {
+pub async fn look_at(candidate: &Candidate, may_run_plugins: bool) -> Survey {
     let cluster = match Cluster::pin(&candidate.choice(), Arc::default()) {
-        Ok(cluster) if has_plugin(&cluster) && !may_run_plugins => return Finding::NeedsPlugin,
+        Ok(cluster) if has_plugin(&cluster) && !may_run_plugins => return Survey::NeedsPlugin,
         Ok(cluster) => cluster,
-        Err(fault) => return Finding::Unknown(fault.cause),
+        Err(fault) => return Survey::Unknown(fault.cause),
     };
     // A plugin has a deadline of its own, long enough for a person.
     let deadline = if has_plugin(&cluster) { DEADLINE * 20 } else { DEADLINE };
     match timeout(deadline, service::presence(&cluster)).await {
-        Ok(Ok(presence)) => Finding::Seen(presence),
-        Ok(Err(fault)) => Finding::Unknown(fault.cause),
-        Err(_) => Finding::Unknown("the cluster does not answer".into()),
+        Ok(Ok(presence)) => Survey::Seen(presence),
+        Ok(Err(fault)) => Survey::Unknown(fault.cause),
+        Err(_) => Survey::Unknown("the cluster does not answer".into()),
     }
 }

@@ -96,7 +96,8 @@ async fn revoke_token(argocd: Option<&mut ArgoCd>, login: &StoredLogin) -> Resul
 async fn revoke_refresh_token(login: &StoredLogin) -> Result<(), String> {
     let Some((provider, token)) = login.provider.as_ref().zip(login.refresh_token.as_ref()) else { return Ok(()) };
     let remains = |why: String| format!("the refresh token is deleted here, but not revoked: {why}");
-    let endpoint = provider.revocation_endpoint.as_ref().ok_or_else(|| remains("the provider has no way to".into()))?;
+    let endpoint =
+        provider.revocation_endpoint.as_ref().ok_or_else(|| remains("the provider offers no revocation".into()))?;
     let form = [("token", token.as_str()), ("token_type_hint", "refresh_token"), ("client_id", &provider.client_id)];
     let status = provider.post(endpoint, &form).await.map_err(|fault| remains(fault.cause))?.status();
     if status.is_success() { Ok(()) } else { Err(remains(format!("the provider answers {status}"))) }

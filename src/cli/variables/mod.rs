@@ -99,6 +99,8 @@ pub fn for_clients(handout: &Handout, scratch: &Path) -> Result<Variables, Fault
     // There, whatever login the command has of its own works as it is.
     let needs_no_token = handout.loan == Loan::PassageToOwnCommand && own.is_none();
     if lent.is_some() || (handout.local_token.is_some() && !needs_no_token) {
+        // Whoever has named another account must not get the stored login for the local token alone.
+        let own = own.or(handout.login_token.as_ref().map(|_| String::new()));
         variables.push(("ARGOCD_AUTH_TOKEN", lent.cloned().or_else(|| handout.token_for(own.as_deref()))));
         variables.extend(
             ["ARGOCD_AUTH_USERNAME", "ARGOCD_AUTH_PASSWORD"]

@@ -267,6 +267,7 @@ async fn a_login_is_lent_through_a_gateway_that_wants_one_of_its_own() {
     let script = format!("{ENV}; {WHO}");
     assert_mentions(&user.shell(&script).await.ok(), &["Username: admin"]);
     assert_mentions(&user.clone().with("ARGOCD_AUTH_TOKEN", &world.token).shell(&script).await.ok(), &["Username: ci"]);
+    assert_mentions(&user.clone().with("ARGOCD_AUTH_USERNAME", "ci").shell(&script).await.ok(), &["Logged In: false"]);
     assert_eq!(user.run(&["logout"]).await.stderr, "");
     assert_mentions(&user.shell(&script).await.ok(), &["Logged In: false"]);
 }
