@@ -179,6 +179,9 @@ impl Lender {
     /// Gives up a token that has died, and gets another.
     pub async fn replace(&self, dead: &str, connection: &Arc<dyn Connection>) -> Result<(), Fault> {
         let was_held = lock(&self.held).take_if(|held| held.token == dead).is_some();
+        if was_held {
+            self.status_store.update(|status| status.token_expiry = Some(clock::now()));
+        }
         Box::pin(self.renew(connection, was_held)).await.map(drop)
     }
 
@@ -251,10 +254,10 @@ impl Lender {
         if renewal.user.replace(user.clone()).as_ref() != Some(&user) {
             info!("lending clients the access of Argo CD user {user}");
         }
-        self.status_store.update(|status| status.argocd_user = Some(user));
         let now = clock::now();
         // A token that Argo CD accepts past its expiry shows that our clock is ahead.
         let expires_at = caller::expiry(&token).filter(|at| *at > now);
+        self.status_store.update(|status| (status.argocd_user, status.token_expiry) = (Some(user), expires_at));
         let half_life = expires_at.map(|at| now.duration_until(at).unsigned_abs() / 2);
         let fresh_for = match source {
             Lending::Token(_) | Lending::Stored { .. } => {

@@ -25,6 +25,8 @@ use crate::{
 };
 
 const DEADLINE: Duration = Duration::from_secs(60);
+/// A provider that is slow or away holds up a call no longer than this while the old token works.
+const WAIT_WITH_GOOD_TOKEN: Duration = Duration::from_secs(2);
 /// Where Argo CD refuses every token that the provider gives, it is asked for another only this often.
 const REPLACE_EVERY: Duration = Duration::from_secs(30);
 /// What issuers call a refresh token that will never work again. The second is Dex's word for it.
@@ -63,13 +65,17 @@ pub async fn current(
     if !can_renew || !(is_refused || clock::now() >= login.renew_at()) {
         return Ok(login);
     }
-    let lock = LoginLock::take(folder).await?;
-    let renewal = renew(lock, folder.to_owned(), command.to_owned(), login.token.clone(), connection.clone());
-    let renewed = RENEWALS.spawn(Box::pin(renewal).in_current_span()).await;
-    match renewed.unwrap_or_else(|_| Err(Fault::task_died("renewing the login"))) {
-        Err(_) if refused.is_none() && caller::expiry(&login.token).is_some_and(|at| clock::now() < at) => Ok(login),
-        outcome => outcome,
+    let renewed = async {
+        let lock = LoginLock::take(folder).await?;
+        let renewal = renew(lock, folder.to_owned(), command.to_owned(), login.token.clone(), connection.clone());
+        let ended = RENEWALS.spawn(Box::pin(renewal).in_current_span()).await;
+        ended.unwrap_or_else(|_| Err(Fault::task_died("renewing the login")))
+    };
+    if refused.is_some() || caller::expiry(&login.token).is_none_or(|at| at <= clock::now()) {
+        return renewed.await;
     }
+    let renewed = timeout(WAIT_WITH_GOOD_TOKEN, renewed).await;
+    Ok(renewed.ok().and_then(Result::ok).unwrap_or(login))
 }
 
 async fn renew(
@@ -84,7 +90,9 @@ async fn renew(
         return Ok(login);
     }
     // A successor that could not be saved would be lost, so the disk is tried first.
-    lock.write(&login)?;
+    if login.refresh_token.is_some() {
+        lock.write(&login)?;
+    }
     let asked = async {
         match (&login.provider, &login.refresh_token) {
             (Some(provider), Some(spent)) => refresh(login.clone(), provider, spent, &connection).await,
@@ -97,7 +105,9 @@ async fn renew(
     };
     let renewed =
         timeout(DEADLINE, asked).await.unwrap_or_else(|_| Err(unrenewed("there was no answer within 60 s")))?;
-    lock.write(&renewed)?;
+    if (&renewed.token, &renewed.refresh_token) != (&login.token, &login.refresh_token) {
+        lock.write(&renewed)?;
+    }
     if let Some(refusal) = &renewed.refusal {
         warn!("{}", must_log_in(format!("the login cannot be renewed, as {refusal}"), &command));
     }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::{Program, Traffic, history::History};
-use crate::base::{Fault, ci_job, clock, lock};
+use crate::base::{Fault, Kind, ci_job, clock, lock};
 
 /// The fields of `status --json`. They are a promise to users: add, never rename.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -77,6 +77,9 @@ pub struct Snapshot {
     /// Why the lent credentials do not work. Readers get it as `fault`.
     #[serde(skip)]
     pub login_fault: Option<Fault>,
+    /// When the lent token stops working. A renewal that hangs reports nothing, so readers go by this.
+    #[serde(skip)]
+    pub token_expiry: Option<Timestamp>,
     /// Which of its tasks have died, and are about to be started again.
     #[serde(skip)]
     pub dead_tasks: Vec<Fault>,
@@ -161,16 +164,21 @@ impl StatusStore {
     pub fn snapshot(&self) -> Snapshot {
         let written = self.snapshot.borrow().clone();
         let draining = written.is_draining.then(Fault::shutting_down);
+        let expired_at = written.token_expiry.filter(|at| written.argocd_user.is_some() && *at <= clock::now());
+        let renewing = || Fault::new(Kind::Server, "the Argo CD token has expired", "it is being renewed");
         Snapshot {
+            fault_since: written.fault_since.or(expired_at),
             ready: written.ready
                 && !written.is_draining
                 && written.dead_tasks.is_empty()
                 && written.login_fault.is_none()
+                && expired_at.is_none()
                 && (written.lends || written.saved_login) == written.argocd_user.is_some(),
             fault: draining
                 .or(written.dead_tasks.first().cloned())
                 .or(written.fault.clone())
-                .or(written.login_fault.clone()),
+                .or(written.login_fault.clone())
+                .or(expired_at.map(|_| renewing())),
             pid: std::process::id(),
             job: ci_job::current(),
             clients: self.clients.get(),

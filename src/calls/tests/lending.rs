@@ -37,6 +37,22 @@ async fn a_slow_renewal_delays_no_call_whose_token_is_still_good() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_target_is_not_ready_from_the_moment_that_its_token_expires_under_a_slow_renewal() {
+    let rig = Rig::new(0);
+    rig.store.accounts().session_lifetime = seconds(10);
+    let (path, _file) = lending(&rig).await;
+    path.status_store.update(|status| status.ready = true);
+    rig.store.accounts().login_takes = seconds(15);
+    sleep(seconds(8)).await;
+    assert!(path.status_store.snapshot().ready);
+    sleep(seconds(3)).await;
+    let status = path.status_store.snapshot();
+    assert!(!status.ready && status.reason().contains("expired"), "{status:?}");
+    rig.store.accounts().login_takes = seconds(0);
+    until("it is ready again", || path.status_store.snapshot().ready).await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_session_that_was_ended_is_replaced_before_any_call_is_served_as_nobody() {
     for (protocol, allows_anonymous) in Protocol::ALL.into_iter().flat_map(|it| [(it, true), (it, false)]) {
         let rig = Rig::new(0);

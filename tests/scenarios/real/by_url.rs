@@ -99,5 +99,8 @@ async fn a_name_that_has_moved_is_followed() {
         unshare -m sh -c 'mount --bind hosts /etc/hosts
           $ARGOTETHER exec --server kubernetes.default.svc:{port} -- sh -e move'"
     );
-    assert_eq!(user.shell(&script).await.ok().matches("argocd/quick").count(), 2);
+    // A condition can name the application too, as when another test's application has shared its ConfigMap.
+    let printed = user.shell(&script).await.ok();
+    let names = printed.lines().filter(|line| line.starts_with("Name:") && line.ends_with("argocd/quick"));
+    assert_eq!(names.count(), 2, "{printed}");
 }
