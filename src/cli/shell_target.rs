@@ -34,7 +34,7 @@ pub fn current() -> Result<Option<(String, String)>, Fault> {
 
 /// The settings for a command that starts a tether of its own, and needs one target.
 pub fn load(sources: &Sources) -> Result<Vec<Settings>, Fault> {
-    if sources.target.is_some() || sources.flags.target.names_cluster() {
+    if sources.target.is_some() || sources.names_cluster() {
         return Ok(sources.load()?.targets);
     }
     sources.load_one(current()?.map(|(name, _)| name))

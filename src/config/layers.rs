@@ -39,32 +39,48 @@ pub fn default_file() -> Option<PathBuf> {
 }
 
 impl Sources {
+    pub fn load(&self) -> Result<Loaded, Fault> {
+        let (path, file) = self.read()?;
+        self.combine(path, file, self.target.as_deref())
+    }
+
     /// For a command that needs one target and names none: the one called `preferred`, or else the file's default.
     pub fn load_one(&self, preferred: Option<String>) -> Result<Vec<Settings>, Fault> {
-        let path = self.file.as_deref().map(files::absolute).or(default_file().filter(|path| path.exists()));
-        let file = path.as_deref().map(file::read).transpose()?.unwrap_or_default();
+        let (path, file) = self.read()?;
         let target = match preferred {
-            None => file.default_target,
+            None => file.default_target.clone(),
             Some(name) if file.targets.iter().any(|(known, _)| *known == name) => Some(name),
             // A target that flags have described is in no file, and a file that is named outright may be about others.
             Some(name) => Some(name).filter(|name| name != super::DEFAULT_TARGET && self.file.is_none()),
         };
-        Ok(Self { target, ..self.clone() }.load()?.targets)
+        Ok(self.combine(path, file, target.as_deref())?.targets)
     }
 
-    pub fn load(&self) -> Result<Loaded, Fault> {
-        let flags: Layer = file::all_keys(&self.flags).into_iter().filter(|(_, value)| !value.is_null()).collect();
-        let given = |keys: &[&'static str]| keys.iter().copied().find(|key| flags.contains_key(*key));
+    /// Whether flags say which cluster or URL is meant.
+    pub fn names_cluster(&self) -> bool {
+        self.given_flags().keys().any(|key| CLUSTER_KEYS.contains(&key.as_str()))
+    }
+
+    fn given_flags(&self) -> Layer {
+        file::all_keys(&self.flags).into_iter().filter(|(_, value)| !value.is_null()).collect()
+    }
+
+    /// The file may be a pipe, which a second reading would find empty.
+    fn read(&self) -> Result<(Option<PathBuf>, File), Fault> {
         // Flags that name a cluster describe a target of their own, which the usual file has nothing to say about.
-        let usual =
-            || default_file().filter(|path| path.exists() && (self.target.is_some() || given(&CLUSTER_KEYS).is_none()));
+        let usual = || default_file().filter(|path| path.exists() && (self.target.is_some() || !self.names_cluster()));
         let path = self.file.as_deref().map(files::absolute).or_else(usual);
-        let File { admin, default_target, shared, mut targets } =
-            path.as_deref().map(file::read).transpose()?.unwrap_or_default();
+        let file = path.as_deref().map(file::read).transpose()?.unwrap_or_default();
+        Ok((path, file))
+    }
+
+    fn combine(&self, path: Option<PathBuf>, file: File, only: Option<&str>) -> Result<Loaded, Fault> {
+        let (flags, File { admin, default_target, shared, mut targets }) = (self.given_flags(), file);
+        let given = |keys: &[&'static str]| keys.iter().copied().find(|key| flags.contains_key(*key));
         if targets.is_empty() {
             targets.push((super::DEFAULT_TARGET.into(), Layer::new()));
         }
-        if let Some(wanted) = &self.target {
+        if let Some(wanted) = only {
             let near = text::nearest(wanted, targets.iter().map(|(name, _)| name.as_str()), 10).join(", ");
             targets.retain(|(name, _)| name == wanted);
             if targets.is_empty() {

@@ -190,14 +190,6 @@ impl ListenOptions {
 }
 
 impl TargetOptions {
-    /// Whether they say which cluster or URL is meant.
-    pub fn names_cluster(&self) -> bool {
-        self.kubeconfig.is_some()
-            || self.context.is_some()
-            || self.in_cluster.is_some()
-            || self.gateway.server.is_some()
-    }
-
     pub fn says_anything(&self) -> bool {
         super::file::all_keys(self).values().any(|value| !value.is_null())
     }

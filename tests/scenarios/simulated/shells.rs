@@ -25,6 +25,10 @@ async fn commands_follow_the_shells_target_and_a_failed_env_leads_nowhere() {
     elsewhere.run(&["open", "--print"]).await.failed(3, &["default on localhost:1, is not running"]);
     elsewhere.run(&["exec", "--", "true"]).await.failed(125, &["there are 3 targets"]);
 
+    let piped =
+        r#""$ARGOTETHER" exec --config <(cat argotether.toml) -- "$ARGOTETHER" wait --target dev --timeout 30s"#;
+    user.shell(piped).await.ok();
+
     for mistake in ["--target prdo", "prod"] {
         let script = format!(
             r#"{on_prod}; eval "$("$ARGOTETHER" env {mistake})" || echo "failed on $ARGOCD_SERVER"
