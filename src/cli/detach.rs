@@ -101,10 +101,14 @@ pub async fn start(targets: &[Settings]) -> Result<u8, Failure> {
             tracing::warn!("{warning}");
         }
     }
-    let addresses: Vec<_> = up.iter().map(|status| status.listen.as_str()).collect();
-    let state = if up.is_empty() { "running".into() } else { format!("ready on {}", addresses.join(", ")) };
+    let addresses = |is_ready: bool| {
+        let fitting: Vec<_> = up.iter().filter(|it| it.ready == is_ready).map(|it| it.listen.as_str()).collect();
+        (!fitting.is_empty()).then(|| fitting.join(", "))
+    };
+    let state = addresses(true).map_or("running".into(), |ready| format!("ready on {ready}"));
+    let lazy = addresses(false).map(|lazy| format!(", waiting for a first call on {lazy}")).unwrap_or_default();
     let rest = if down == 0 { "" } else { ", and still trying what is not ready" };
-    tracing::info!("{state}, as process {id}{rest}; its log is {}", path.display());
+    tracing::info!("{state}{lazy}, as process {id}{rest}; its log is {}", path.display());
     Ok((down > 0).into())
 }
 

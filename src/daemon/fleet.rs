@@ -204,6 +204,9 @@ impl Member {
         status_store.update(|status| {
             (status.name, status.listen) = (settings.name.clone(), settings.listen.to_string());
             (status.is_default, status.program) = (settings.is_default_target, Some(Program::own().clone()));
+            // A lazy target pins its context only at the first call, but is bound to the one that it names.
+            status.context =
+                settings.cluster.context.clone().filter(|_| settings.gateway.is_none()).unwrap_or_default();
         });
         let span = if is_named { error_span!("target", target = %settings.name) } else { Span::none() };
         Self { settings, status_store, span, context: None, tether: None, inherited: None }

@@ -190,6 +190,16 @@ async fn one_dead_target_does_not_make_a_detached_daemon_stop_the_rest() {
 }
 
 #[tokio::test]
+async fn a_lazy_target_shows_its_context_and_is_not_called_ready_before_its_first_call() {
+    let user = &world().await.user;
+    let started = user.run(&["run", "--detach", "--lazy", "--context", "simulated", "--listen", "127.0.0.1:0"]).await;
+    let status = target(user, "default").await;
+    user.run(&["stop"]).await.ok();
+    assert!(started.stderr.contains("waiting for a first call") && !started.stderr.contains("ready"), "{started:?}");
+    assert_eq!(status["context"], "simulated");
+}
+
+#[tokio::test]
 #[ignore = "needs Chromium and Node.js; .ci/run runs it"]
 async fn the_status_page_is_live_in_a_browser() {
     let (worlds, user) = three_clusters("admin = \"127.0.0.1:0\"").await;
