@@ -39,6 +39,11 @@ impl Status {
         self.message.starts_with("argotether: ")
     }
 
+    /// The message, without the prefix that marks it as ours.
+    pub fn words(&self) -> &str {
+        self.message.trim_start_matches("argotether: ")
+    }
+
     /// argocd-server could not connect to its own gRPC port, or to repo-server, and so has sent nothing there.
     pub fn is_dial_failure(&self) -> bool {
         self.message.starts_with("connection error:") && self.message.contains("Error while dialing")

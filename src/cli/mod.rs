@@ -111,6 +111,14 @@ impl General {
     fn start_logs(&self, prefix: Prefix) {
         logs::start(self.log_format, self.log_level.max(LevelFilter::ERROR), prefix);
     }
+
+    /// For a command whose own output says all that its tether would log, so only `--log-level debug` shows that too.
+    fn start_quiet_logs(&mut self) {
+        if self.log_level < LevelFilter::DEBUG {
+            self.log_level = LevelFilter::ERROR;
+        }
+        self.start_logs(Prefix::Name);
+    }
 }
 
 /// Why a command stops, and with which exit code.

@@ -177,7 +177,7 @@ impl ArgoCd {
     fn refusal(&self, code: StatusCode, status: &Status) -> Fault {
         match code {
             _ if status.is_ours() => {
-                let words = status.message.trim_start_matches("argotether: ");
+                let words = status.words();
                 match words.rsplit_once("; ").filter(|_| code == StatusCode::UNAUTHORIZED) {
                     Some((cause, remedy)) => Fault::new(Kind::Login, cause, remedy),
                     None => Fault::new(Kind::Tunnel, words, "see `argotether doctor`"),

@@ -37,7 +37,7 @@ pub struct Logins {
 impl Logins {
     /// `identity` is whatever tells this Argo CD from every other.
     pub fn open(identity: &str) -> io::Result<Self> {
-        let folder = files::state_folder()?.join("logins").join(text::digest(identity));
+        let folder = root()?.join(text::digest(identity));
         platform::create_private_folder(&folder)?;
         Ok(Self { folder, noted: Mutex::default() })
     }
@@ -64,6 +64,15 @@ impl Logins {
             .await;
         }
     }
+}
+
+/// Where every target's folder is.
+pub(super) fn root() -> io::Result<PathBuf> {
+    Ok(files::state_folder()?.join("logins"))
+}
+
+pub fn no_folder() -> Fault {
+    Fault::config("there is no folder for logins", "set XDG_STATE_HOME to a writable one")
 }
 
 /// Saved logins are found by this, so it has to stay the same in every release.

@@ -10,7 +10,7 @@ use std::{
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::Provider;
+use super::{Provider, saved};
 use crate::{
     argo::{Key, caller},
     base::{Fault, clock, files},
@@ -83,7 +83,7 @@ impl StoredLogin {
                 && is_same(|it| &it.namespace)
                 && is_same(|it| &it.service)
         };
-        let all = files::state_folder().ok()?.join("logins").read_dir().ok()?;
+        let all = saved::root().ok()?.read_dir().ok()?;
         let found: Vec<_> = all.flatten().map(|entry| entry.path()).filter(fits).collect();
         <[_; 1]>::try_from(found).ok().map(|[only]| only)
     }

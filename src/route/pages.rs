@@ -40,7 +40,7 @@ impl BrowserRequest {
         let is_signed_out = status.code == Code::Unauthenticated;
         if self.wants_page {
             let title = if is_signed_out { "Not signed in" } else { "Argo CD cannot be shown" };
-            return page(response.status(), title, status.message.trim_start_matches("argotether: "));
+            return page(response.status(), title, status.words());
         }
         // After a 401 the open UI asks these two how to log in. With no answer it shows a login page without a form;
         // with these it loads `/auth/login`, and so our page (`subscribeUnauthorized` in ui/src/app/app.tsx).

@@ -43,8 +43,7 @@ impl CredentialSet {
         if self.lender.is_some() || !self.local.get().is_some_and(|local| local.is_shown_in(&call.headers)) {
             return Ok(self.lender.as_ref());
         }
-        let no_folder = || Fault::config("there is no folder for logins", "set XDG_STATE_HOME to a writable one");
-        self.stored.get().map(Some).ok_or_else(no_folder)
+        self.stored.get().map(Some).ok_or_else(login::saved::no_folder)
     }
 }
 

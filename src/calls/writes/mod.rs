@@ -133,7 +133,7 @@ impl Writes {
         }
         let status = unknown(call, &fault);
         self.status_store.update(|status| status.writes_unknown += 1);
-        warn!("{}", status.message.trim_start_matches("argotether: "));
+        warn!("{}", status.words());
         Err(status)
     }
 

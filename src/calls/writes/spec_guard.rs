@@ -173,7 +173,7 @@ impl WriteFence for SpecCheck {
                 return Ok(());
             }
             self.run().await.map_err(|status| {
-                let words = status.message.trim_start_matches("argotether: ");
+                let words = status.words();
                 let (cause, remedy) = words.split_once("; ").unwrap_or((words, "nothing was written; run it again"));
                 Fault::new(Kind::Denied, cause, remedy)
             })

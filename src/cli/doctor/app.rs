@@ -48,7 +48,7 @@ pub struct DoctorAppArguments {
 }
 
 pub async fn main(mut arguments: DoctorAppArguments) -> Result<u8, Failure> {
-    super::start_logs(&mut arguments.client.general);
+    arguments.client.general.start_quiet_logs();
     let examined = async {
         let (argocd, status, commands) = connect(&arguments.client).await?;
         tell(&format!("reading Argo CD {}", status.place()));

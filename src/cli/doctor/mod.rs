@@ -6,13 +6,11 @@ use std::io::Write;
 
 use clap::{Args, Subcommand, builder::styling::AnsiColor};
 use serde_json::json;
-use tracing::level_filters::LevelFilter;
 
 use super::{Failure, General};
 use crate::{
     config::{CallOptions, ListenOptions, Options, TargetOptions},
     doctor::path::{self, Step, Verdict},
-    telemetry::logs::Prefix,
 };
 
 #[derive(Args)]
@@ -54,7 +52,7 @@ pub async fn main(
     if let Some(DoctorCommand::App(arguments)) = subject {
         return app::main(*arguments).await;
     }
-    start_logs(&mut general);
+    general.start_quiet_logs();
     let targets = general.sources(Options { target, calls, listener }).load()?.targets;
     let mut steps = Vec::new();
     for (place, settings) in targets.iter().enumerate() {
@@ -73,14 +71,6 @@ pub async fn main(
         super::print(&format!("{:#}\n", json!({ "steps": steps })));
     }
     Ok(steps.iter().any(|step| step.outcome == Verdict::Failed).into())
-}
-
-/// The report says all that a tether would log, so only `--log-level debug` shows that too.
-fn start_logs(general: &mut General) {
-    if general.log_level < LevelFilter::DEBUG {
-        general.log_level = LevelFilter::ERROR;
-    }
-    general.start_logs(Prefix::Name);
 }
 
 fn lines(Step { name, outcome, detail, remedy, role, .. }: &Step) -> String {

@@ -11,7 +11,6 @@ use std::{
 
 use clap::Args;
 use serde_json::{Value, json};
-use tracing::level_filters::LevelFilter;
 
 pub use self::logout::{LogoutArguments, log_out};
 use super::{Failure, client::ClientOptions, running::Running, shell_target};
@@ -22,7 +21,7 @@ use crate::{
     config::{CallOptions, Settings},
     doctor::ArgoCd,
     login::{self, LoginLock, LoginPlace, Provider, SsoSettings, StoredLogin},
-    telemetry::{Snapshot, logs::Prefix},
+    telemetry::Snapshot,
 };
 
 const PASSWORD_LIMIT: u64 = 4096;
@@ -54,11 +53,7 @@ struct LoginTarget {
 
 impl LoginTarget {
     async fn choose(client: &mut ClientOptions) -> Result<Self, Failure> {
-        // A tether's own progress would drown the two lines that matter.
-        if client.general.log_level < LevelFilter::DEBUG {
-            client.general.log_level = LevelFilter::ERROR;
-        }
-        client.general.start_logs(Prefix::Name);
+        client.general.start_quiet_logs();
         let daemon = client.daemon().await?;
         let settings = match &daemon {
             Some(running) => running.settings().await?,
@@ -91,8 +86,7 @@ impl LoginTarget {
             Some(running) => (running.status_now().await?, running.handout().await?.logins),
             None => (argocd.status().unwrap_or_default(), argocd.handout.logins.clone()),
         };
-        let no_folder = || Fault::config("there is no folder for logins", "set XDG_STATE_HOME to a writable one");
-        Ok((status, folder.ok_or_else(no_folder)?))
+        Ok((status, folder.ok_or_else(login::saved::no_folder)?))
     }
 }
 
