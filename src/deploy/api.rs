@@ -1,10 +1,12 @@
 //! The calls that a deploy makes to Argo CD.
 
 use std::{
+    collections::HashMap,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
+use futures_util::future::try_join_all;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::{sync::Semaphore, time::Instant};
@@ -28,6 +30,8 @@ pub const REFRESH_ANNOTATION: &str = "argocd.argoproj.io/refresh";
 pub struct Api {
     pub argocd: Arc<ArgoCd>,
     refreshes: Semaphore,
+    /// When each application's last refresh for the sake of a later step began.
+    step_refreshes: Mutex<HashMap<ObjectId, Arc<tokio::sync::Mutex<Option<Instant>>>>>,
     answered_at: Mutex<Instant>,
 }
 
@@ -71,7 +75,12 @@ fn stored<T: DeserializeOwned>(json: Value) -> Result<Stored<T>, ReadError> {
 
 impl Api {
     pub fn new(argocd: Arc<ArgoCd>) -> Self {
-        Self { argocd, refreshes: Semaphore::new(REFRESH_LIMIT), answered_at: Mutex::new(Instant::now()) }
+        Self {
+            argocd,
+            refreshes: Semaphore::new(REFRESH_LIMIT),
+            step_refreshes: Mutex::default(),
+            answered_at: Mutex::new(Instant::now()),
+        }
     }
 
     /// How long Argo CD has answered no read.
@@ -111,11 +120,39 @@ impl Api {
         Ok(self.get::<Items<_>>(&format!("applications{query}")).await?.items.unwrap_or_default())
     }
 
+    /// Refreshes an application, after those in the `earlier` steps of its set's rollout.
+    pub async fn refresh(
+        &self,
+        id: &ObjectId,
+        was_asked_for: bool,
+        earlier: &[Vec<ObjectId>],
+    ) -> Result<(), ReadError> {
+        let asked_at = Instant::now();
+        for step in earlier {
+            try_join_all(step.iter().map(|id| self.refresh_since(id, asked_at))).await?;
+        }
+        self.refresh_one(id, was_asked_for).await
+    }
+
+    /// The applications of the later steps share one refresh of this one.
+    async fn refresh_since(&self, id: &ObjectId, since: Instant) -> Result<(), ReadError> {
+        let last_began = lock(&self.step_refreshes).entry(id.clone()).or_default().clone();
+        let mut last_began = last_began.lock().await;
+        if *last_began < Some(since) {
+            let began = Instant::now();
+            if let Some(app) = self.application(id).await? {
+                self.refresh_one(id, !app.object.metadata.annotations[REFRESH_ANNOTATION].is_null()).await?;
+            }
+            *last_began = Some(began);
+        }
+        Ok(())
+    }
+
     /// Returns when a comparison has ended that began after this call.
     ///
     /// A refresh is an annotation, which a comparison removes as it ends. So one that was asked for already may be
     /// answered by a comparison that has read Git before the push.
-    pub async fn refresh(&self, id: &ObjectId, was_asked_for: bool) -> Result<(), ReadError> {
+    async fn refresh_one(&self, id: &ObjectId, was_asked_for: bool) -> Result<(), ReadError> {
         let _turn = self.refreshes.acquire().await;
         for _ in 0..=usize::from(was_asked_for) {
             self.argocd.slow_get::<Value>(&(path_of(id, "") + "&refresh=normal"), REFRESH_DEADLINE).await?;

@@ -4,7 +4,7 @@
 //! take the new commit with its old spec, and out of its parent's order.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
     sync::Arc,
     time::Duration,
 };
@@ -23,6 +23,7 @@ use super::{
     member::{Edge, Member},
     report::MemberReport,
     revisions::{WantedRevisions, short},
+    rollout::{self, Rollout},
     set,
 };
 use crate::{
@@ -31,7 +32,7 @@ use crate::{
         ReadError,
         app::{
             is_marked_by,
-            model::{Application, ObjectId},
+            model::{Application, ApplicationSet, ObjectId},
         },
     },
 };
@@ -48,6 +49,8 @@ pub struct Family<'a> {
     roots: Vec<ObjectId>,
     pub wanted: Option<WantedRevisions>,
     members: BTreeMap<ObjectId, Member>,
+    /// The sets outside the family that own a member, as this round has read them.
+    owners: BTreeMap<ObjectId, Result<Option<ApplicationSet>, Fault>>,
     /// The members that the last round reached, each with the parent through which it did.
     reached: Vec<(ObjectId, Option<ObjectId>)>,
     /// Told when there is reason for another round at once.
@@ -65,6 +68,7 @@ impl<'a> Family<'a> {
             roots,
             wanted: None,
             members: BTreeMap::new(),
+            owners: BTreeMap::new(),
             reached: Vec::new(),
             news: Arc::default(),
         }
@@ -82,6 +86,7 @@ impl<'a> Family<'a> {
     /// Unless `reads_all`, the members that are live or blocked are taken to be as they were.
     pub async fn round(&mut self, reads_all: bool) -> Result<(), Fault> {
         let (mut reached, mut seen) = (Vec::new(), BTreeSet::new());
+        self.owners.clear();
         for tops in [self.roots.clone(), self.named.clone()] {
             let mut level: Vec<_> =
                 tops.into_iter().map(|id| Edge { id, is_applied: !self.roots.is_empty(), ..Edge::default() }).collect();
@@ -204,6 +209,20 @@ impl<'a> Family<'a> {
                     .after(ABSENCE_GRACE));
             }
         };
+        // A set that rolls out in steps turns auto-sync off, so an application that has it on is in no rollout.
+        let owner = edge.parent.clone().filter(ObjectId::is_set).or(app.object.set());
+        member.rollout = None;
+        member.tracker.earlier_steps.clear();
+        if let Some(owner) = owner.filter(|_| !app.object.is_automated()) {
+            let set = match self.owner(&owner).await {
+                Ok(set) => set,
+                Err(fault) => return Ok(Waiting.because(format!("has a set that cannot be read: {}", fault.cause))),
+            };
+            member.rollout = Rollout::of(&app.object, set);
+            if let Some(set) = set {
+                member.tracker.earlier_steps = rollout::earlier_steps(set, &edge.id.name);
+            }
+        }
         let situation = self.situation(edge, app, member).await;
         let judgement = application::judge(&app.object, &situation);
         if judgement.action != Some(Action::Sync) {
@@ -221,14 +240,29 @@ impl<'a> Family<'a> {
         Ok(member.tracker.refusal(self.options.shows_messages).unwrap_or(judgement))
     }
 
+    /// The set that owns a member, or `None` if the token may not read it.
+    async fn owner(&mut self, id: &ObjectId) -> Result<Option<&ApplicationSet>, &Fault> {
+        if let Some(set) = self.members.get(id).and_then(|member| member.set.as_ref()) {
+            return Ok(Some(&set.object));
+        }
+        let read = match self.owners.entry(id.clone()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unread) => {
+                let read = self.api.set(id, None).await;
+                unread.insert(read.map(|set| set.map(|set| set.object)).map_err(|error| error.fault))
+            }
+        };
+        read.as_ref().map(Option::as_ref)
+    }
+
     async fn situation(&mut self, edge: &Edge, app: &Stored<Application>, member: &Member) -> Situation {
         let (options, known) = (self.options, member.tracker.situation(app));
         let syncer = match (self.named.contains(&edge.id), options.syncs) {
-            _ if edge.is_rolled_out => Syncer::SomebodyElse,
             (true, false) => Syncer::SomebodyElse,
             (is_named, true) if is_named || options.syncs_children => Syncer::Us,
             _ => Syncer::Nobody,
         };
+        let rollout = member.rollout.filter(|rollout| *rollout != Rollout::Unknown || syncer == Syncer::Us);
         let positions = match &mut self.wanted {
             // Git is not asked about a revision that is about to be replaced.
             Some(wanted) if known.freshness > application::Freshness::Stale => {
@@ -245,6 +279,7 @@ impl<'a> Family<'a> {
             positions,
             is_root: self.roots.contains(&edge.id),
             syncer,
+            rollout,
             prunes: self.prunes(&app.object),
             is_exact: options.allows_older && options.revision.is_some(),
             is_waiting_for_degraded: app.object.degraded_in_sync().any(|id| is_applied(id) && is_unsettled_below(id)),

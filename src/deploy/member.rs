@@ -12,6 +12,7 @@ use super::{
         Action, Applied, Judgement,
         MemberState::{Blocked, Waiting},
     },
+    rollout::Rollout,
     set::{self, SetTracker},
     tracker::{AppTracker, began_applying},
 };
@@ -37,11 +38,12 @@ pub struct Member {
     /// It is not yet as its set generates it.
     pub is_behind: bool,
     pub children: Vec<ObjectId>,
+    /// Why its set's controller is to sync it, and not we.
+    pub rollout: Option<Rollout>,
 }
 
 /// A member, as its parent sees it.
 #[derive(Default)]
-#[expect(clippy::struct_excessive_bools, reason = "each is a fact of its own")]
 pub struct Edge {
     pub id: ObjectId,
     pub parent: Option<ObjectId>,
@@ -52,7 +54,6 @@ pub struct Edge {
     pub generated: Option<Value>,
     /// Its set says that it exists.
     pub is_listed: bool,
-    pub is_rolled_out: bool,
 }
 
 impl Member {
@@ -85,7 +86,6 @@ impl Member {
                 parent_began: own.parent_began,
                 is_remote: false,
                 generated,
-                is_rolled_out: set::is_rolling(set),
             };
             return self.set_tracker.children(set).into_iter().map(edge).collect();
         }

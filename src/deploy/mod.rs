@@ -9,6 +9,7 @@ mod judgement;
 mod member;
 mod report;
 mod revisions;
+mod rollout;
 mod set;
 mod tracker;
 

@@ -16,6 +16,7 @@ use super::{
         Applied, Judgement,
         MemberState::{Failed, Live, Unchecked, Waiting},
     },
+    rollout,
 };
 use crate::{
     argo::{Doc, Encoding, compare},
@@ -30,7 +31,7 @@ use crate::{
 const AGAIN_AFTER: Duration = Duration::from_secs(3);
 /// What the controller gets to finish a pass that it has begun.
 const PASS: Duration = Duration::from_millis(1500);
-const SIGN_DEADLINE: Duration = Duration::from_secs(15);
+pub const SIGN_DEADLINE: Duration = Duration::from_secs(15);
 
 enum Generated {
     /// Each with the part of its spec that [`essentials`] keeps.
@@ -61,10 +62,6 @@ fn essentials(spec: &Value) -> Value {
 pub fn is_as_generated(spec: &Value, generated: &Value) -> bool {
     let doc = |value: &Value| Doc::new(Encoding::Json, json!({ "spec": value }).to_string());
     compare::is_equivalent(&doc(&essentials(spec)), &doc(generated))
-}
-
-pub fn is_rolling(set: &ApplicationSet) -> bool {
-    set.spec["strategy"]["type"] == "RollingSync"
 }
 
 /// The applications that its status lists.
@@ -167,7 +164,9 @@ impl SetTracker {
         let is_due = self.waking.as_ref().is_none_or(|(task, at)| task.is_finished() && at.elapsed() > AGAIN_AFTER);
         if let Some(child) = listed(set).next().filter(|_| is_due) {
             let api = api.clone();
-            self.waking = Some((base::spawn(async move { drop(api.refresh(&child, false).await) }), Instant::now()));
+            let earlier = rollout::earlier_steps(set, &child.name);
+            let refresh = async move { drop(api.refresh(&child, false, &earlier).await) };
+            self.waking = Some((base::spawn(refresh), Instant::now()));
             (self.has_been_woken, self.pass_began) = (true, None);
         }
     }

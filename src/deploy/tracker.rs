@@ -17,7 +17,7 @@ use crate::{
     base::{self, Task, text},
     doctor::{
         ReadError,
-        app::model::{Application, Message, Revisions},
+        app::model::{Application, Message, ObjectId, Revisions},
     },
 };
 
@@ -50,6 +50,8 @@ pub struct AppTracker {
     refusals: u32,
     refusal: Option<Message>,
     failed_at: Option<Instant>,
+    /// The applications that have to be refreshed before it, step by step.
+    pub earlier_steps: Vec<Vec<ObjectId>>,
     refreshing: Option<Job<Result<(), ReadError>>>,
     syncing: Option<Job<Result<(), ReadError>>>,
     comparing: Option<Job<bool>>,
@@ -185,7 +187,9 @@ impl AppTracker {
             Some(Action::RefreshAgain) if is_recent => {}
             Some(Action::Refresh | Action::RefreshAgain) if self.refreshing.is_none() => {
                 let was_asked_for = !object.metadata.annotations[REFRESH_ANNOTATION].is_null();
-                self.refreshing = Some(start(app, ended, async move { api.refresh(&id, was_asked_for).await }));
+                let earlier = self.earlier_steps.clone();
+                self.refreshing =
+                    Some(start(app, ended, async move { api.refresh(&id, was_asked_for, &earlier).await }));
             }
             Some(Action::Sync) if self.syncing.is_none() => {
                 self.syncing = Some(start(app, ended, async move { api.sync(&id, prunes).await }));

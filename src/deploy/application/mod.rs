@@ -14,6 +14,7 @@ use super::{
         MemberState::{Failed, Live, Superseded, Unchecked, Waiting},
     },
     revisions::{Position, short},
+    rollout::Rollout,
 };
 use crate::doctor::app::model::{AppResource, Application};
 
@@ -43,7 +44,7 @@ const GIT_GRACE: Duration = Duration::from_secs(20);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Syncer {
     Us,
-    /// It was named with `--no-sync`, or its set rolls it out.
+    /// It was named with `--no-sync`.
     SomebodyElse,
     #[default]
     Nobody,
@@ -73,6 +74,8 @@ pub struct Situation {
     pub is_root: bool,
     pub has_hydrator: bool,
     pub syncer: Syncer,
+    /// Its set comes before the `syncer`.
+    pub rollout: Option<Rollout>,
     pub prunes: bool,
     /// A later commit does not count.
     pub is_exact: bool,
@@ -110,7 +113,7 @@ pub fn judge(app: &Application, it: &Situation) -> Judgement {
         return if app.has_operation() {
             Waiting.because("is syncing")
         } else {
-            sync_needed(it, "was last synced from local files")
+            sync_needed(app, it, "was last synced from local files")
         };
     }
     let Some(positions) = &it.positions else {
@@ -227,13 +230,16 @@ fn by_failed_operation(app: &Application, it: &Situation, positions: &[Position]
     // Its children stay in sight, so that one which has failed is the one that is named.
     let applied = if is_of_this && gave_up_on_children(app) { Applied::Partly } else { Applied::Nothing };
     let deserves_another = was_spoilt || (it.syncs == 0 && (it.is_operation_old || !is_of_this));
-    if it.syncer == Syncer::Us && deserves_another && (is_of_this || is_synced) {
+    if it.syncer == Syncer::Us && it.rollout.is_none() && deserves_another && (is_of_this || is_synced) {
         return Some(Waiting.because("is waiting for its turn to sync").then(Action::Sync).having(applied));
     }
     (is_of_this && (is_of_release || !is_synced)).then(|| Failed.because("failed to sync").having(applied))
 }
 
-fn sync_needed(it: &Situation, why: &str) -> Judgement {
+fn sync_needed(app: &Application, it: &Situation, why: &str) -> Judgement {
+    if let Some(rollout) = it.rollout {
+        return rollout.judge(app, why);
+    }
     match it.syncer {
         Syncer::Us if it.syncs == 0 => Waiting.because("is waiting for its turn to sync").then(Action::Sync),
         Syncer::Us => Failed.because(format!("{why}, even after a sync")).after(CACHE_LAG),
@@ -249,7 +255,14 @@ fn by_sync_status(app: &Application, it: &Situation, positions: &[Position]) -> 
         // A comparison leaves hooks out, so a commit that changes only a migration would never be run.
         "Synced" => match it.have_hooks_changed {
             None => Some(Waiting.because("is having its hooks compared").then(Action::CompareHooks)),
-            Some(has_changed) => has_changed.then(|| sync_needed(it, "has hooks that have not run")),
+            Some(true) if it.rollout.is_some_and(|rollout| rollout != Rollout::Unknown) => Some(
+                Failed
+                    .because(
+                        "has hooks that have not run, and its set rolls out only what is OutOfSync; sync it by hand",
+                    )
+                    .after(CACHE_LAG),
+            ),
+            Some(has_changed) => has_changed.then(|| sync_needed(app, it, "has hooks that have not run")),
         },
         _ => Some(Waiting.because("has an unknown sync status").then(Action::RefreshAgain)),
     }
@@ -281,6 +294,9 @@ fn by_difference(app: &Application, it: &Situation, positions: &[Position]) -> J
     if is_automatic && !has_given_up && (!(has_attempted || is_passed_over) || policy["selfHeal"] == true) {
         return Waiting.because("is waiting for auto-sync to start").then(Action::RefreshAgain);
     }
+    if let Some(rollout) = it.rollout {
+        return rollout.judge(app, "is OutOfSync");
+    }
     // What was seen just after a sync may be from before it.
     let grace = if has_attempted && !it.is_operation_old { CACHE_LAG } else { Duration::ZERO };
     if needs_only_pruning && !it.prunes && it.syncer != Syncer::SomebodyElse {
@@ -297,7 +313,7 @@ fn by_difference(app: &Application, it: &Situation, positions: &[Position]) -> J
             short(revision)
         )),
         (_, Syncer::Nobody) if !grace.is_zero() => Failed.because("is OutOfSync, even after a sync").after(grace),
-        _ => sync_needed(it, "is OutOfSync"),
+        _ => sync_needed(app, it, "is OutOfSync"),
     }
 }
 

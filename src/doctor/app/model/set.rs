@@ -14,11 +14,20 @@ pub struct ApplicationSet {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct SetStatus {
     pub conditions: Vec<Condition>,
     /// The applications that it has generated.
     pub resources: Vec<ObjectId>,
+    /// Empty unless its controller rolls it out in steps.
+    pub application_status: Vec<RolloutEntry>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct RolloutEntry {
+    pub application: String,
+    pub step: String,
 }
 
 impl ApplicationSet {

@@ -123,7 +123,7 @@ impl Family {
         })
     }
 
-    fn deployment(&self, value: u32, is_ever_ready: bool) -> Value {
+    pub fn deployment(&self, value: u32, is_ever_ready: bool) -> Value {
         let mut container = json!({ "name": "main", "image": "none", "command": ["sleep", "3600"] });
         if !is_ever_ready {
             container["readinessProbe"] = json!({ "tcpSocket": { "port": 1 } });

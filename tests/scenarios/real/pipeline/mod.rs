@@ -2,6 +2,7 @@
 
 mod family;
 pub mod releases;
+mod rolling;
 pub mod runners;
 mod shapes;
 mod truth;

@@ -9,12 +9,12 @@ use super::family::{Content, Family, Flaw};
 use crate::{real::lab, support::assert_mentions};
 
 #[track_caller]
-fn assert_ends(finished: &Finished, code: i32, words: &[&str]) {
+pub fn assert_ends(finished: &Finished, code: i32, words: &[&str]) {
     assert_eq!(finished.code, Some(code), "{}{}", finished.stderr, finished.stdout);
     assert_mentions(&finished.stdout, words);
 }
 
-async fn value_of(family: &Family, part: &str) -> String {
+pub async fn value_of(family: &Family, part: &str) -> String {
     family
         .world
         .admin(&format!(
