@@ -14,7 +14,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::relay::Relay;
+use super::{relay::Relay, skew::SkewGuard};
 use crate::{
     backend::PROBE_AFTER,
     base::{self, Body, BoxError, Fault, Task, body, clock, files, text, tls},
@@ -30,6 +30,7 @@ const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 pub struct ApiProxy {
     pub cluster: Arc<Cluster>,
     pub relays: [Arc<Relay>; 2],
+    pub skew: Arc<SkewGuard>,
     pub hold: Duration,
     pub token: String,
 }
@@ -105,7 +106,13 @@ impl ApiProxy {
         let content =
             body::read(body::boxed(content), REQUEST_LIMIT).await.map_err(|error| Fault::config(error, "send less"))?;
         let is_watch = head.uri.query().is_some_and(|query| query.contains("watch=true"));
-        let (request, began, mut failures) = (Request::from_parts(head, content), Instant::now(), 0);
+        let request = Request::from_parts(head, content);
+        if let Err(fault) = self.skew.check(&request).await {
+            // This becomes FailedPrecondition, which no client retries (`kubeErrToGRPC` in `util/grpc/errors.go`).
+            return Ok(refusal(StatusCode::BAD_REQUEST, &fault.to_string()));
+        }
+        let began = Instant::now();
+        let mut failures = 0;
         loop {
             // A session that cannot be made has sent nothing, so even a write may wait for one.
             let fault = match self.cluster.session_end().await {

@@ -13,7 +13,6 @@ use tokio::{
     process::Command,
     time::{Instant, sleep, timeout},
 };
-use tracing::warn;
 
 use super::Install;
 use crate::base::{Fault, files, platform};
@@ -34,31 +33,6 @@ pub fn find_program(given: Option<&Path>) -> Result<PathBuf, Fault> {
         let remedy = "install the CLI in your cluster's version (https://argo-cd.readthedocs.io/en/stable/cli_installation/, or `brew install argocd`), or name it with --argocd-bin";
         Fault::config(cause, remedy)
     })
-}
-
-fn major_and_minor(text: &str) -> Option<(u32, u32)> {
-    let mut numbers = text.rsplit(' ').next()?.trim().strip_prefix('v')?.split('.').map(|number| number.parse().ok());
-    numbers.next()?.zip(numbers.next()?)
-}
-
-/// Two minor versions apart, the cache's format and repo-server's API may no longer fit.
-pub async fn compare_versions(program: PathBuf, in_cluster: Option<String>) -> Option<()> {
-    let theirs = major_and_minor(&in_cluster?)?;
-    let mut command = Command::new(&program);
-    command.args(["version", "--client", "--short"]).env_remove("ARGOCD_OPTS").stdin(Stdio::null()).kill_on_drop(true);
-    let printed = timeout(Duration::from_secs(30), command.output()).await.ok()?.ok()?.stdout;
-    let ours = major_and_minor(String::from_utf8_lossy(&printed).trim())?;
-    if ours.0 != theirs.0 || ours.1.abs_diff(theirs.1) > 1 {
-        warn!(
-            "{} is version {}.{}, but the cluster runs {}.{}; if calls fail, name a matching one with --argocd-bin",
-            program.display(),
-            ours.0,
-            ours.1,
-            theirs.0,
-            theirs.1
-        );
-    }
-    Some(())
 }
 
 /// It runs under a guard process, which kills it when our end of a pipe closes: even SIGKILL closes that.

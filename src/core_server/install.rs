@@ -41,8 +41,6 @@ pub struct Install {
     pub variables: BTreeMap<&'static str, String>,
     /// The certificate and key that repo-server asks of its clients, if it does.
     pub client_certificate: Option<(Vec<u8>, Vec<u8>)>,
-    /// From repo-server's image, where its tag is one.
-    pub version: Option<String>,
 }
 
 impl Install {
@@ -79,8 +77,6 @@ impl Install {
         Ok(Self {
             redis_uses_tls: models.iter().any(|model| model.argument("--redis-use-tls") == Some("true")),
             client_certificate: mutual_tls.remove("client.crt").zip(mutual_tls.remove("client.key")),
-            version: runs("argocd-repo-server")
-                .find_map(|container| Some(container.image.split('@').next()?.rsplit_once(':')?.1.to_owned())),
             repo_server,
             redis,
             variables,

@@ -9,17 +9,17 @@ mod install;
 pub mod k8s_auth;
 mod redis;
 mod relay;
+mod skew;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use futures_util::FutureExt;
 use tokio::{
     sync::watch,
     time::{Instant, sleep},
 };
 use tracing::{Instrument, info, warn};
 
-use self::{api_proxy::ApiProxy, child::Child, relay::Relay};
+use self::{api_proxy::ApiProxy, child::Child, relay::Relay, skew::SkewGuard};
 pub use self::{api_proxy::REPLY_LOST, install::Install};
 use crate::{
     base::{self, Fault, Kind, Task, clock, files, platform::LocalListener},
@@ -37,10 +37,10 @@ pub struct CoreServer {
     program: PathBuf,
     dialer: Arc<Dialer>,
     relays: [Arc<Relay>; 2],
+    skew: Arc<SkewGuard>,
     folder: tempfile::TempDir,
     /// The relays and the proxy.
     tasks: Vec<Task>,
-    _version_check: Task,
 }
 
 fn local_fault(error: impl std::fmt::Display) -> Fault {
@@ -60,8 +60,6 @@ impl CoreServer {
         let program = child::find_program(core.program.as_deref())?;
         let folder =
             tempfile::Builder::new().prefix("core-").tempdir_in(files::runtime_folder()?).map_err(local_fault)?;
-        let version_check =
-            base::spawn(child::compare_versions(program.clone(), install.version.clone()).map(drop).in_current_span());
         let (mut tasks, any_tunnel_failed) = (Vec::new(), Arc::default());
         let mut relay = |service: &crate::discover::service::Service, socket: &str| {
             let listener = LocalListener::bind(&folder.path().join(socket)).map_err(local_fault)?;
@@ -70,25 +68,18 @@ impl CoreServer {
             Ok::<_, Fault>(relay)
         };
         let relays = [relay(&install.repo_server, child::REPO_SOCKET)?, relay(&install.redis, child::REDIS_SOCKET)?];
+        let skew = Arc::new(SkewGuard::new(program.clone(), relays[0].pods.subscribe(), settings.hold));
         let proxy = ApiProxy {
             cluster: dialer.cluster().clone(),
             relays: relays.clone(),
+            skew: skew.clone(),
             hold: settings.hold,
             token: base::text::secret()?,
         };
         tasks.push(
             proxy.start(&folder.path().join(child::KUBECONFIG), &install.repo_server.namespace).map_err(local_fault)?,
         );
-        Ok(Self {
-            install,
-            settings: core.clone(),
-            program,
-            dialer,
-            relays,
-            folder,
-            tasks,
-            _version_check: version_check,
-        })
+        Ok(Self { install, settings: core.clone(), program, dialer, relays, folder, tasks, skew })
     }
 
     /// Returns only if a relay or the proxy has died.
@@ -125,6 +116,7 @@ impl CoreServer {
         {
             return fault;
         }
+        self.skew.read_program_again();
         let mut child = match Child::start(&self.program, self.folder.path(), &self.install) {
             Ok(child) => child,
             Err(fault) => return fault,
@@ -138,6 +130,8 @@ impl CoreServer {
             port: child.port,
             ..Pod::default()
         };
+        let skew = self.skew.clone();
+        let _warning = base::spawn(async move { skew.warn_of_skew().await }.in_current_span());
         let publish = async {
             let [mut repo_server, mut redis] = self.relays.each_ref().map(|relay| relay.fault.subscribe());
             loop {

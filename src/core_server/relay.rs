@@ -26,6 +26,7 @@ type Open = (Path, Arc<TunnelHealth>);
 pub struct Relay {
     dialer: Arc<Dialer>,
     hold: Duration,
+    pub pods: watch::Sender<Found>,
     open: watch::Sender<Option<Arc<Open>>>,
     /// Shared by the relays, whose tunnels cross the same network.
     any_tunnel_failed: Arc<Notify>,
@@ -43,6 +44,7 @@ impl Relay {
         Arc::new(Self {
             dialer,
             hold,
+            pods: watch::Sender::default(),
             open: watch::Sender::new(None),
             any_tunnel_failed,
             fault: watch::Sender::new(Some(starting)),
@@ -57,15 +59,14 @@ impl Relay {
     }
 
     pub async fn run(self: Arc<Self>, service: Service, listener: LocalListener) {
-        let (publish, found) = watch::channel(Found::default());
         let accept = async {
             loop {
                 tokio::spawn(self.clone().carry(accepted(|| listener.accept()).await));
             }
         };
         tokio::join!(
-            pods::follow(self.dialer.cluster().clone(), service, publish, Arc::new(Notify::new())),
-            self.keep_open(found),
+            pods::follow(self.dialer.cluster().clone(), service, self.pods.clone(), Arc::new(Notify::new())),
+            self.keep_open(self.pods.subscribe()),
             accept
         );
     }

@@ -212,6 +212,59 @@ async fn the_installs_settings_are_mirrored_and_a_distant_version_is_pointed_out
 
 #[tokio::test]
 #[ignore = "needs the lab"]
+async fn a_binary_older_than_the_cluster_reads_but_erases_nothing() {
+    let world = core_install().await;
+    let name = format!("skew-{}", world.suffix);
+    let set_image = async |image: &str| {
+        let workload = "deployment/argocd-repo-server";
+        world.admin(&format!("kubectl set image {workload} '*={image}'; kubectl rollout status {workload}")).await;
+    };
+    let run = async |command: &str| world.user.shell(&format!(r#"eval "$("$ARGOTETHER" env)"; {command}"#)).await;
+    let mut daemon = world.user.start(&["--core"]).await;
+    borrower(&world, &daemon, Protocol::Grpc).await.create(world.app(&name)).await.unwrap();
+
+    // The cluster is upgraded under the daemon. argocd-server rewrites a project with such a token as it starts.
+    set_image("argocd:v9.0.0").await;
+    let objects = format!("application/{name} appproject/{name} applicationset/{name}");
+    let template = "{metadata: {name: x}, spec: {project: default, destination: {}}}";
+    let set = format!(
+        "{{apiVersion: argoproj.io/v1alpha1, kind: ApplicationSet, metadata: {{name: {name}}}, \
+         spec: {{generators: [{{list: {{elements: []}}}}], template: {template}}}}}"
+    );
+    let project = format!(
+        "{{apiVersion: argoproj.io/v1alpha1, kind: AppProject, metadata: {{name: {name}}}, \
+         spec: {{roles: [{{name: ci, jwtTokens: [{{iat: 1}}]}}]}}}}"
+    );
+    world.admin(&format!("printf -- '---\\n%s\\n' '{set}' '{project}' | kubectl create -f -")).await;
+    world.admin(&format!(r#"kubectl patch {objects} --type merge -p '{{"spec":{{"newer":"kept"}}}}'"#)).await;
+    world.user.write("set.yaml", format!("---\n{}", set.replace("name: x", "name: other")));
+    let mut refusals = Vec::new();
+    for write in [
+        format!("argocd app sync {name}"),
+        format!("argocd app set {name} --revision-history-limit 3"),
+        format!("argocd proj set {name} --description changed"),
+        "argocd appset create --upsert set.yaml".to_owned(),
+    ] {
+        refusals.push(run(&write).await);
+    }
+    daemon.process.kill().await.unwrap();
+    let _daemon = world.user.start(&["--core"]).await;
+    let read = run(&format!("argocd app get {name} --refresh && argocd proj get {name}")).await;
+    let stored = world.admin(&format!("kubectl get {objects} -o jsonpath='{{.items[*].spec.newer}}'")).await;
+    set_image("argocd").await;
+    let with_no_version = run(&format!("argocd app sync {name}")).await;
+    world.admin(&format!("kubectl delete {objects}")).await;
+
+    for refusal in refusals {
+        refusal.failed(20, &["FailedPrecondition", "the cluster runs 9.0", "install argocd 9.0", "--argocd-bin"]);
+    }
+    assert_mentions(&read.ok(), &[&name]);
+    assert_eq!(stored, "kept kept kept");
+    assert_mentions(&with_no_version.ok(), &["Succeeded"]);
+}
+
+#[tokio::test]
+#[ignore = "needs the lab"]
 async fn a_lazy_command_starts_before_its_kubeconfig_exists() {
     let world = core_install().await;
     let script = "! argocd app list 2> early; cp .kube/config later; argocd app list";
