@@ -10,6 +10,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 pub use self::hub::{AdminCommand, AdminRequest, Hub};
@@ -28,6 +29,7 @@ use crate::{
 pub struct Target {
     /// With the real port.
     pub address: Address,
+    pub listening_since: Timestamp,
     pub status_store: Arc<StatusStore>,
     pub calls: Arc<Calls>,
     pub pool: Arc<Pool>,
@@ -51,8 +53,8 @@ pub struct Handout {
     /// What that token is for.
     #[serde(default)]
     pub loan: Loan,
-    #[serde(default)]
-    pub is_by_url: bool,
+    /// From when on the address has led to this target.
+    pub listening_since: Timestamp,
     /// The CLI's config folder for this target.
     pub logins: Option<PathBuf>,
     pub certificate: Option<String>,
@@ -75,7 +77,7 @@ impl Handout {
     pub fn users_token(&self) -> Option<CliToken> {
         let origin = if self.lends_login() { "the lent credentials" } else { "`argotether login`" };
         let lent = self.borrowing_token().map(|value| CliToken { value: value.clone(), origin: origin.into() });
-        lent.or_else(|| cli_token(self.logins.as_deref(), &self.address.to_string(), self.is_by_url))
+        lent.or_else(|| cli_token(self.logins.as_deref(), &self.address.to_string(), self.listening_since))
     }
 
     /// What a client has to send, if `own` is its Argo CD token.
@@ -95,7 +97,7 @@ impl Target {
             local_token: self.local.loan.map(|_| self.local.token.clone()),
             login_token: self.has_stored_login().then(|| self.local.token.clone()),
             loan: self.local.loan.unwrap_or_default(),
-            is_by_url: self.status_store.read(|status| status.by_url),
+            listening_since: self.listening_since,
             logins: self.calls.credentials.logins.get().map(|logins| logins.folder.clone()),
             certificate: lock(&self.certificate).clone(),
             kubeconfig: lock(&self.settings).cluster.kubeconfig.clone(),

@@ -162,6 +162,7 @@ impl Tether {
         }
         let target = Arc::new(Target {
             address,
+            listening_since: base::clock::now(),
             status_store,
             calls,
             pool,

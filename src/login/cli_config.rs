@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use crate::base::{files, text, yaml};
 
+#[derive(Clone)]
 pub struct Login {
     pub context: String,
     pub server: String,

@@ -2,12 +2,17 @@
 
 use std::path::{Path, PathBuf};
 
+use jiff::Timestamp;
+
 use super::{
     cli_config::{Login, logins_in, users_config},
     own_part,
-    saved::{is_another_targets, known_login},
+    saved::{is_known, known_login},
 };
-use crate::base::text;
+use crate::{
+    argo::{Key, caller},
+    base::text,
+};
 
 pub struct CliToken {
     pub value: String,
@@ -33,19 +38,22 @@ pub fn has_own_credentials() -> bool {
     given_token().is_some() || std::env::var_os("ARGOCD_AUTH_USERNAME").is_some_and(|name| !name.is_empty())
 }
 
-/// The token that the CLI would send to `address`, unless it is known to be another target's. A saved login names its
-/// server, so for a target that is a URL, one for any other server is.
-pub fn cli_token(folder: Option<&Path>, address: &str, is_by_url: bool) -> Option<CliToken> {
+/// The user's token for the target with this folder, which has been at `address` from `since` on. The CLI would send
+/// that of its current context to any server, but here a saved login goes only to the server that it was made at.
+pub fn cli_token(folder: Option<&Path>, address: &str, since: Timestamp) -> Option<CliToken> {
     given_token().or_else(|| {
         let config = option("--config").map(PathBuf::from).or_else(users_config);
-        let mut saved = config.map(|config| logins_in(&config)).unwrap_or_default();
-        let mut take = |fits: &dyn Fn(&Login) -> bool| saved.extract_if(.., |login| fits(login)).next();
-        let may_be_ours = |login: &Login| folder.is_none_or(|folder| !is_another_targets(login, folder));
+        let saved = config.map(|config| logins_in(&config)).unwrap_or_default();
+        // An SSO login never passes through us. Before `since`, the address may have led to any other Argo CD.
+        let was_made_here = |login: &Login| {
+            let issued_at = caller::claims(login.token()).map(|claims| claims.number(Key(0, "iat")));
+            login.server == address && issued_at >= since.as_second().try_into().ok()
+        };
+        let is_ours = |login: &Login| was_made_here(login) || folder.is_some_and(|folder| is_known(login, folder));
+        let mut ours = saved.into_iter().filter(is_ours);
         let login = match option("--argocd-context") {
-            Some(name) => take(&|login| login.context == name),
-            None => take(&|login| login.server == address && may_be_ours(login))
-                .or_else(|| known_login(folder?))
-                .or_else(|| take(&|login| login.is_current && !is_by_url && may_be_ours(login))),
+            Some(name) => ours.find(|login| login.context == name),
+            None => ours.clone().find(was_made_here).or_else(|| known_login(folder?)).or_else(|| ours.next()),
         }?;
         Some(CliToken { value: login.token().to_owned(), origin: format!("the saved login {}", login.context) })
     })

@@ -119,8 +119,13 @@ pub fn is_renewable(folder: &Path) -> bool {
     known_login(folder).is_some_and(|login| login.user["refresh-token"].as_str().is_some_and(|token| !token.is_empty()))
 }
 
+/// Whether the target with this folder has issued or accepted it, or is at the URL that it was saved for.
+pub(super) fn is_known(login: &Login, folder: &Path) -> bool {
+    records(folder).contains(&text::digest(login.token())) || folder.ends_with(text::digest(&url_identity(&login.url)))
+}
+
 /// Whether a target other than the one with this folder has issued or accepted it.
-pub(super) fn is_another_targets(login: &Login, folder: &Path) -> bool {
+fn is_another_targets(login: &Login, folder: &Path) -> bool {
     let digest = text::digest(login.token());
     let mut siblings = folder.parent().and_then(|all| all.read_dir().ok()).into_iter().flatten().flatten();
     siblings.any(|sibling| sibling.path() != folder && records(&sibling.path()).contains(&digest))

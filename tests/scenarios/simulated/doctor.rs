@@ -1,10 +1,11 @@
 //! `doctor` stops at the first step that is broken, and names it.
 
 use argotether_sim::kubernetes::TOKEN;
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use serde_json::{Value, json};
 
 use super::world;
-use crate::support::{User, assert_mentions};
+use crate::support::{Protocol, User, assert_mentions};
 
 async fn steps(user: &User, flags: &[&str]) -> Vec<Value> {
     let listen = if flags.contains(&"--listen") { &[][..] } else { &["--listen", "127.0.0.1:0"] };
@@ -79,9 +80,36 @@ async fn the_token_is_found_where_the_cli_keeps_it_however_that_was_saved() {
         world.token
     );
     world.user.write(".config/argocd/config", format!("\u{feff}{}", config.replace('\n', "\r\n")));
-    assert_mentions(&json!(steps(&world.user, &[]).await).to_string(), &["user ci, from the saved login lab"]);
-    let chosen = world.user.clone().with("ARGOCD_OPTS", "--argocd-context old");
-    fails_at(&chosen, &[], "token", &["the saved login old"]).await;
+    let token_step = async |user: &User| {
+        steps(user, &[]).await.into_iter().find(|step| step["step"] == "token").unwrap().to_string()
+    };
+    let named = |context| world.user.clone().with("ARGOCD_OPTS", format!("--argocd-context {context}"));
+    // Both were saved for other servers, so neither is sent, though this Argo CD would accept one.
+    for user in [world.user.clone(), named("lab"), named("old")] {
+        let step = token_step(&user).await;
+        assert!(step.contains("warning") && !step.contains("the saved login"), "{step}");
+    }
+    world.client(&world.user.start(&[]).await, Protocol::Grpc).await.list().await.unwrap();
+    for user in [world.user.clone(), named("lab")] {
+        assert_mentions(&token_step(&user).await, &["user ci, from the saved login lab"]);
+    }
+    assert!(!token_step(&named("old")).await.contains("the saved login"));
+}
+
+#[tokio::test]
+async fn a_login_saved_for_the_daemons_address_is_sent_only_if_it_was_made_while_that_daemon_had_it() {
+    let world = world().await;
+    let daemon = world.user.start(&[]).await;
+    for (age, verdict) in [(3600, "there is no Argo CD token"), (0, "the saved login mine")] {
+        let claims = json!({ "iat": jiff::Timestamp::now().as_second() - age });
+        let config = json!({
+            "current-context": "mine",
+            "contexts": [{ "name": "mine", "server": daemon.address, "user": "me" }],
+            "users": [{ "name": "me", "auth-token": format!("a.{}.b", URL_SAFE_NO_PAD.encode(claims.to_string())) }],
+        });
+        world.user.write(".config/argocd/config", config.to_string());
+        world.user.run(&["doctor", "app", "quick"]).await.failed(2, &[verdict]);
+    }
 }
 
 #[tokio::test]
