@@ -10,7 +10,7 @@ use crate::{
         framing::{Framing, Piece, Splitter},
         protobuf,
     },
-    dial::spdy::frame::{Decoder, Frame},
+    kube::port_forward::spdy::frame::{Decoder, Frame},
 };
 
 /// The first byte says how large the reads are, and the rest is the stream.
@@ -90,7 +90,7 @@ mod tests {
     use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
 
     use super::*;
-    use crate::{argo::framing::Content, dial::spdy::frame::Encoder};
+    use crate::{argo::framing::Content, kube::port_forward::spdy::frame::Encoder};
 
     fn damaged(mut bytes: Vec<u8>, damage: &[(Index, u8)]) -> Vec<u8> {
         for (place, byte) in damage {

@@ -5,22 +5,22 @@
 
 mod admin;
 mod argo;
+mod auth;
 mod backend;
 mod base;
 mod calls;
 mod cli;
+mod client;
 mod config;
-mod core_server;
+mod control;
 mod daemon;
 mod deploy;
-mod dial;
-mod discover;
 mod doctor;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod kube;
 mod listen;
-mod login;
-mod pool;
+mod net;
 mod route;
 mod telemetry;
 

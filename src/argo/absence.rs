@@ -46,11 +46,7 @@ mod tests {
             ("error getting cached app managed resources: cache: key is missing".into(), true, None),
             (format!("error getting cached app resource tree: ComparisonError: {git}"), true, None),
         ] {
-            assert_eq!(
-                absent_part(&Status { code: Code::Unknown, message: message.clone() }, is_read),
-                expected,
-                "{message}"
-            );
+            assert_eq!(absent_part(&Status::new(Code::Unknown, message.clone()), is_read), expected, "{message}");
         }
     }
 }

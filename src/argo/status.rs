@@ -3,6 +3,7 @@
 use bytes::{BufMut, Bytes};
 use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
 use percent_encoding::percent_decode;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 pub use tonic::Code;
 
@@ -13,15 +14,37 @@ use crate::base::{Body, Fault, Kind, body, text};
 pub struct Status {
     pub code: Code,
     pub message: String,
+    pub origin: StatusOrigin,
+}
+
+/// Who has spoken. Over REST it travels in the error's field `argotether`, so that our own commands need not read
+/// the message.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum StatusOrigin {
+    #[default]
+    ArgoCd,
+    /// With the fault behind it, if there is one.
+    Tether(Option<Box<Fault>>),
 }
 
 impl Status {
-    pub const OK: Self = Self { code: Code::Ok, message: String::new() };
+    pub const OK: Self = Self { code: Code::Ok, message: String::new(), origin: StatusOrigin::ArgoCd };
+
+    /// One that Argo CD has sent.
+    pub fn new(code: Code, message: impl Into<String>) -> Self {
+        Self { code, message: message.into(), origin: StatusOrigin::ArgoCd }
+    }
 
     /// A message of our own. The Terraform provider drops a resource from its state on any error that contains
     /// `NotFound`, a word common in Kubernetes' errors, so it never gets through.
     pub fn ours(code: Code, message: impl std::fmt::Display) -> Self {
-        Self { code, message: text::one_line(&format!("argotether: {message}")).replace("NotFound", "not found") }
+        let message = text::one_line(&format!("argotether: {message}")).replace("NotFound", "not found");
+        Self { code, message, origin: StatusOrigin::Tether(None) }
+    }
+
+    pub fn of_fault(code: Code, fault: &Fault) -> Self {
+        Self { origin: StatusOrigin::Tether(Some(Box::new(fault.clone()))), ..Self::ours(code, fault) }
     }
 
     /// For a call that did nothing. Clients repeat a call on Unavailable, which is pointless if the fault will last.
@@ -32,11 +55,11 @@ impl Status {
             _ if fault.is_lasting() => Code::FailedPrecondition,
             _ => Code::Unavailable,
         };
-        Self::ours(code, fault)
+        Self::of_fault(code, fault)
     }
 
     pub fn is_ours(&self) -> bool {
-        self.message.starts_with("argotether: ")
+        self.origin != StatusOrigin::ArgoCd
     }
 
     /// The message, without the prefix that marks it as ours.
@@ -57,7 +80,7 @@ impl Status {
         // tonic's decoder panics on malformed details, and drops the code if the message is not UTF-8.
         let code = Code::from_bytes(headers.get("grpc-status")?.as_bytes());
         let message = headers.get("grpc-message").map(|text| percent_decode(text.as_bytes()).decode_utf8_lossy());
-        Some(Self { code, message: message.unwrap_or_default().into_owned() })
+        Some(Self::new(code, message.unwrap_or_default()))
     }
 
     /// From the last frame of a gRPC-web reply.
@@ -68,13 +91,13 @@ impl Status {
     /// From the body of a failed REST call, or the `error` of a stream's last line.
     pub fn from_json(error: &Doc) -> Self {
         let (code, message) = Self::code_and_message(error);
-        Self { code: code.unwrap_or(Code::Unknown), message }
+        Self::new(code.unwrap_or(Code::Unknown), message)
     }
 
     /// Like [`Self::from_json`], if the error has Argo CD's form. Other servers put an HTTP status there, or no code.
     pub fn in_json(error: &Doc) -> Option<Self> {
         let (code, message) = Self::code_and_message(error);
-        Some(Self { code: code?, message })
+        Some(Self::new(code?, message))
     }
 
     fn code_and_message(error: &Doc) -> (Option<Code>, String) {
@@ -88,7 +111,9 @@ impl Status {
     /// From a REST reply that is not a success. A stream's error comes in the stream's own framing.
     pub fn from_http(status: StatusCode, body: &Bytes) -> Self {
         let json = body.slice_ref(body.strip_prefix(b"data:").unwrap_or(body));
-        let parsed = Self::from_json(&Doc::new(Encoding::Json, json));
+        let error = Doc::new(Encoding::Json, json);
+        let parsed = Self::from_json(&error);
+        let origin = error.get(Key(0, "argotether")).and_then(|field| serde_json::from_slice(&field.bytes).ok());
         let code = match status {
             _ if parsed.code != Code::Unknown => parsed.code,
             StatusCode::UNAUTHORIZED => Code::Unauthenticated,
@@ -97,7 +122,8 @@ impl Status {
             _ => Code::Unknown,
         };
         let message = Some(parsed.message).filter(|message| !message.is_empty());
-        Self { code, message: message.unwrap_or_else(|| format!("argocd-server answered {status}")) }
+        let message = message.unwrap_or_else(|| format!("argocd-server answered {status}"));
+        Self { code, message, origin: origin.unwrap_or_default() }
     }
 
     fn http_status(&self) -> StatusCode {
@@ -138,7 +164,10 @@ impl Status {
     pub fn to_response(&self, protocol: Protocol) -> Response<Body> {
         let mut response = Response::new(body::empty());
         if protocol == Protocol::Rest {
-            let json = json!({ "error": self.message, "code": self.code as i32, "message": self.message });
+            let mut json = json!({ "error": self.message, "code": self.code as i32, "message": self.message });
+            if self.is_ours() {
+                json["argotether"] = json!(self.origin);
+            }
             *response.body_mut() = body::full(json.to_string());
             *response.status_mut() = self.http_status();
             response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
@@ -182,9 +211,19 @@ mod tests {
         assert_eq!(Status::ours(Code::Unavailable, "reason: NotFound").message, "argotether: reason: not found");
     }
 
+    #[tokio::test]
+    async fn over_rest_our_errors_arrive_as_data_and_no_text_of_argo_cds_passes_for_one() {
+        let fault = Fault::new(Kind::Login, "a; b", "c; d");
+        let quoted = Status::new(Code::Unauthenticated, "argotether: a; b");
+        for status in [Status::undelivered(&fault), Status::ours(Code::Aborted, "a"), quoted] {
+            let (head, content) = status.to_response(Protocol::Rest).into_parts();
+            assert_eq!(Status::from_http(head.status, &body::read(content, 1 << 10).await.unwrap()), status);
+        }
+    }
+
     #[test]
     fn a_status_survives_every_spelling() {
-        let status = Status::ours(Code::Aborted, "100% \"sûr\"");
+        let status = Status::new(Code::Aborted, "argotether: 100% \"sûr\"");
         assert_eq!(status.to_headers()["grpc-message"], "argotether: 100%25 \"s%C3%BBr\"");
         assert_eq!(Status::from_headers(&status.to_headers()).unwrap(), status);
         assert_eq!(Status::from_web_trailer(&status.to_web_trailer()[5..]).unwrap(), status);

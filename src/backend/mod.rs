@@ -1,8 +1,16 @@
 //! What the call path needs from whatever leads to Argo CD. A backend knows nothing of kinds of call.
 
 mod buffering;
+pub mod core;
+mod grpc;
+mod http1;
+mod leases;
 mod lifecycle;
+pub mod pod;
+pub mod pool;
+mod socket;
 mod speed;
+pub mod url;
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,7 +25,7 @@ pub use self::{buffering::Buffering, lifecycle::Lifecycle, speed::LinkSpeed};
 use crate::{
     argo::{Doc, Protocol, Status, framing, unary},
     base::{Body, Fault, Kind, body},
-    discover::Cluster,
+    kube::Cluster,
 };
 
 /// A call that has heard nothing for this long has its connection probed.

@@ -5,14 +5,14 @@ pub mod ci_job;
 pub mod clock;
 pub mod fault;
 pub mod files;
-pub mod http2;
 mod keyed_mutex;
+#[allow(dead_code)]
+pub mod limits;
 mod observable;
 pub mod platform;
 pub mod shell;
 pub mod stderr;
 pub mod text;
-pub mod tls;
 pub mod yaml;
 
 use std::{

@@ -158,7 +158,7 @@ impl Call {
     /// The error for this call, if it did nothing.
     pub fn undelivered(&self, fault: &Fault) -> Status {
         if self.answer_by().is_some_and(|at| at <= Instant::now()) {
-            return Status::ours(Code::DeadlineExceeded, fault);
+            return Status::of_fault(Code::DeadlineExceeded, fault);
         }
         let is_stopping = *fault == Fault::shutting_down();
         match Status::undelivered(fault) {

@@ -47,10 +47,10 @@ use crate::{
         keys::query,
         methods::{self, Change, Rpc, Stream},
     },
+    auth::Lender,
     backend::{Backend, Site},
     base::{Body, Fault},
     config::{AppName, QueueSettings},
-    login::Lender,
     telemetry::StatusStore,
 };
 

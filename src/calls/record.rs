@@ -7,8 +7,8 @@ use tracing::info;
 use super::Call;
 use crate::{
     argo::{Code, Doc, Key, Protocol, Status, caller, keys::query, methods::Rpc, subject},
+    auth::is_local_token,
     base::{clock, text},
-    login::is_local_token,
     telemetry::{StatusStore, WriteEntry},
 };
 

@@ -58,7 +58,7 @@ impl Reply {
     pub fn failure(&mut self, protocol: Protocol) -> Option<Status> {
         let in_headers =
             self.trailers.as_ref().and_then(Status::from_headers).or_else(|| Status::from_headers(&self.head.headers));
-        let cut_short = || Some(Status { code: Code::Unavailable, message: "its reply had no status".into() });
+        let cut_short = || Some(Status::new(Code::Unavailable, "its reply had no status"));
         let status = match protocol {
             // Going by the HTTP status, since the body may be compressed. 408 is the gateway's word for Cancelled.
             Protocol::Rest => {

@@ -5,14 +5,15 @@ use serde_json::{Value, json};
 
 use super::{
     Failure, General,
-    running::{Running, Which},
+    running::{DaemonSelector, Running},
     several_targets, shell_target,
 };
 use crate::{
     base::Fault,
+    client::session::ArgoCd,
     config::{Address, CallOptions, ListenOptions, Options, Settings, TargetOptions},
-    discover::kubeconfig::IN_CLUSTER,
-    doctor::{ArgoCd, app::Commands},
+    doctor::app::Commands,
+    kube::kubeconfig::IN_CLUSTER,
     telemetry::Snapshot,
 };
 
@@ -37,7 +38,7 @@ impl ClientOptions {
         if self.target.says_anything() || self.general.config.is_some() {
             return Ok(None);
         }
-        let which = Which { target: self.general.target_name.clone(), listen: self.listen.clone() };
+        let which = DaemonSelector { target: self.general.target_name.clone(), listen: self.listen.clone() };
         which.at_most_one().await.map_err(|Failure(fault, _)| fault)
     }
 
@@ -69,7 +70,7 @@ impl ClientOptions {
             _ => Vec::new(),
         });
         let kubeconfig = argocd
-            .handout
+            .client_config
             .kubeconfig
             .as_ref()
             .filter(|_| !status.by_url)

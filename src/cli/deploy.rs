@@ -14,12 +14,10 @@ use crate::{
         stderr, text,
     },
     calls::LockError,
+    client::session::ArgoCd,
     config::{AppName, CallOptions, Settings, Span},
     deploy::{self, DeployOptions, DeployReport, Display, Outcome},
-    doctor::{
-        ArgoCd,
-        app::{self, Commands, RuleOptions},
-    },
+    doctor::app::{self, Commands, RuleOptions},
     telemetry::logs::Prefix,
 };
 
@@ -159,7 +157,7 @@ async fn connect(arguments: &DeployArguments) -> Result<(ArgoCd, Commands), Faul
     let argocd = match &daemon {
         None => own(client.settings(CallOptions::default())?).await?,
         Some(running) => match twin_settings(running, arguments).await? {
-            None => ArgoCd::through(running.handout().await.map_err(|it| it.0)?),
+            None => ArgoCd::through(running.client_config().await.map_err(|it| it.0)?),
             Some(settings) => require_same_cluster(own(settings).await?, running)?,
         },
     };

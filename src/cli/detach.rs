@@ -6,12 +6,12 @@ use tokio::{process::Command, time::Instant};
 
 use super::{Failure, running};
 use crate::{
-    admin::control,
     base::{
         Fault, Kind, files,
         platform::{self, Signal, Signals},
     },
     config::Settings,
+    control,
     telemetry::Snapshot,
 };
 

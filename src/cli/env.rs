@@ -4,10 +4,10 @@ use std::{ffi::OsString, io::IsTerminal};
 
 use clap::{Args, ValueEnum};
 
-use super::{Failure, exec, other_context, running::Which, shell_target, variables};
+use super::{Failure, exec, other_context, running::DaemonSelector, shell_target, variables};
 use crate::{
+    auth::{self, saved},
     base::{Fault, platform, text},
-    login::{self, saved},
 };
 
 #[derive(Args)]
@@ -26,7 +26,7 @@ pub struct EnvArguments {
     #[arg(long, visible_alias = "shell", value_name = "FORMAT", default_value = "sh", ignore_case = true)]
     format: ShellFormat,
     #[command(flatten)]
-    which: Which,
+    which: DaemonSelector,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -63,14 +63,14 @@ pub fn on_usage_error() {
 
 async fn prepare(EnvArguments { command, format, which }: &EnvArguments) -> Result<u8, Failure> {
     let daemon = if command.is_empty() { which.for_shell().await } else { which.only_one().await }?;
-    let handout = daemon.handout().await?;
+    let client_config = daemon.client_config().await?;
     if let Some(warning) = other_context::warning(&daemon.status)
         && other_context::may_follow_kubeconfig(command)
     {
         eprintln!("argotether: warning: {}", text::one_line(&warning));
     }
     let target = shell_target::value_for(&daemon.status);
-    let mut variables = variables::for_clients(&handout, &saved::interim_folder(&target)?)?;
+    let mut variables = variables::for_clients(&client_config, &saved::interim_folder(&target)?)?;
     variables.push((shell_target::VARIABLE, Some(target)));
     if let Some((program, arguments)) = command.split_first() {
         let mut command = std::process::Command::new(program);
@@ -80,7 +80,9 @@ async fn prepare(EnvArguments { command, format, which }: &EnvArguments) -> Resu
     }
     let lines = variables.iter().map(|(name, value)| format.line(name, value.as_deref()));
     let text = lines.collect::<Result<String, _>>()?;
-    if let Some(token) = handout.local_token.or(handout.login_token).filter(|_| *format == ShellFormat::Github) {
+    if let Some(token) =
+        client_config.local_token.or(client_config.login_token).filter(|_| *format == ShellFormat::Github)
+    {
         // The runner obeys this on stderr too, and stdout is going to a file.
         eprintln!("::add-mask::{token}");
     }
@@ -94,7 +96,7 @@ impl ShellFormat {
         if std::io::stdout().is_terminal() {
             return;
         }
-        if login::is_config_ours() {
+        if auth::is_config_ours() {
             let lines = variables::leading_nowhere().into_iter().flat_map(|(name, it)| self.line(name, it.as_deref()));
             super::print(&lines.collect::<String>());
             eprintln!("argotether: this shell leads to no Argo CD until `argotether env` succeeds");

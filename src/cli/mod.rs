@@ -27,8 +27,9 @@ use clap::{Args, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
 use crate::{
-    base::{Fault, Kind, platform, tls},
+    base::{Fault, Kind, platform},
     config::{Options, Settings, Sources},
+    net::tls,
     telemetry::logs::{self, Format, Prefix},
 };
 
@@ -132,7 +133,7 @@ impl From<Fault> for Failure {
 }
 
 pub fn main() -> ExitCode {
-    if let Some(code) = crate::core_server::k8s_auth::run_if_called() {
+    if let Some(code) = crate::backend::core::k8s_auth::run_if_called() {
         return code;
     }
     let parsed = CommandLine::try_parse().inspect_err(|error| {
@@ -170,7 +171,7 @@ pub fn main() -> ExitCode {
             Command::Completions(arguments) => Ok(manual::completions(&arguments)),
             Command::Man(arguments) => Ok(manual::manual(&arguments)),
             Command::Guard { folder, command } => {
-                let guarded = crate::core_server::child::guard(&folder, &command).await;
+                let guarded = crate::backend::core::child::guard(&folder, &command).await;
                 guarded.map(|()| 0).map_err(|error| Failure(Fault::config(error, "check --argocd-bin"), 1))
             }
             Command::Witness => exec::witness::main().await,
@@ -181,7 +182,7 @@ pub fn main() -> ExitCode {
         tracing::error!("{fault}");
         code
     });
-    runtime.block_on(crate::login::finish_renewals());
+    runtime.block_on(crate::auth::finish_renewals());
     // A name lookup that hangs must not keep the process alive.
     runtime.shutdown_timeout(std::time::Duration::from_millis(50));
     crate::base::stderr::flush();

@@ -4,7 +4,7 @@ use std::process::Stdio;
 
 use clap::Args;
 
-use super::{Failure, running::Which, variables};
+use super::{Failure, running::DaemonSelector, variables};
 use crate::{base::platform, listen::certificate};
 
 #[derive(Args)]
@@ -19,19 +19,21 @@ pub struct OpenArguments {
     #[arg(long)]
     by_address: bool,
     #[command(flatten)]
-    which: Which,
+    which: DaemonSelector,
 }
 
 pub async fn main(OpenArguments { print, by_address, which }: OpenArguments) -> Result<u8, Failure> {
     let daemon = which.only_one().await?;
-    let (handout, path) = (daemon.handout().await?, daemon.invite().await?);
-    let scheme = if handout.is_plaintext_only { "http" } else { "https" };
+    let (client_config, path) = (daemon.client_config().await?, daemon.invite().await?);
+    let scheme = if client_config.is_plaintext_only { "http" } else { "https" };
     let own = daemon.status.browser_address.filter(|_| !by_address);
     // Its file then exists for whoever wants to trust it before the first visit.
-    if let Some((host, _)) = own.as_ref().and_then(|own| own.rsplit_once(':')).filter(|_| !handout.is_plaintext_only) {
+    if let Some((host, _)) =
+        own.as_ref().and_then(|own| own.rsplit_once(':')).filter(|_| !client_config.is_plaintext_only)
+    {
         let _ = certificate::for_host(host);
     }
-    let link = format!("{scheme}://{}{path}", own.map_or_else(|| variables::server(&handout), Ok)?);
+    let link = format!("{scheme}://{}{path}", own.map_or_else(|| variables::server(&client_config), Ok)?);
     super::print(&format!("{link}\n"));
     if !print {
         start_browser(&link);

@@ -5,7 +5,7 @@
 
 use std::{ffi::OsString, path::Path};
 
-use crate::{discover::kubeconfig::Pinned, telemetry::Snapshot};
+use crate::{kube::kubeconfig::Pinned, telemetry::Snapshot};
 
 pub fn warning(target: &Snapshot) -> Option<String> {
     // For a URL, not even this reads a kubeconfig.

@@ -2,13 +2,13 @@
 
 use clap::Args;
 
-use super::{Failure, running::Which};
+use super::{Failure, running::DaemonSelector};
 
 #[derive(Args)]
 #[command(after_help = "Targets whose settings are unchanged keep their connections. SIGHUP does the same.")]
 pub struct ReloadArguments {
     #[command(flatten)]
-    which: Which,
+    which: DaemonSelector,
 }
 
 pub async fn main(ReloadArguments { which }: ReloadArguments) -> Result<u8, Failure> {

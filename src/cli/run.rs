@@ -8,12 +8,13 @@ use tracing::{error, info, warn};
 
 use super::{Failure, General, detach, running};
 use crate::{
-    admin::{self, AdminCommand, AdminRequest, Hub, control},
+    admin::{self, AdminCommand, AdminRequest, Hub},
     base::{
         self, Fault, Kind, ci_job,
         platform::{self, Signal, Signals},
     },
     config::{Address, CallOptions, ListenOptions, Options, Settings, Sources, TargetOptions},
+    control,
     daemon::{Fleet, Progress, Purpose},
     listen::Listener,
     telemetry::logs::Prefix,

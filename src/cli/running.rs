@@ -6,9 +6,10 @@ use clap::Args;
 
 use super::{Failure, shell_target};
 use crate::{
-    admin::{Handout, Report, control},
+    admin::Report,
     base::{Fault, ci_job, text},
     config::{Address, DEFAULT_TARGET, Settings},
+    control::{self, ClientConfig},
     telemetry::Snapshot,
 };
 
@@ -16,7 +17,7 @@ pub const NOT_RUNNING: u8 = 3;
 
 #[derive(Args)]
 #[command(next_help_heading = "Daemon")]
-pub struct Which {
+pub struct DaemonSelector {
     /// The target with this name
     #[arg(long, env = "ARGOTETHER_TARGET", value_name = "NAME")]
     pub target: Option<String>,
@@ -53,7 +54,7 @@ pub async fn at(sockets: Vec<PathBuf>) -> (Vec<Running>, Option<Fault>) {
     (found, silent)
 }
 
-impl Which {
+impl DaemonSelector {
     pub fn is_narrowed(&self) -> bool {
         self.target.is_some() || self.listen.is_some()
     }
@@ -193,7 +194,7 @@ impl Running {
         self.has_started.then_some(()).ok_or_else(|| Failure(fault(), 1))
     }
 
-    pub async fn handout(&self) -> Result<Handout, Failure> {
+    pub async fn client_config(&self) -> Result<ClientConfig, Failure> {
         self.require_started()?;
         self.ask("GET /handout").await
     }

@@ -7,7 +7,7 @@ use clap::{
     builder::styling::{AnsiColor, Style},
 };
 
-use super::{Failure, running::Which};
+use super::{Failure, running::DaemonSelector};
 use crate::{
     admin::Report,
     base::{clock, text},
@@ -27,7 +27,7 @@ pub struct StatusArguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    which: Which,
+    which: DaemonSelector,
 }
 
 pub async fn main(arguments: StatusArguments) -> Result<u8, Failure> {

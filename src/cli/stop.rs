@@ -7,7 +7,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{
     Failure,
-    running::{self, Which},
+    running::{self, DaemonSelector},
 };
 use crate::base::Fault;
 
@@ -19,7 +19,7 @@ const DEADLINE: Duration = Duration::from_secs(600);
 )]
 pub struct StopArguments {
     #[command(flatten)]
-    which: Which,
+    which: DaemonSelector,
 }
 
 pub async fn main(StopArguments { which }: StopArguments) -> Result<u8, Failure> {

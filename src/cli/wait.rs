@@ -6,7 +6,7 @@ use clap::Args;
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Failure, running::Which};
+use super::{Failure, running::DaemonSelector};
 use crate::{
     base::{Fault, Kind, clock, text},
     config::Span,
@@ -23,7 +23,7 @@ pub struct WaitArguments {
     #[arg(long, value_name = "DURATION", default_value = "2m")]
     timeout: Span,
     #[command(flatten)]
-    which: Which,
+    which: DaemonSelector,
 }
 
 pub async fn main(WaitArguments { timeout: Span(limit), which }: WaitArguments) -> Result<u8, Failure> {

@@ -20,7 +20,7 @@ pub use self::{
 };
 use crate::{
     base::{Fault, files},
-    discover::{kubeconfig::Choice, service::Wanted},
+    kube::{kubeconfig::Choice, service::Wanted},
 };
 
 /// The name of the one target where the file names none.

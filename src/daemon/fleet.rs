@@ -12,9 +12,10 @@ use super::{
     upstream::Findings,
 };
 use crate::{
-    admin::{Hub, control},
+    admin::Hub,
     base::{Fault, Task},
     config::{DEFAULT_TARGET, Settings},
+    control,
     listen::Listener,
     telemetry::{Program, StatusStore},
 };

@@ -19,7 +19,9 @@ use super::{
     upstream::{Findings, Upstream},
 };
 use crate::{
-    admin::{Hub, Target, control},
+    admin::{Hub, Target},
+    auth::{self, Lender, Loan, LocalAccess, saved::Logins},
+    backend::{core::child, pool::Pool, url},
     base::{
         self, Fault, Kind, Task, ci_job, lock,
         platform::{self, LocalListener},
@@ -27,11 +29,9 @@ use crate::{
     },
     calls::Calls,
     config::{Address, GatewaySettings, Settings},
-    core_server::child,
+    control,
     listen::{Listener, Server, certificate::Certificates},
-    login::{self, Lender, Loan, LocalAccess, saved::Logins},
-    pool::{Pool, gateway},
-    route::{Front, Router, guard::Guard},
+    route::{ListenerInfo, Router, guard::Guard},
     telemetry::StatusStore,
 };
 
@@ -69,14 +69,9 @@ impl Reconfiguration {
             .lending
             .as_ref()
             .filter(|_| !may_come_later && !settings.is_lazy)
-            .map(login::check_files)
+            .map(auth::check_files)
             .transpose()?;
-        settings
-            .gateway
-            .as_ref()
-            .filter(|_| !may_come_later && !settings.is_lazy)
-            .map(gateway::Route::load)
-            .transpose()?;
+        settings.gateway.as_ref().filter(|_| !may_come_later && !settings.is_lazy).map(url::Route::load).transpose()?;
         let load = || Certificates::load(settings.certificate.as_ref(), &settings.allowed_hosts);
         Ok(Self { settings: settings.clone(), certificates: (!settings.is_plaintext_only).then(load).transpose()? })
     }
@@ -89,7 +84,7 @@ impl Reconfiguration {
         *lock(&target.certificate) = certificates.as_ref().and_then(|it| it.pem.clone());
         *lock(&server.tls) = certificates.and_then(|it| it.acceptor(own_host.clone()).ok());
         *lock(&server.router.guard) = Guard::new(settings.allowed_hosts.clone(), own_host);
-        *lock(&server.router.front) = Arc::new(Front {
+        *lock(&server.router.front) = Arc::new(ListenerInfo {
             address: address.to_string(),
             own_address: own_address.clone(),
             flags: if purpose == Purpose::Shared {
@@ -128,7 +123,7 @@ impl Tether {
             settings.gateway.as_ref().inspect(|gateway| status.server = gateway.url());
         });
 
-        let pool = Pool::new(status_store.clone(), settings.gateway.as_ref().map(gateway::site));
+        let pool = Pool::new(status_store.clone(), settings.gateway.as_ref().map(url::site));
         let lender = settings.lending.clone().map(|source| Lender::new(source, status_store.clone()));
         let calls = Calls::new(pool.clone(), &status_store, settings.hold, settings.queue, lender);
         let _ = calls.credentials.local.set(local.clone());

@@ -13,17 +13,21 @@ use tracing::{Instrument, info, warn};
 
 use super::supervise::supervise;
 use crate::{
+    auth::{Lender, saved::Logins},
+    backend::{
+        core::{CoreServer, Install},
+        pod::Connector,
+        pool::{Control, Pool},
+        url::Gateway,
+    },
     base::{self, Fault, Kind, Task, clock},
     calls::Calls,
     config::{GatewaySettings, Lending, Settings, Transport},
-    core_server::{CoreServer, Install},
-    dial::Dialer,
-    discover::{
+    kube::{
         Cluster, Found, pods,
+        port_forward::Dialer,
         service::{self, Service},
     },
-    login::{Lender, saved::Logins},
-    pool::{self, Connector, Control, Pool, gateway::Gateway},
     telemetry::StatusStore,
 };
 
@@ -188,7 +192,7 @@ impl Upstream {
         };
         tokio::select! {
             () = discover => {}
-            () = pool::supervise(control, connector, found, retry_now.clone()) => {}
+            () = crate::backend::pod::supervise(control, connector, found, retry_now.clone()) => {}
             () = self.calls.keep_logged_in() => {}
         }
     }
@@ -273,7 +277,7 @@ mod tests {
     use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
     use super::*;
-    use crate::{base::text, discover::kubeconfig::Choice};
+    use crate::{base::text, kube::kubeconfig::Choice};
 
     #[tokio::test]
     async fn a_target_finds_the_logins_that_format_version_1_saved_for_it() {

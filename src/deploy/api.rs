@@ -14,11 +14,8 @@ use tokio::{sync::Semaphore, time::Instant};
 use crate::{
     argo::Code,
     base::{Fault, Kind, lock},
-    doctor::{
-        ArgoCd, ReadError,
-        app::model::{Application, ApplicationSet, ObjectId, Revisions},
-        escaped,
-    },
+    client::session::{ArgoCd, ReadError, escaped},
+    doctor::app::model::{Application, ApplicationSet, ObjectId, Revisions},
 };
 
 /// Refreshes at one time. The controller has 20 workers for them by default.

@@ -28,12 +28,10 @@ use super::{
 };
 use crate::{
     base::{Fault, text},
-    doctor::{
-        ReadError,
-        app::{
-            is_marked_by,
-            model::{Application, ApplicationSet, ObjectId},
-        },
+    client::session::ReadError,
+    doctor::app::{
+        is_marked_by,
+        model::{Application, ApplicationSet, ObjectId},
     },
 };
 

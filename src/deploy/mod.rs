@@ -25,11 +25,9 @@ pub use self::{
 use crate::{
     argo::Code,
     base::{Fault, text},
+    client::session::{ArgoCd, ReadError},
     config::AppName,
-    doctor::{
-        ArgoCd, ReadError,
-        app::{self, model::ObjectId},
-    },
+    doctor::app::{self, model::ObjectId},
 };
 
 const PAUSE: Duration = Duration::from_millis(400);

@@ -21,10 +21,8 @@ use super::{
 use crate::{
     argo::{Doc, Encoding, compare},
     base::{self, Task},
-    doctor::{
-        ReadError,
-        app::model::{Application, ApplicationSet, ObjectId},
-    },
+    client::session::ReadError,
+    doctor::app::model::{Application, ApplicationSet, ObjectId},
 };
 
 /// While an application differs from what was generated, this often the set is generated again and woken.

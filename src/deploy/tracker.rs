@@ -15,10 +15,8 @@ use super::{
 use crate::{
     argo::Code,
     base::{self, Task, text},
-    doctor::{
-        ReadError,
-        app::model::{Application, Message, ObjectId, Revisions},
-    },
+    client::session::ReadError,
+    doctor::app::model::{Application, Message, ObjectId, Revisions},
 };
 
 const AGAIN_AFTER: Duration = Duration::from_secs(2);

@@ -1,7 +1,4 @@
 //! Says why the connection or an application is broken. It is a client of the daemon, and changes nothing.
 
 pub mod app;
-mod argocd;
 pub mod path;
-
-pub use self::argocd::{ArgoCd, ReadError, escaped};

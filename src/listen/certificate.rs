@@ -13,7 +13,10 @@ use rustls::{
 use tokio_rustls::TlsAcceptor;
 use tracing::warn;
 
-use crate::base::{Fault, files, text, tls};
+use crate::{
+    base::{Fault, files, text},
+    net::tls,
+};
 
 /// Three months before it expires.
 const RENEW_AFTER: Duration = Duration::from_secs(730 * 24 * 3600);

@@ -10,8 +10,8 @@ use tokio::time::Instant;
 use super::pages;
 use crate::{
     argo::caller,
+    auth::DEX_PATH,
     base::{Body, lock},
-    login::DEX_PATH,
 };
 
 /// The login has to ask again within this time, so that one which was interrupted leaves no detour behind.

@@ -1,8 +1,8 @@
 //! Checks who is asking, then hands each request to `calls` in the form that argocd-server expects.
 
-pub mod borrowers;
 pub mod detour;
 pub mod guard;
+pub mod local_auth;
 pub mod pages;
 
 use std::{
@@ -20,12 +20,12 @@ use http_body::{Frame, SizeHint};
 use hyper::upgrade::OnUpgrade;
 
 pub use self::guard::Arrival;
-use self::{borrowers::Borrowers, detour::Detour, guard::Guard, pages::BrowserRequest};
+use self::{detour::Detour, guard::Guard, local_auth::LocalAuth, pages::BrowserRequest};
 use crate::{
     argo::{Code, Protocol, Status, caller},
+    auth::{DEX_PATH, LocalAccess},
     base::{Body, BoxError, lock},
     calls::{Call, Calls},
-    login::{DEX_PATH, LocalAccess},
     telemetry::{Count, StatusStore},
 };
 
@@ -36,7 +36,7 @@ pub const HEADER_LIMIT: usize = 128 << 10;
 
 pub struct Router {
     pub guard: Mutex<Guard>,
-    pub front: Mutex<Arc<Front>>,
+    pub front: Mutex<Arc<ListenerInfo>>,
     pub local: Arc<LocalAccess>,
     pub detour: Arc<Detour>,
     pub calls: Arc<Calls>,
@@ -45,7 +45,7 @@ pub struct Router {
 
 /// How people know this listener.
 #[derive(Default)]
-pub struct Front {
+pub struct ListenerInfo {
     pub address: String,
     /// Such as `prod.localhost:8080`.
     pub own_address: Option<String>,
@@ -89,7 +89,7 @@ impl Router {
         let ((head, content), front) = (request.into_parts(), lock(&self.front).clone());
         let browser = (protocol == Protocol::Rest).then(|| BrowserRequest::of(&head)).flatten();
         let is_at_own_host = browser.is_some() && host_of(&head) == front.own_address.as_deref();
-        let borrowers = Borrowers {
+        let borrowers = LocalAuth {
             access: &self.local,
             credentials: &self.calls.credentials,
             flags: &front.flags,
@@ -117,8 +117,8 @@ impl Router {
         request: Request<Body>,
         protocol: Protocol,
         arrival: &Arrival,
-        borrowers: &Borrowers<'_>,
-        front: &Front,
+        borrowers: &LocalAuth<'_>,
+        front: &ListenerInfo,
     ) -> Result<Response<Body>, Status> {
         let (mut head, content) = request.into_parts();
         let known = self.calls.site(false).await.unwrap_or_default();
@@ -183,7 +183,7 @@ impl Router {
     }
 }
 
-impl Front {
+impl ListenerInfo {
     /// For an SSO login that Argo CD will not start here. It may list the listener's address, if not its own name.
     fn unlisted(&self, browser: &BrowserRequest, is_at_own_host: bool, arrival: &Arrival) -> Response<Body> {
         let scheme = if arrival.is_tls { "https" } else { "http" };

@@ -14,10 +14,10 @@ use tower::{Service, ServiceExt};
 use super::Attempt;
 use crate::{
     argo::{Code, Protocol, Status, caller, methods::Rpc, unary},
+    auth::{self, Lender, LocalAccess, saved::Logins},
     backend::{Undelivered, server_fault},
     base::{Body, Fault, Kind},
     calls::Call,
-    login::{self, Lender, LocalAccess, saved::Logins},
 };
 
 /// Anonymous access can be turned on at any time, so while calls flow the lent token is checked this often anyway.
@@ -43,7 +43,7 @@ impl CredentialSet {
         if self.lender.is_some() || !self.local.get().is_some_and(|local| local.is_shown_in(&call.headers)) {
             return Ok(self.lender.as_ref());
         }
-        self.stored.get().map(Some).ok_or_else(login::saved::no_folder)
+        self.stored.get().map(Some).ok_or_else(auth::saved::no_folder)
     }
 }
 
@@ -97,10 +97,10 @@ where
     let (connection, call) = (attempt.connection.clone(), attempt.call.clone());
     let token = lender.token(&connection).await.map_err(Undelivered::unsent)?;
     caller::remove_credentials(attempt.request.headers_mut());
-    login::authorize(&mut attempt.request, &token).map_err(Undelivered::unsent)?;
+    auth::authorize(&mut attempt.request, &token).map_err(Undelivered::unsent)?;
     let send = async {
         let mut response = inner.oneshot(attempt).await?;
-        login::conceal(response.headers_mut());
+        auth::conceal(response.headers_mut());
         Ok(response)
     };
     if is_public(&call) {

@@ -20,7 +20,7 @@ use crate::{
     argo::Protocol,
     backend::{Backend, Connection, Dispatched, LeaseStore, Lifecycle, LinkSpeed, Payload, Site, Undelivered},
     base::{self, Body, Fault, Kind, Observable, body},
-    discover::Cluster,
+    kube::Cluster,
 };
 
 /// As in the real tunnel: how often an idle link is pinged, and how long an answer may take.

@@ -11,11 +11,11 @@ use tokio::time::{sleep, timeout};
 
 use super::{backend::MemoryBackend, lease_store::MemoryLeases};
 use crate::{
+    auth::Lender,
     backend::Backend,
     base::{self, Task, body},
     calls::{Call, Calls, ClientConnection},
     config::{Lending, QueueSettings},
-    login::Lender,
     telemetry::StatusStore,
 };
 

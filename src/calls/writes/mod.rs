@@ -24,8 +24,8 @@ use crate::{
         methods::{Change, Rpc},
         operation::{self, Operation, OperationState},
     },
+    backend::core::REPLY_LOST,
     base::{self, Fault, Kind, clock},
-    core_server::REPLY_LOST,
     telemetry::StatusStore,
 };
 

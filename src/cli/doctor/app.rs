@@ -8,11 +8,9 @@ use serde_json::json;
 use crate::{
     base::{Fault, text},
     cli::{Failure, client::ClientOptions, print, running::Running},
+    client::session::ArgoCd,
     config::{CallOptions, Span},
-    doctor::{
-        ArgoCd,
-        app::{self, Commands, RuleOptions},
-    },
+    doctor::app::{self, Commands, RuleOptions},
     telemetry::Snapshot,
 };
 
@@ -96,7 +94,7 @@ async fn connect(client: &ClientOptions) -> Result<(ArgoCd, Snapshot, Commands),
                 status.reason(),
             ));
         }
-        Some(running) => ArgoCd::through(running.handout().await.map_err(|it| it.0)?),
+        Some(running) => ArgoCd::through(running.client_config().await.map_err(|it| it.0)?),
         None => ArgoCd::connect(client.settings(CallOptions::default())?).await?,
     };
     let status = daemon.as_ref().map(|running| running.status.clone()).or(argocd.status()).unwrap_or_default();

@@ -23,7 +23,7 @@ use super::{
     variables::{self, Variables},
 };
 use crate::{
-    admin::{Hub, control},
+    admin::Hub,
     base::{
         Fault,
         platform::{self, Signal, Signals},
@@ -31,6 +31,7 @@ use crate::{
     },
     calls::{HOLDERS_VARIABLE, LockError},
     config::{AppName, CallOptions, ListenOptions, Options, Settings, TargetOptions},
+    control,
     daemon::{Fleet, Progress, Purpose, Tether},
     telemetry::logs::Prefix,
 };
@@ -113,7 +114,7 @@ async fn run(
     let prepare = async {
         let search = |tether| found(tether, targets);
         let (witness, _) = tokio::try_join!(Witness::start(), try_join_all(fleet.tethers().map(search)))?;
-        let token = locker.and(fleet.tethers().next()).and_then(|tether| tether.target.handout().users_token());
+        let token = locker.and(fleet.tethers().next()).and_then(|tether| tether.target.client_config().users_token());
         let token = token.as_ref().map(|token| token.value.as_str());
         let holders = OptionFuture::from(locker.map(|calls| calls.lock(locks, token))).await.transpose();
         Ok((witness, holders.map_err(|(LockError::TimedOut(fault) | LockError::Failed(fault))| fault)?))
@@ -126,13 +127,15 @@ async fn run(
     let scratch = tempfile::tempdir().map_err(|error| {
         ours(Fault::config(format!("cannot make a folder: {error}"), "set TMPDIR to a writable one"))
     })?;
-    let handouts: Vec<_> =
-        fleet.tethers().map(|tether| (tether.target.status_store.snapshot().name, tether.target.handout())).collect();
-    let variables = match handouts.as_slice() {
+    let client_configs: Vec<_> = fleet
+        .tethers()
+        .map(|tether| (tether.target.status_store.snapshot().name, tether.target.client_config()))
+        .collect();
+    let variables = match client_configs.as_slice() {
         [(_, only)] if !all => variables::for_clients(only, scratch.path()),
         several => variables::for_terraform(several, scratch.path()),
     };
-    if let ([_], Some(tether)) = (handouts.as_slice(), fleet.tethers().next())
+    if let ([_], Some(tether)) = (client_configs.as_slice(), fleet.tethers().next())
         && other_context::may_follow_kubeconfig(command)
         && let Some(warning) = other_context::warning(&tether.target.status_store.snapshot())
     {

@@ -15,16 +15,16 @@ use futures_util::{StreamExt, stream};
 use self::survey::Survey;
 use super::Failure;
 use crate::{
+    auth::CALLBACK_PORT,
     base::{Fault, files, text},
     config::{
         self, Address, OWN_KEYS,
         file::{self, DEFAULT_TARGET_KEY, File, Layer},
     },
-    discover::{
+    kube::{
         kubeconfig::{self, Choice, Pinned},
         service::Installed,
     },
-    login::CALLBACK_PORT,
 };
 
 const FIRST_PORT: u16 = 8080;

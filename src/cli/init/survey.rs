@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::timeout;
 
 use super::Candidate;
-use crate::discover::{
+use crate::kube::{
     Cluster,
     service::{self, Installed},
 };

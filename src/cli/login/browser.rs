@@ -14,10 +14,10 @@ use tokio::{sync::mpsc, task::JoinSet, time::timeout};
 use tokio_rustls::TlsAcceptor;
 
 use crate::{
-    admin::{Handout, control},
     base::{self, Body, Fault, Kind, Task, accepted, body, text},
     cli::{running, variables},
     config::Address,
+    control::{self, ClientConfig},
     listen::{Listener, certificate::Certificates, unwrap_tls},
     route::{
         detour::{DETOUR_LASTS, to_dex_at},
@@ -85,7 +85,7 @@ pub struct DexRedirect {
 
 impl DexRedirect {
     /// `None` if the target is at that address itself.
-    pub async fn start(address: &Address, target: &Handout) -> Result<Option<Self>, Fault> {
+    pub async fn start(address: &Address, target: &ClientConfig) -> Result<Option<Self>, Fault> {
         let is_there = |other: &Address| {
             other == address || (other.localhost_port().is_some() && other.localhost_port() == address.localhost_port())
         };

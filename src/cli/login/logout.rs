@@ -8,11 +8,12 @@ use tokio::time::timeout;
 
 use super::{LoginTarget, accepted_user};
 use crate::{
-    admin::{self, control},
+    admin,
+    auth::{LoginLock, StoredLogin, saved},
     base::{Fault, Kind, body, text},
     cli::{Failure, client::ClientOptions, print},
-    doctor::ArgoCd,
-    login::{LoginLock, StoredLogin, saved},
+    client::session::ArgoCd,
+    control,
 };
 
 /// Removing a login must not wait for a cluster that is away.
@@ -64,7 +65,7 @@ async fn reach(target: &LoginTarget) -> Result<(Option<ArgoCd>, PathBuf), Failur
         reached => return reached,
     };
     let (status, known) = match &target.daemon {
-        Some(running) => (running.status.clone(), running.handout().await?.logins),
+        Some(running) => (running.status.clone(), running.client_config().await?.logins),
         None => Default::default(),
     };
     Ok((None, known.or_else(|| admin::likely_login(&target.settings, &status)).ok_or(failure)?))

@@ -15,12 +15,12 @@ use serde_json::{Value, json};
 pub use self::logout::{LogoutArguments, log_out};
 use super::{Failure, client::ClientOptions, running::Running, shell_target};
 use crate::{
-    admin::control,
     argo::Code,
+    auth::{self, LoginLock, LoginPlace, Provider, SsoSettings, StoredLogin},
     base::{self, Fault, Kind, clock, text},
+    client::session::ArgoCd,
     config::{CallOptions, Settings},
-    doctor::ArgoCd,
-    login::{self, LoginLock, LoginPlace, Provider, SsoSettings, StoredLogin},
+    control,
     telemetry::Snapshot,
 };
 
@@ -73,7 +73,7 @@ impl LoginTarget {
     /// A client that acts as nobody.
     async fn connect(&self) -> Result<ArgoCd, Failure> {
         let mut argocd = match &self.daemon {
-            Some(running) => ArgoCd::through(running.handout().await?),
+            Some(running) => ArgoCd::through(running.client_config().await?),
             None => ArgoCd::connect(self.settings.clone()).await?,
         };
         argocd.act_as("");
@@ -83,10 +83,10 @@ impl LoginTarget {
     /// The target's state and its folder, as they are once Argo CD has answered.
     async fn found(&self, argocd: &ArgoCd) -> Result<(Snapshot, PathBuf), Failure> {
         let (status, folder) = match &self.daemon {
-            Some(running) => (running.status_now().await?, running.handout().await?.logins),
-            None => (argocd.status().unwrap_or_default(), argocd.handout.logins.clone()),
+            Some(running) => (running.status_now().await?, running.client_config().await?.logins),
+            None => (argocd.status().unwrap_or_default(), argocd.client_config.logins.clone()),
         };
-        Ok((status, folder.ok_or_else(login::saved::no_folder)?))
+        Ok((status, folder.ok_or_else(auth::saved::no_folder)?))
     }
 }
 
@@ -123,8 +123,8 @@ pub async fn log_in(LoginArguments { password_stdin, sso, mut client }: LoginArg
     if cannot_renew {
         eprintln!("argotether: warning: the provider gave no refresh token, so this login ends with its first token");
     }
-    let has_local_token = std::env::var("ARGOCD_AUTH_TOKEN").is_ok_and(|token| login::is_local_token(&token));
-    if login::has_own_credentials() {
+    let has_local_token = std::env::var("ARGOCD_AUTH_TOKEN").is_ok_and(|token| auth::is_local_token(&token));
+    if auth::has_own_credentials() {
         eprintln!(
             "argotether: warning: the Argo CD token or user name in this shell's variables comes first; unset it"
         );

@@ -10,11 +10,11 @@ use serde_json::{Value, json};
 use super::browser::{Callback, DexRedirect};
 use crate::{
     argo::Status,
+    auth::{CALLBACK_PORT, DEX_PATH, DexRoute, OidcSettings, Provider, Sso},
     base::{Fault, Kind, body, files, text},
     cli::open::start_browser,
-    discover::issuer::{self, Grant, GrantError},
-    doctor::ArgoCd,
-    login::{CALLBACK_PORT, DEX_PATH, DexRoute, OidcSettings, Provider, Sso},
+    client::session::ArgoCd,
+    kube::issuer::{self, Grant, GrantError},
     telemetry::Snapshot,
 };
 
@@ -63,7 +63,7 @@ pub async fn log_in(
         Sso::Dex(url) => {
             provider.client_id = DEX_CLIENT.into();
             let redirect = match DexRoute::to(url, if status.by_url { &status.server } else { "" }, &provider).await? {
-                DexRoute::Loopback(address) => DexRedirect::start(&address, &argocd.handout).await?,
+                DexRoute::Loopback(address) => DexRedirect::start(&address, &argocd.client_config).await?,
                 DexRoute::Direct => None,
             };
             let scope = [&USUAL_SCOPES[..], &["federated:id", OFFLINE_SCOPE]].concat().join(" ");

@@ -16,7 +16,7 @@ use super::{Failure, run};
 use crate::{
     base::{Fault, files},
     config::Settings,
-    discover::kubeconfig::Pinned,
+    kube::kubeconfig::Pinned,
 };
 
 #[derive(Args)]

@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 
 use super::shell_target;
 use crate::{
-    admin::Handout,
-    base::{Fault, platform, text},
-    config::Address,
-    login::{
+    auth::{
         self, Loan,
         saved::{self, Security},
     },
+    base::{Fault, platform, text},
+    config::Address,
+    control::ClientConfig,
 };
 
 /// Options in `ARGOCD_OPTS` that would take the CLI elsewhere, that are meant for another address, or that we set.
@@ -45,10 +45,10 @@ pub fn apply(variables: Variables, command: &mut std::process::Command) {
 }
 
 /// Where a client on this machine finds it.
-pub fn server(handout: &Handout) -> Result<String, Fault> {
-    match &handout.address {
+pub fn server(client_config: &ClientConfig) -> Result<String, Fault> {
+    match &client_config.address {
         Address::Unix(_) => Err(Fault::config(
-            format!("{} is a socket, which this client cannot use", handout.address),
+            format!("{} is a socket, which this client cannot use", client_config.address),
             "listen on a port",
         )),
         Address::Ip(address) if address.ip().is_unspecified() => Ok(format!("localhost:{}", address.port())),
@@ -57,16 +57,16 @@ pub fn server(handout: &Handout) -> Result<String, Fault> {
 }
 
 /// `scratch` serves as the CLI's config folder where there is no login to keep.
-pub fn for_clients(handout: &Handout, scratch: &Path) -> Result<Variables, Fault> {
-    let server = server(handout)?;
+pub fn for_clients(client_config: &ClientConfig, scratch: &Path) -> Result<Variables, Fault> {
+    let server = server(client_config)?;
     // With an expired login in its config, the CLI would renew that and send it in place of the local token.
-    let (lent, logins) = (handout.borrowing_token(), handout.logins.as_deref());
+    let (lent, logins) = (client_config.borrowing_token(), client_config.logins.as_deref());
     let logins = logins.filter(|_| lent.is_none());
     let folder = logins.unwrap_or(scratch);
-    let roots = roots_for(handout, &server);
+    let roots = roots_for(client_config, &server);
     // The provider has no variable for plaintext, so TLS is the rule.
     let security = match roots {
-        _ if handout.is_plaintext_only => Security::Plaintext,
+        _ if client_config.is_plaintext_only => Security::Plaintext,
         Some(_) => Security::Verified,
         None => Security::Insecure,
     };
@@ -86,7 +86,7 @@ pub fn for_clients(handout: &Handout, scratch: &Path) -> Result<Variables, Fault
         Security::Insecure => "--insecure",
         Security::Verified => "",
     };
-    let options = [&kept_options(&inherited("ARGOCD_OPTS"), handout.local_token.is_some())?, flag].join(" ");
+    let options = [&kept_options(&inherited("ARGOCD_OPTS"), client_config.local_token.is_some())?, flag].join(" ");
     let mut variables = vec![
         ("ARGOCD_SERVER", Some(server.clone())),
         ("ARGOCD_INSECURE", Some("true".into())),
@@ -95,13 +95,13 @@ pub fn for_clients(handout: &Handout, scratch: &Path) -> Result<Variables, Fault
     ];
     variables.extend(roots.map(|path| (trust::VARIABLE, Some(path.display().to_string()))));
     variables.extend(proxy_exemptions(&[server]));
-    let own = login::given_token().map(|token| token.value);
+    let own = auth::given_token().map(|token| token.value);
     // There, whatever login the command has of its own works as it is.
-    let needs_no_token = handout.loan == Loan::PassageToOwnCommand && own.is_none();
-    if lent.is_some() || (handout.local_token.is_some() && !needs_no_token) {
+    let needs_no_token = client_config.loan == Loan::PassageToOwnCommand && own.is_none();
+    if lent.is_some() || (client_config.local_token.is_some() && !needs_no_token) {
         // Whoever has named another account must not get the stored login for the local token alone.
-        let own = own.or(handout.login_token.as_ref().map(|_| String::new()));
-        variables.push(("ARGOCD_AUTH_TOKEN", lent.cloned().or_else(|| handout.token_for(own.as_deref()))));
+        let own = own.or(client_config.login_token.as_ref().map(|_| String::new()));
+        variables.push(("ARGOCD_AUTH_TOKEN", lent.cloned().or_else(|| client_config.token_for(own.as_deref()))));
         variables.extend(
             ["ARGOCD_AUTH_USERNAME", "ARGOCD_AUTH_PASSWORD"]
                 .into_iter()
@@ -116,7 +116,7 @@ pub fn for_clients(handout: &Handout, scratch: &Path) -> Result<Variables, Fault
 
 fn without_local_token() -> Option<(&'static str, Option<String>)> {
     let token = inherited("ARGOCD_AUTH_TOKEN");
-    login::is_local_token(&token).then(|| ("ARGOCD_AUTH_TOKEN", login::own_part(&token).map(str::to_owned)))
+    auth::is_local_token(&token).then(|| ("ARGOCD_AUTH_TOKEN", auth::own_part(&token).map(str::to_owned)))
 }
 
 /// For a shell that has a target and has failed to get another. Merely unset, the variables would leave the CLI with
@@ -135,14 +135,14 @@ fn inherited(name: &str) -> String {
 
 /// The CLI meets an identity provider only to log in or to renew a login. Where a token is handed to it instead,
 /// `--insecure` concerns loopback alone, and spares each command the time to load the system's roots.
-fn roots_for(handout: &Handout, server: &str) -> Option<PathBuf> {
-    let has_token = login::own_part(&inherited("ARGOCD_AUTH_TOKEN")).is_some();
-    let may_log_in = handout.borrowing_token().is_none()
-        && (!has_token || handout.logins.as_deref().is_some_and(saved::is_renewable));
+fn roots_for(client_config: &ClientConfig, server: &str) -> Option<PathBuf> {
+    let has_token = auth::own_part(&inherited("ARGOCD_AUTH_TOKEN")).is_some();
+    let may_log_in = client_config.borrowing_token().is_none()
+        && (!has_token || client_config.logins.as_deref().is_some_and(saved::is_renewable));
     // In a shell that `env` has prepared, the option may be our own.
     let options = shlex::split(&inherited("ARGOCD_OPTS")).unwrap_or_default();
-    let is_waived = text::option_value(&options, "--insecure") == Some("true") && !login::is_config_ours();
-    trust::roots_with(handout.certificate.as_ref().filter(|_| may_log_in && !is_waived)?, server)
+    let is_waived = text::option_value(&options, "--insecure") == Some("true") && !auth::is_config_ours();
+    trust::roots_with(client_config.certificate.as_ref().filter(|_| may_log_in && !is_waived)?, server)
 }
 
 /// The CLI sends even loopback through `ALL_PROXY` (`BlockingNewClient` in Argo CD's `util/grpc/grpc.go`), and curl
@@ -168,15 +168,15 @@ fn proxy_exemptions(servers: &[String]) -> Variables {
 }
 
 /// For `exec --all`: every target in one Terraform variable, and nothing that would choose one of them by itself.
-pub fn for_terraform(handouts: &[(String, Handout)], scratch: &Path) -> Result<Variables, Fault> {
+pub fn for_terraform(client_configs: &[(String, ClientConfig)], scratch: &Path) -> Result<Variables, Fault> {
     let (mut targets, mut servers) = (serde_json::Map::new(), Vec::new());
-    for (name, handout) in handouts {
-        let server = server(handout)?;
-        let saved = handout.login_token.clone().or_else(|| saved::token_in(handout.logins.as_deref()?));
+    for (name, client_config) in client_configs {
+        let server = server(client_config)?;
+        let saved = client_config.login_token.clone().or_else(|| saved::token_in(client_config.logins.as_deref()?));
         servers.push(server.clone());
         targets.insert(
             name.clone(),
-            serde_json::json!({ "server_addr": server, "auth_token": handout.token_for(saved.as_deref()) }),
+            serde_json::json!({ "server_addr": server, "auth_token": client_config.token_for(saved.as_deref()) }),
         );
     }
     let mut variables = vec![

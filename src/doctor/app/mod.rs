@@ -20,8 +20,7 @@ pub use self::{
     report::{AppReport, Finding},
     rules::RuleOptions,
 };
-use super::ArgoCd;
-use crate::base::Fault;
+use crate::{base::Fault, client::session::ArgoCd};
 
 /// Examines these applications or sets and all below them, or with no name every one.
 pub async fn diagnose(

@@ -6,10 +6,10 @@ use tokio::{net::lookup_host, time::timeout};
 
 use super::{Stop, UserInfo, Verdict, Walk};
 use crate::{
+    backend::url::{Gateway, GatewayLink, Route},
     base::{Fault, Kind},
+    client::session::ArgoCd,
     config::GatewaySettings,
-    doctor::ArgoCd,
-    pool::gateway::{Gateway, GatewayLink, Route},
 };
 
 const NAME_DEADLINE: Duration = Duration::from_secs(15);

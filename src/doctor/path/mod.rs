@@ -10,20 +10,23 @@ use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::{ArgoCd, argocd::DatedReply};
 use crate::{
-    admin::{Report, control},
+    admin::Report,
+    backend::{
+        core::{Install, child},
+        pod::Connector,
+    },
     base::{self, Fault, Kind, text},
+    client::session::{ArgoCd, DatedReply},
     config::{Settings, Transport},
-    core_server::{Install, child},
-    dial::{Dialer, FORMS},
-    discover::{
+    control,
+    kube::{
         Cluster, Found, Pod,
         pods::{self, Phase},
+        port_forward::{Dialer, FORMS},
         service::{self, Service},
     },
     listen::{Listener, certificate::Certificates},
-    pool::Connector,
     telemetry::StatusStore,
 };
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     base::Fault,
     config::{Lending, Origin, Settings, Transport},
-    discover::Cluster,
+    kube::Cluster,
 };
 
 const READ: &[&str] = &["get", "list", "watch"];

@@ -2,10 +2,10 @@
 
 use super::{Verdict, Walk};
 use crate::{
+    auth::{DexRoute, Provider, Sso, SsoSettings},
     base::Fault,
+    client::session::ArgoCd,
     config::GatewaySettings,
-    doctor::ArgoCd,
-    login::{DexRoute, Provider, Sso, SsoSettings},
 };
 
 impl Walk<'_> {
@@ -14,12 +14,12 @@ impl Walk<'_> {
         if self.settings.lending.is_some() {
             return;
         }
-        let mut nobody = ArgoCd::through(argocd.handout.clone());
+        let mut nobody = ArgoCd::through(argocd.client_config.clone());
         nobody.act_as("");
         // The step for the token says why Argo CD does not answer.
         let Ok(settings) = nobody.get::<SsoSettings>("settings").await else { return };
         let Some(sso) = settings.value.sso() else { return };
-        match self.way_to(sso, &Provider::trusting_as(argocd.handout.logins.as_deref())).await {
+        match self.way_to(sso, &Provider::trusting_as(argocd.client_config.logins.as_deref())).await {
             Ok(detail) => self.pass("SSO", detail),
             Err(fault) => self.fault("SSO", Verdict::Warning, fault),
         }

@@ -78,7 +78,7 @@ fn absence_proves_a_delete_only_of_what_was_visible_and_if_it_is_no_lag_or_refus
     );
 
     let application = intent(Resource::Application, Change::Delete, &delete, &shop);
-    let refused = |code| application.proof(&Err(Status { code, message: String::new() }));
+    let refused = |code| application.proof(&Err(Status::new(code, "")));
     assert!(refused(Code::NotFound).is_some() && refused(Code::PermissionDenied).is_none());
 }
 

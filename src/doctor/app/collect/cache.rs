@@ -7,7 +7,7 @@ use jiff::SignedDuration;
 use serde::de::DeserializeOwned;
 
 use super::visit::Visit;
-use crate::doctor::{app::model::Message, argocd::ReadError};
+use crate::{client::session::ReadError, doctor::app::model::Message};
 
 /// Also the most refreshes that a lost cache can cost.
 pub const CONCURRENCY: usize = 16;

@@ -9,9 +9,9 @@ use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
 use super::{Collector, visit::Visit};
-use crate::doctor::{
-    app::{estate::Estate, model::Application},
-    argocd::ReadError,
+use crate::{
+    client::session::ReadError,
+    doctor::app::{estate::Estate, model::Application},
 };
 
 /// The controller stamps each of its clusters every 20 s (`clusterinfoupdater.go`: every second tick of 10 s).

@@ -29,7 +29,7 @@ use super::{
     model::Application,
     report::Skipped,
 };
-use crate::{base::Fault, doctor::ArgoCd};
+use crate::{base::Fault, client::session::ArgoCd};
 
 /// From this many applications on, each tenth of the way is reported.
 const PROGRESS_FROM: usize = 100;

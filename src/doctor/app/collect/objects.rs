@@ -7,13 +7,13 @@ use serde::Deserialize;
 use tokio::time::sleep;
 
 use super::{List, visit::Visit};
-use crate::doctor::{
-    app::{
+use crate::{
+    client::session::ReadError,
+    doctor::app::{
         evidence::{ABSENT_OPERATOR_GRACE, Facts, Suspect},
         model::{KubeEvent, LiveObject, ObjectId},
         resources::{Node, ResourceTree},
     },
-    argocd::ReadError,
 };
 
 /// argocd-server makes a new Kubernetes client for each such read. Beyond these, findings rest on the tree alone.

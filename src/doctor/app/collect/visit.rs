@@ -8,8 +8,9 @@ use serde_json::Value;
 use tokio::time::sleep;
 
 use super::{Collector, List};
-use crate::doctor::{
-    app::{
+use crate::{
+    client::session::escaped,
+    doctor::app::{
         compare::{Compared, Presence, States},
         estate::Estate,
         evidence::{Facts, Rendered},
@@ -17,7 +18,6 @@ use crate::doctor::{
         model::{Application, Condition, KubeEvent, ObjectId, Source},
         workloads::suspect_workloads,
     },
-    argocd::escaped,
 };
 
 const LOOK_EVERY: Duration = Duration::from_millis(300);

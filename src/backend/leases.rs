@@ -1,0 +1,85 @@
+//! The Leases of one namespace, in the pinned cluster.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use k8s_openapi::api::coordination::v1::Lease as KubeLease;
+use kube::{
+    Api,
+    api::{DeleteParams, ListParams, PostParams, Preconditions},
+};
+
+use super::{LeaseList, LeaseStore};
+use crate::{
+    base::Fault,
+    kube::{Access, Cluster},
+};
+
+pub struct ClusterLeases {
+    pub cluster: Arc<Cluster>,
+    pub namespace: Arc<str>,
+}
+
+/// A conflict means that another daemon was quicker, which is an answer and not a fault.
+fn unless_conflict<T>(outcome: Result<T, kube::Error>) -> Result<bool, kube::Error> {
+    match outcome {
+        Err(kube::Error::Api(status)) if status.code == 409 => Ok(false),
+        outcome => outcome.map(|_| true),
+    }
+}
+
+impl ClusterLeases {
+    async fn call<T, F: Future<Output = Result<T, kube::Error>>>(
+        &self,
+        verb: &str,
+        call: impl Fn(Api<KubeLease>) -> F,
+    ) -> Result<Option<T>, Fault> {
+        let access = Access::to(verb, "leases.coordination.k8s.io", &self.namespace);
+        self.cluster.call(access, |client| call(Api::namespaced(client, &self.namespace))).await
+    }
+}
+
+impl LeaseStore for ClusterLeases {
+    fn get<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Option<KubeLease>, Fault>> {
+        Box::pin(self.call("get", move |api| async move { api.get(name).await }))
+    }
+
+    fn put<'a>(&'a self, lease: &'a KubeLease) -> BoxFuture<'a, Result<bool, Fault>> {
+        Box::pin(async move {
+            let params = &PostParams::default();
+            let written = match lease.metadata.resource_version.as_ref().and(lease.metadata.name.as_deref()) {
+                Some(name) => {
+                    self.call("update", |api| async move { unless_conflict(api.replace(name, params, lease).await) })
+                        .await
+                }
+                None => {
+                    self.call("create", |api| async move { unless_conflict(api.create(params, lease).await) }).await
+                }
+            };
+            Ok(written? == Some(true))
+        })
+    }
+
+    fn delete<'a>(&'a self, lease: &'a KubeLease) -> BoxFuture<'a, Result<bool, Fault>> {
+        Box::pin(async move {
+            let unchanged = Preconditions {
+                resource_version: lease.metadata.resource_version.clone(),
+                uid: lease.metadata.uid.clone(),
+            };
+            let (name, params) =
+                (lease.metadata.name.as_deref().unwrap_or_default(), &DeleteParams::default().preconditions(unchanged));
+            let deleted = self.call("delete", |api| async move { unless_conflict(api.delete(name, params).await) });
+            Ok(deleted.await? != Some(false))
+        })
+    }
+
+    fn list<'a>(&'a self, selector: &'a str, limit: u32) -> BoxFuture<'a, Result<LeaseList, Fault>> {
+        Box::pin(async move {
+            let params = &ListParams::default().labels(selector).limit(limit);
+            let listed = self.call("list", |api| async move { api.list(params).await }).await?;
+            let Some(list) = listed else { return Ok(LeaseList::default()) };
+            let version = list.metadata.resource_version.and_then(|version| version.parse().ok());
+            Ok(LeaseList { items: list.items, version: version.unwrap_or_default() })
+        })
+    }
+}

@@ -1,0 +1,3 @@
+//! What our own commands need to be a client of Argo CD.
+
+pub mod session;

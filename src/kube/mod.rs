@@ -1,0 +1,19 @@
+//! The pinned cluster and identity, and the ready pods behind a Service.
+
+mod api;
+mod api_connections;
+mod credentials;
+mod identity;
+pub mod issuer;
+mod kube_pod;
+pub mod kubeconfig;
+pub mod pods;
+pub mod port_forward;
+pub mod refusal;
+pub mod resources;
+pub mod retry_after;
+pub mod service;
+mod session;
+
+pub use api::{Access, Cluster};
+pub use pods::{Found, Pod};

@@ -1,0 +1,171 @@
+//! Makes sessions with the API server: credentials, a connection, and proof that cluster and user are still the same.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use http::{Request, StatusCode};
+use tokio::time::{Instant, sleep_until};
+use tracing::info;
+
+use super::{
+    api_connections::{ApiConnections, REQUEST_DEADLINE},
+    credentials::{CredentialSource, Credentials},
+    identity::{Identity, KnownService},
+    kubeconfig::Pinned,
+    refusal::{self, Refusal},
+    retry_after::RetryAfter,
+};
+use crate::{
+    base::{BoxError, Fault, Kind, fault::root_cause, lock},
+    net::connect::ApiDialer,
+    telemetry::StatusStore,
+};
+
+/// However many parts of the daemon are retrying, the API server sees at most one new session in this time.
+const SESSION_GAP: Duration = Duration::from_millis(250);
+
+#[derive(Clone)]
+pub struct Session {
+    pub connections: Arc<ApiConnections>,
+    pub credentials: Credentials,
+    /// Its errors hold a [`Refusal`] for every answer but success and Conflict, and a [`Fault`] for no answer.
+    pub client: kube::Client,
+}
+
+/// What all sessions of one cluster share.
+pub struct SessionContext {
+    pub pinned: Pinned,
+    pub dialer: Arc<ApiDialer>,
+    pub status_store: Arc<StatusStore>,
+    pub retry_after: RetryAfter,
+    pub known_service: Mutex<Option<KnownService>>,
+}
+
+/// What outlasts a session. Its lock also keeps plugin runs to one at a time.
+pub struct SessionCache {
+    context: Arc<SessionContext>,
+    source: CredentialSource,
+    last: Option<Session>,
+    identity: Option<Identity>,
+    attempted: Option<Instant>,
+}
+
+impl SessionCache {
+    pub fn new(context: Arc<SessionContext>, source: CredentialSource) -> Self {
+        Self { context, source, last: None, identity: None, attempted: None }
+    }
+
+    pub async fn open(&mut self) -> Result<Session, Fault> {
+        if let Some(attempted) = self.attempted {
+            sleep_until(attempted + SESSION_GAP).await;
+        }
+        self.attempted = Some(Instant::now());
+        self.context.retry_after.wait(Instant::now()).await?;
+        let usable = |last: &&Session| !last.credentials.is_due() && !last.connections.refused.is_cancelled();
+        let credentials = match self.last.as_ref().filter(usable) {
+            Some(last) => last.credentials.clone(),
+            None => self.source.obtain().await?,
+        };
+        if let Some(last) = self.last.as_mut().filter(|last| last.connections.is_sound())
+            && last.credentials.same_secrets(&credentials)
+        {
+            last.credentials = credentials;
+            self.source.note_verdict(None);
+            return Ok(last.clone());
+        }
+
+        let session = self.context.session(credentials);
+        let connected = session.connections.connect().await;
+        // Kept even if it fails, so that an outage does not run the plugin again for every attempt.
+        if let Some(replaced) = self.last.replace(session.clone()) {
+            // Its calls in flight may finish; then its watches move over.
+            let (broken, network) = (replaced.connections.broken.clone(), self.context.dialer.network.clone());
+            tokio::spawn(async move {
+                broken.run_until_cancelled(network.deadline(REQUEST_DEADLINE)).await;
+                broken.cancel();
+            });
+        }
+        let confirmed = async {
+            connected?;
+            self.confirm(&session).await
+        };
+        let Err(fault) = confirmed.await else {
+            self.source.note_verdict(None);
+            return Ok(session);
+        };
+        session.connections.broken.cancel();
+        if fault.kind == Kind::WrongCluster {
+            session.connections.refused.cancel();
+        }
+        if session.connections.refused.is_cancelled() {
+            self.source.note_verdict(Some(&fault));
+        }
+        Err(fault)
+    }
+
+    async fn confirm(&mut self, session: &Session) -> Result<(), Fault> {
+        let SessionContext { pinned, dialer, status_store, known_service, .. } = &*self.context;
+        let answer = session.connections.bounded(Identity::ask(session.client.clone())).await?;
+        let now = answer.map_err(|error| self.context.describe(error))?;
+        if self.identity.is_none() {
+            let (who, server) = (now.username.as_deref().unwrap_or("not reported"), pinned.server_text());
+            info!("context {}, server {server}, user {}, identity {who}", pinned.context, pinned.user_name);
+        }
+        let identity = self.identity.get_or_insert_default();
+        if identity.has_lost_cluster_uid(&now) {
+            let service = lock(known_service).clone();
+            let found = session.connections.bounded(KnownService::is_still_there(service, session.client.clone()));
+            let is_there = found.await?.map_err(|error| self.context.describe(error))?;
+            identity.go_on_without_cluster_uid(is_there.unwrap_or(dialer.verifies_server()), &pinned.server_text())?;
+        }
+        identity.confirm(now, &pinned.server_text())?;
+        status_store.update(|status| status.identity.clone_from(&identity.username));
+        Ok(())
+    }
+}
+
+impl SessionContext {
+    fn session(self: &Arc<Self>, credentials: Credentials) -> Session {
+        let connections =
+            Arc::new(ApiConnections::new(self.dialer.clone(), self.pinned.server.clone(), credentials.clone()));
+        let shared = (self.clone(), connections.clone());
+        let service = tower::service_fn(move |request: Request<kube::client::Body>| {
+            let (context, connections) = shared.clone();
+            async move {
+                let (head, content) = request.into_parts();
+                let request = Request::from_parts(head, content.collect_bytes().await?);
+                let response = context.retry_after.send(&connections, &request).await?;
+                if response.status().is_success() || response.status() == StatusCode::CONFLICT {
+                    return Ok(response);
+                }
+                Err::<_, BoxError>(refusal::read(response).await.into())
+            }
+        });
+        Session { connections, credentials, client: kube::Client::new(service, "default") }
+    }
+
+    /// `reason` is the server's, which is worth showing where a gateway says more than Kubernetes does.
+    pub fn rejected(&self, reason: &str) -> Fault {
+        let Pinned { user_name, user, .. } = &self.pinned;
+        let reason = if ["", "Unauthorized"].contains(&reason) { String::new() } else { format!(": {reason}") };
+        let (server, file) = (self.pinned.server_text(), user.file.display());
+        let cause = format!("{server} rejects the credentials of user {user_name} in {file}{reason}");
+        Fault::new(Kind::Rejected, cause, "they may have expired, so log in to the cluster again")
+    }
+
+    pub fn describe(&self, error: kube::Error) -> Fault {
+        match (Refusal::within(&error).cloned(), error) {
+            (Some(refusal), _) if refusal.status == StatusCode::UNAUTHORIZED => self.rejected(&refusal.message),
+            (Some(refusal), _) => self.dialer.failing(&refusal.to_string()),
+            (None, kube::Error::Service(error)) => {
+                error.downcast::<Fault>().map_or_else(|other| self.dialer.fault(&*other), |fault| *fault)
+            }
+            (None, kube::Error::SerdeError(_) | kube::Error::FromUtf8(_)) => {
+                self.dialer.failing("with something that is not Kubernetes' JSON, such as a login page")
+            }
+            (None, other) => self.dialer.unreachable(&root_cause(&other)),
+        }
+    }
+}

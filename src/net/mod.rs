@@ -1,0 +1,6 @@
+//! Byte streams to servers: the connector, proxies, TLS, HTTP/2, and the meter that tells slow from dead.
+
+pub mod connect;
+pub mod http2;
+pub mod meter;
+pub mod tls;
