@@ -115,7 +115,7 @@ async fn run(line: &str) -> Result<String, Fault> {
         let remedy = "run it by hand to see why: it has to print one token and exit with 0; no restart is needed";
         Fault::new(Kind::Credentials, format!("--token-command {problem}"), remedy)
     };
-    let printed = shell::output(line, COMMAND_DEADLINE).await.map_err(failed)?;
+    let printed = shell::secret_from(line, COMMAND_DEADLINE).await.map_err(|error| failed(error.to_string()))?;
     files::token_in(&printed).map_err(|problem| failed(format!("printed no token, as {problem}")))
 }
 

@@ -10,6 +10,7 @@ mod keyed_mutex;
 pub mod limits;
 mod observable;
 pub mod platform;
+#[allow(dead_code)]
 pub mod shell;
 pub mod stderr;
 pub mod text;

@@ -1,40 +1,95 @@
-//! Runs a user's shell command that prints a secret.
+//! Runs a program for what it prints, within a time and a size.
 
-use std::{process::Stdio, time::Duration};
+use std::{ffi::OsStr, process::Stdio, time::Duration};
 
-use tokio::{io::AsyncReadExt, time::timeout};
+use tokio::{io::AsyncReadExt, process::Command, time::timeout};
 
 use super::{platform, text};
 
-const OUTPUT_LIMIT: u64 = 64 << 10;
+const SECRET_LIMIT: u64 = 64 << 10;
 
-/// Ends whatever the shell has started, unless the command has finished.
+/// Ends whatever the program has started in a process group of its own, unless the program has finished.
 struct RunningGroup(Option<u32>);
 
 impl Drop for RunningGroup {
     fn drop(&mut self) {
-        self.0.inspect(|leader| platform::kill_group(*leader));
+        if let Some(leader) = self.0 {
+            platform::kill_group(leader);
+        }
     }
 }
 
-/// What the command printed, or the rest of a sentence that says what went wrong. No error quotes the command or its
-/// output, since either may hold a secret. So may its stderr, where a shell repeats what it could not run.
-pub async fn output(line: &str, deadline: Duration) -> Result<String, String> {
-    let mut command = platform::shell(line);
-    platform::in_own_group(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()));
-    let mut child = command.spawn().map_err(|error| format!("cannot be started: {error}"))?;
-    let (mut group, stdout) = (RunningGroup(child.id()), child.stdout.take());
+/// A command for [`output`], with no input and no stderr.
+pub fn program(name: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(name);
+    command.stdin(Stdio::null()).stderr(Stdio::null());
+    command
+}
+
+/// Each continues a sentence that begins with the program's name. None quotes the command or its output, since either
+/// may hold a secret.
+#[derive(Debug, thiserror::Error)]
+pub enum RunError {
+    #[error("cannot be started: {0}")]
+    NotStarted(std::io::Error),
+    #[error("failed: {0}")]
+    Lost(std::io::Error),
+    #[error("failed ({0})")]
+    Failed(std::process::ExitStatus),
+    #[error("did not finish within {}", text::duration(*.0))]
+    TooSlow(Duration),
+    #[error("printed {} KiB or more", .0 >> 10)]
+    TooLong(u64),
+}
+
+/// What the program printed, if that is less than `limit` bytes and it succeeded. Dropping the future ends it.
+pub async fn output(command: &mut Command, deadline: Duration, limit: u64) -> Result<String, RunError> {
+    output_and_stderr(command, deadline, limit, |_| {}).await
+}
+
+/// Like [`output`]. If the command's stderr is piped, `on_stderr` gets each piece of it as it comes.
+pub async fn output_and_stderr(
+    command: &mut Command,
+    deadline: Duration,
+    limit: u64,
+    mut on_stderr: impl FnMut(&[u8]),
+) -> Result<String, RunError> {
+    let mut child = command.stdout(Stdio::piped()).kill_on_drop(true).spawn().map_err(RunError::NotStarted)?;
+    let mut group = RunningGroup(child.id());
+    let stdout = child.stdout.take();
+    let mut stderr = child.stderr.take();
     let mut output = Vec::new();
-    let read = async { stdout?.take(OUTPUT_LIMIT).read_to_end(&mut output).await.ok() };
-    let ended = timeout(deadline, async { tokio::join!(read, child.wait()).1 }).await;
-    let status = ended.map_err(|_| format!("did not finish within {}", text::duration(deadline)))?;
+    let read = async { stdout?.take(limit).read_to_end(&mut output).await.ok() };
+    let ended = timeout(deadline, async { tokio::join!(read, child.wait()).1 });
+    let relay = async {
+        let mut piece = [0; 1024];
+        while let Some(stderr) = &mut stderr
+            && let Ok(length @ 1..) = stderr.read(&mut piece).await
+        {
+            on_stderr(&piece[..length]);
+        }
+        std::future::pending().await
+    };
+    // A browser that the program has opened can keep its stderr for hours, so the end of that is not waited for.
+    let ended = tokio::select! {
+        biased;
+        never = relay => never,
+        ended = ended => ended,
+    };
+    let status = ended.map_err(|_| RunError::TooSlow(deadline))?.map_err(RunError::Lost)?;
     group.0 = None;
-    let status = status.map_err(|error| format!("failed: {error}"))?;
-    if output.len() as u64 >= OUTPUT_LIMIT {
-        return Err("printed 64 KiB or more".into());
+    if output.len() as u64 >= limit {
+        return Err(RunError::TooLong(limit));
     }
     if !status.success() {
-        return Err(format!("failed ({status})"));
+        return Err(RunError::Failed(status));
     }
     Ok(encoding_rs::UTF_8.decode(&output).0.into_owned())
+}
+
+/// What a user's shell command prints. Its stderr is dropped, since a shell repeats there what it could not run.
+pub async fn secret_from(line: &str, deadline: Duration) -> Result<String, RunError> {
+    let mut command = platform::shell(line);
+    platform::in_own_group(command.stdin(Stdio::null()).stderr(Stdio::null()));
+    output(&mut command, deadline, SECRET_LIMIT).await
 }

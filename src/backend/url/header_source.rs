@@ -126,6 +126,6 @@ async fn run(line: &str) -> Result<HeaderMap, Fault> {
         let remedy = "run it by hand to see why: it has to print 'Name: value' and exit with 0; no restart is needed";
         Fault::new(Kind::Credentials, format!("--header-command {problem}"), remedy)
     };
-    let printed = shell::output(line, clock::scaled(DEADLINE)).await.map_err(failed)?;
+    let printed = shell::secret_from(line, clock::scaled(DEADLINE)).await.map_err(|error| failed(error.to_string()))?;
     parse_headers(&printed).map_err(|problem| failed(format!("printed text that {problem}")))
 }
