@@ -1,5 +1,7 @@
 //! How other programs ask a running daemon about itself.
 
+pub mod control_socket;
+mod http;
 mod hub;
 mod metrics;
 pub mod port;
@@ -10,7 +12,6 @@ use std::{
 };
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 
 pub use self::hub::{AdminCommand, AdminRequest, Hub};
 use crate::{
@@ -83,19 +84,4 @@ pub fn likely_login(settings: &Settings, status: &Snapshot) -> Option<PathBuf> {
         None => (status.server.clone(), status.context.clone()),
     };
     StoredLogin::likely_folder(&server, &context, &settings.wanted)
-}
-
-/// What `status --json` prints.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Report {
-    /// Every target is ready.
-    pub ready: bool,
-    pub targets: Vec<Snapshot>,
-}
-
-impl Report {
-    pub fn new(targets: Vec<Snapshot>) -> Self {
-        Self { ready: !targets.is_empty() && targets.iter().all(|target| target.ready), targets }
-    }
 }

@@ -1,15 +1,12 @@
 //! The admin port: probes, metrics, the quit endpoint and the status page.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use futures_util::FutureExt;
-use http::{HeaderValue, Request, Response, StatusCode, header, request::Parts};
-use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
+use http::{HeaderValue, Response, StatusCode, header, request::Parts};
 use serde_json::json;
-use tokio::time::timeout;
 
-use super::{AdminCommand, Hub, metrics};
+use super::{AdminCommand, Hub, http::serve_one_request, metrics};
 use crate::{
     base::{Body, accepted, body},
     listen::Listener,
@@ -17,8 +14,6 @@ use crate::{
     telemetry::Gauge,
 };
 
-/// Each connection serves one request, within this time.
-const DEADLINE: Duration = Duration::from_secs(10);
 const CONNECTION_LIMIT: usize = 256;
 const TEXT: &str = "text/plain; charset=utf-8";
 const PAGE_POLICY: &str =
@@ -28,13 +23,10 @@ pub async fn serve(listener: Listener, hub: Arc<Hub>) {
     let connections = Gauge::default();
     loop {
         let (io, arrival) = accepted(|| listener.accept()).await;
-        let (Some(counted), hub) = (connections.enter_below(CONNECTION_LIMIT), hub.clone()) else { continue };
-        let service = service_fn(move |request: Request<_>| {
-            answer(hub.clone(), request.into_parts().0, arrival.clone()).map(Ok::<_, Infallible>).boxed()
-        });
-        let connection =
-            hyper::server::conn::http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(io), service);
-        tokio::spawn(timeout(DEADLINE, connection).map(|_| drop(counted)));
+        let Some(counted) = connections.enter_below(CONNECTION_LIMIT) else { continue };
+        let hub = hub.clone();
+        let served = serve_one_request(io, move |request| answer(hub.clone(), request.into_parts().0, arrival.clone()));
+        tokio::spawn(served.map(|()| drop(counted)));
     }
 }
 

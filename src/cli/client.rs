@@ -3,15 +3,12 @@
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::{
-    Failure, General,
-    running::{DaemonSelector, Running},
-    several_targets, shell_target,
-};
+use super::{General, several_targets, shell_target};
 use crate::{
     base::Fault,
     client::session::ArgoCd,
     config::{Address, CallOptions, ListenOptions, Options, Settings, TargetOptions},
+    control::{DaemonSelector, Running},
     doctor::app::Commands,
     kube::kubeconfig::IN_CLUSTER,
     telemetry::Snapshot,
@@ -39,7 +36,7 @@ impl ClientOptions {
             return Ok(None);
         }
         let which = DaemonSelector { target: self.general.target_name.clone(), listen: self.listen.clone() };
-        which.at_most_one().await.map_err(|Failure(fault, _)| fault)
+        Ok(which.at_most_one().await?)
     }
 
     /// For a tether of the command's own.

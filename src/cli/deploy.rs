@@ -6,7 +6,7 @@ use clap::Args;
 use tokio::time::{Instant, timeout, timeout_at};
 use tracing::level_filters::LevelFilter;
 
-use super::{Failure, client::ClientOptions, running::Running};
+use super::{Failure, client::ClientOptions};
 use crate::{
     base::{
         Fault, Kind,
@@ -16,6 +16,7 @@ use crate::{
     calls::LockError,
     client::session::ArgoCd,
     config::{AppName, CallOptions, Settings, Span},
+    control::Running,
     deploy::{self, DeployOptions, DeployReport, Display, Outcome},
     doctor::app::{self, Commands, RuleOptions},
     telemetry::logs::Prefix,
@@ -157,7 +158,7 @@ async fn connect(arguments: &DeployArguments) -> Result<(ArgoCd, Commands), Faul
     let argocd = match &daemon {
         None => own(client.settings(CallOptions::default())?).await?,
         Some(running) => match twin_settings(running, arguments).await? {
-            None => ArgoCd::through(running.client_config().await.map_err(|it| it.0)?),
+            None => ArgoCd::through(running.client_config().await?),
             Some(settings) => require_same_cluster(own(settings).await?, running)?,
         },
     };
@@ -175,7 +176,7 @@ async fn twin_settings(running: &Running, arguments: &DeployArguments) -> Result
     if arguments.locks.is_empty() && !arguments.queue_lease {
         return Ok(None);
     }
-    let mut settings = running.settings().await.map_err(|it| it.0)?;
+    let mut settings = running.settings().await?;
     if !settings.cluster.in_cluster && !running.status.context.is_empty() {
         settings.cluster.context = Some(running.status.context.clone());
     }

@@ -4,7 +4,7 @@ use std::{collections::HashMap, process::Stdio, time::Duration};
 
 use tokio::{process::Command, time::Instant};
 
-use super::{Failure, running};
+use super::Failure;
 use crate::{
     base::{
         Fault, Kind, files,
@@ -49,7 +49,7 @@ pub async fn start(targets: &[Settings]) -> Result<u8, Failure> {
     let ready = async {
         let (mut deadline, mut shown) = (Instant::now() + allowance, HashMap::new());
         loop {
-            let mut found = running::at(control::all_paths()?).await.0;
+            let mut found = control::all_running().await?;
             found.retain(|running| running.status.pid == id);
             for (name, hint) in found.iter().filter_map(|it| Some((&it.status.name, it.status.hint.as_ref()?))) {
                 // The plugin has a deadline of its own, and until then a person may be logging in.

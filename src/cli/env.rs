@@ -4,10 +4,11 @@ use std::{ffi::OsString, io::IsTerminal};
 
 use clap::{Args, ValueEnum};
 
-use super::{Failure, exec, other_context, running::DaemonSelector, shell_target, variables};
+use super::{Failure, exec, other_context, shell_target, variables};
 use crate::{
     auth::{self, saved},
     base::{Fault, platform, text},
+    control::DaemonSelector,
 };
 
 #[derive(Args)]

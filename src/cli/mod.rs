@@ -13,9 +13,7 @@ mod open;
 mod other_context;
 mod reload;
 mod run;
-mod running;
 mod service;
-mod shell_target;
 mod status;
 mod stop;
 mod variables;
@@ -29,6 +27,7 @@ use tracing::level_filters::LevelFilter;
 use crate::{
     base::{Fault, Kind, platform},
     config::{Options, Settings, Sources},
+    control::{DaemonError, shell_target},
     net::tls,
     telemetry::logs::{self, Format, Prefix},
 };
@@ -129,6 +128,16 @@ impl From<Fault> for Failure {
     fn from(fault: Fault) -> Self {
         let code = if fault.kind == Kind::Config { 2 } else { 1 };
         Self(fault, code)
+    }
+}
+
+impl From<DaemonError> for Failure {
+    fn from(error: DaemonError) -> Self {
+        match error {
+            DaemonError::Failed(fault) => Self(fault, 1),
+            DaemonError::Ambiguous(fault) => Self(fault, 2),
+            DaemonError::NotRunning(fault) => Self(fault, 3),
+        }
     }
 }
 

@@ -4,8 +4,8 @@ use std::process::Stdio;
 
 use clap::Args;
 
-use super::{Failure, running::DaemonSelector, variables};
-use crate::{base::platform, listen::certificate};
+use super::{Failure, variables};
+use crate::{base::platform, control::DaemonSelector, listen::certificate};
 
 #[derive(Args)]
 #[command(after_help = "\

@@ -2,7 +2,8 @@
 
 use clap::Args;
 
-use super::{Failure, running::DaemonSelector};
+use super::Failure;
+use crate::control::DaemonSelector;
 
 #[derive(Args)]
 #[command(after_help = "Targets whose settings are unchanged keep their connections. SIGHUP does the same.")]
@@ -12,7 +13,7 @@ pub struct ReloadArguments {
 }
 
 pub async fn main(ReloadArguments { which }: ReloadArguments) -> Result<u8, Failure> {
-    let summary: String = which.one_process().await?.0.ask("POST /reload").await?;
+    let summary = which.one_process().await?[0].reload().await?;
     super::print(&format!("{summary}\n"));
     Ok(0)
 }

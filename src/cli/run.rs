@@ -6,7 +6,7 @@ use clap::Args;
 use tokio::sync::mpsc;
 use tracing::{error, info, warn};
 
-use super::{Failure, General, detach, running};
+use super::{Failure, General, detach};
 use crate::{
     admin::{self, AdminCommand, AdminRequest, Hub},
     base::{
@@ -104,7 +104,7 @@ pub async fn main(arguments: RunArguments) -> Result<u8, Failure> {
 /// In a CI job a daemon leaves the default address if that is taken, but not for the job's own earlier daemon.
 async fn refuse_second_in_job(targets: &[Settings]) -> Result<(), Fault> {
     let Some(job) = ci_job::current() else { return Ok(()) };
-    let (running, _) = running::at(control::all_paths().unwrap_or_default()).await;
+    let running = control::all_running().await.unwrap_or_default();
     let is_wanted = |name: &str| targets.iter().any(|target| target.is_default_address && target.name == name);
     match running.iter().map(|it| &it.status).find(|it| it.job.as_ref() == Some(&job) && is_wanted(&it.name)) {
         Some(status) => Err(Fault::config(

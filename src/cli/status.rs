@@ -7,10 +7,10 @@ use clap::{
     builder::styling::{AnsiColor, Style},
 };
 
-use super::{Failure, running::DaemonSelector};
+use super::Failure;
 use crate::{
-    admin::Report,
     base::{clock, text},
+    control::{DaemonSelector, Report},
     telemetry::{Program, Snapshot},
 };
 
@@ -98,7 +98,7 @@ fn wrapped(note: &str, indent: &str) -> String {
 }
 
 fn outdated(target: &Snapshot) -> Option<String> {
-    let is_older = target.program.as_ref().is_none_or(|program| program.is_older_than(Program::own()));
+    let is_older = target.program.is_older_than(Program::own());
     is_older.then(|| format!("The daemon (process {}) is older than this program. Restart it to upgrade.", target.pid))
 }
 

@@ -5,11 +5,11 @@ use std::time::Duration;
 use clap::Args;
 use tokio::time::{sleep, timeout};
 
-use super::{
-    Failure,
-    running::{self, DaemonSelector},
+use super::Failure;
+use crate::{
+    base::Fault,
+    control::{self, DaemonSelector, Running},
 };
-use crate::base::Fault;
 
 const DEADLINE: Duration = Duration::from_secs(600);
 
@@ -23,18 +23,19 @@ pub struct StopArguments {
 }
 
 pub async fn main(StopArguments { which }: StopArguments) -> Result<u8, Failure> {
-    let (daemon, count) = which.one_process().await?;
-    let only = if count == 1 && which.is_narrowed() { daemon.status.name.as_str() } else { "" };
-    daemon.ask::<String>(&format!("POST /stop/{only}")).await?;
-    let is_ours = |running: &running::Running| {
-        running.status.pid == daemon.status.pid && (only.is_empty() || running.status.name == only)
+    let fitting = which.one_process().await?;
+    let daemon = &fitting[0];
+    let only = (fitting.len() == 1 && which.is_narrowed()).then(|| daemon.status.name.clone());
+    daemon.stop(only.clone()).await?;
+    let is_stopping = |Running { status, .. }: &Running| {
+        status.pid == daemon.status.pid && only.as_ref().is_none_or(|name| *name == status.name)
     };
     let gone = async {
-        while running::at(vec![daemon.socket.clone()]).await.0.iter().any(is_ours) {
+        while control::running_at(vec![daemon.socket.clone()]).await.0.iter().any(is_stopping) {
             sleep(Duration::from_millis(25)).await;
         }
     };
-    timeout(DEADLINE, gone).await.map(|()| 0).map_err(|_| {
-        Failure(Fault::config("it is still draining after 10 minutes", "send it SIGTERM to end it now"), 1)
-    })
+    let late = |_| Failure(Fault::config("it is still draining after 10 minutes", "send it SIGTERM to end it now"), 1);
+    timeout(DEADLINE, gone).await.map_err(late)?;
+    Ok(0)
 }

@@ -33,13 +33,10 @@ pub const DEFAULT_ADDRESS: &str = "localhost:8080";
 pub struct Settings {
     pub name: String,
     /// Commands that need one target take this one, unless they are told another.
-    #[serde(default)]
     pub is_default_target: bool,
     /// The config file, if it is not found without `--config`.
-    #[serde(default)]
     pub named_file: Option<PathBuf>,
     /// With it, `cluster` and `wanted` only say where Leases are kept.
-    #[serde(default)]
     pub gateway: Option<GatewaySettings>,
     pub cluster: Choice,
     pub wanted: Wanted,

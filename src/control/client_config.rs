@@ -18,10 +18,8 @@ pub struct ClientConfig {
     /// Present where every client needs it.
     pub local_token: Option<String>,
     /// The local token, where it borrows the login of `argotether login`.
-    #[serde(default)]
     pub login_token: Option<String>,
     /// What that token is for.
-    #[serde(default)]
     pub loan: Loan,
     /// From when on the address has led to this target.
     pub listening_since: Timestamp,

@@ -12,8 +12,8 @@ use super::{
     upstream::Findings,
 };
 use crate::{
-    admin::Hub,
-    base::{Fault, Task},
+    admin::{Hub, control_socket},
+    base::{self, Fault, Task, platform::LocalListener},
     config::{DEFAULT_TARGET, Settings},
     control,
     listen::Listener,
@@ -191,7 +191,9 @@ impl Fleet {
         if self.tethers().next().is_some() || self.purpose == Purpose::Private {
             self.standby = None;
         } else if self.standby.is_none() {
-            self.standby = control::serve_standby(self.hub.clone());
+            let listener = control::standby_path().ok().and_then(|path| LocalListener::bind(&path).ok());
+            self.standby =
+                listener.map(|listener| base::spawn(control_socket::serve(listener, self.hub.clone(), None)));
         }
         self.hub.set_status_stores(
             self.members.iter().map(|member| (member.status_store.clone(), member.tether.is_some())).collect(),
@@ -204,7 +206,7 @@ impl Member {
         let status_store = Arc::new(StatusStore::default());
         status_store.update(|status| {
             (status.name, status.listen) = (settings.name.clone(), settings.listen.to_string());
-            (status.is_default, status.program) = (settings.is_default_target, Some(Program::own().clone()));
+            (status.is_default, status.program) = (settings.is_default_target, Program::own().clone());
             // A lazy target pins its context only at the first call, but is bound to the one that it names.
             status.context =
                 settings.cluster.context.clone().filter(|_| settings.gateway.is_none()).unwrap_or_default();

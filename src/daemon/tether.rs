@@ -19,7 +19,7 @@ use super::{
     upstream::{Findings, Upstream},
 };
 use crate::{
-    admin::{Hub, Target},
+    admin::{Hub, Target, control_socket},
     auth::{self, Lender, Loan, LocalAccess, saved::Logins},
     backend::{core::child, pool::Pool, url},
     base::{
@@ -169,7 +169,7 @@ impl Tether {
         checked.apply(&server, &target, purpose);
         let (control_socket, controlling) = open_control_socket(&target.address, purpose == Purpose::Private)
             .map(|(path, listener)| {
-                (path, base::spawn(control::serve(listener, hub, Some(target.clone())).in_current_span()))
+                (path, base::spawn(control_socket::serve(listener, hub, Some(target.clone())).in_current_span()))
             })
             .unzip();
         let accepting = Some((listener.clone(), accept_clients(server.clone(), listener)));

@@ -14,7 +14,6 @@ use crate::base::{Fault, Kind, ci_job, clock, lock};
 
 /// The fields of `status --json`. They are a promise to users: add, never rename.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 #[expect(clippy::struct_excessive_bools, reason = "each is a field of the JSON")]
 pub struct Snapshot {
     pub name: String,
@@ -26,7 +25,7 @@ pub struct Snapshot {
     pub is_default: bool,
     pub pid: u32,
     /// The program that the daemon was started from.
-    pub program: Option<Program>,
+    pub program: Program,
     /// The CI job that started it.
     pub job: Option<String>,
     /// Argo CD has answered a real call, and nothing since says otherwise.

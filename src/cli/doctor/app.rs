@@ -7,9 +7,10 @@ use serde_json::json;
 
 use crate::{
     base::{Fault, text},
-    cli::{Failure, client::ClientOptions, print, running::Running},
+    cli::{Failure, client::ClientOptions, print},
     client::session::ArgoCd,
     config::{CallOptions, Span},
+    control::Running,
     doctor::app::{self, Commands, RuleOptions},
     telemetry::Snapshot,
 };
@@ -94,7 +95,7 @@ async fn connect(client: &ClientOptions) -> Result<(ArgoCd, Snapshot, Commands),
                 status.reason(),
             ));
         }
-        Some(running) => ArgoCd::through(running.client_config().await.map_err(|it| it.0)?),
+        Some(running) => ArgoCd::through(running.client_config().await?),
         None => ArgoCd::connect(client.settings(CallOptions::default())?).await?,
     };
     let status = daemon.as_ref().map(|running| running.status.clone()).or(argocd.status()).unwrap_or_default();

@@ -1,6 +1,6 @@
 //! What a login serves to the browser while it lasts: the provider's callback, and the address that Dex knows.
 
-use std::{collections::HashMap, convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -15,9 +15,9 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::{
     base::{self, Body, Fault, Kind, Task, accepted, body, text},
-    cli::{running, variables},
+    cli::variables,
     config::Address,
-    control::{self, ClientConfig},
+    control::{self, ClientConfig, Running},
     listen::{Listener, certificate::Certificates, unwrap_tls},
     route::{
         detour::{DETOUR_LASTS, to_dex_at},
@@ -80,7 +80,7 @@ impl Callback {
 pub struct DexRedirect {
     task: Task,
     /// The control socket of the target that has the address, if one has.
-    holder: Option<PathBuf>,
+    holder: Option<Running>,
 }
 
 impl DexRedirect {
@@ -93,19 +93,18 @@ impl DexRedirect {
             return Ok(None);
         }
         let destination = variables::server(target)?;
-        let (daemons, _) = running::at(control::all_paths().unwrap_or_default()).await;
+        let daemons = control::all_running().await.unwrap_or_default();
         let holder = daemons.iter().find(|it| it.has_started && it.status.listen.parse().is_ok_and(|it| is_there(&it)));
         if let Some(holder) = holder {
-            let escaped = percent_encoding::utf8_percent_encode(&destination, percent_encoding::NON_ALPHANUMERIC);
-            let (request, socket) = (format!("POST /detour/{escaped}"), holder.socket.clone());
-            holder.ask::<String>(&request).await.map_err(|failure| failure.0)?;
+            holder.detour(Some(destination.clone())).await?;
+            let renewing = holder.clone();
             let task = base::spawn(async move {
                 loop {
                     tokio::time::sleep(DETOUR_LASTS / 4).await;
-                    let _ = control::ask::<String>(&socket, &request).await;
+                    let _ = renewing.detour(Some(destination.clone())).await;
                 }
             });
-            return Ok(Some(Self { task, holder: Some(holder.socket.clone()) }));
+            return Ok(Some(Self { task, holder: Some(holder.clone()) }));
         }
         let (listener, _) = Listener::bind(address, false).map_err(|fault| {
             let cause = format!("Dex takes logins only at `url` in argocd-cm, and {}", fault.cause);
@@ -119,8 +118,8 @@ impl DexRedirect {
 
     pub async fn end(self) {
         drop(self.task);
-        if let Some(socket) = self.holder {
-            let _ = control::ask::<String>(&socket, "POST /detour/").await;
+        if let Some(holder) = self.holder {
+            let _ = holder.detour(None).await;
         }
     }
 }

@@ -13,14 +13,14 @@ use clap::Args;
 use serde_json::{Value, json};
 
 pub use self::logout::{LogoutArguments, log_out};
-use super::{Failure, client::ClientOptions, running::Running, shell_target};
+use super::{Failure, client::ClientOptions, shell_target};
 use crate::{
     argo::Code,
     auth::{self, LoginLock, LoginPlace, Provider, SsoSettings, StoredLogin},
     base::{self, Fault, Kind, clock, text},
     client::session::ArgoCd,
     config::{CallOptions, Settings},
-    control,
+    control::{self, Running},
     telemetry::Snapshot,
 };
 
@@ -62,10 +62,6 @@ impl LoginTarget {
         if let Some(source) = &settings.lending {
             let cause = format!("this target needs no login, as it gets its token from {source}");
             return Err(Fault::config(cause, "remove that setting to use a login of your own").into());
-        }
-        if daemon.as_ref().is_some_and(|running| running.status.program.is_none()) {
-            let cause = "the running daemon is older than this program, and cannot lend a login";
-            return Err(Fault::config(cause, "restart it").into());
         }
         Ok(Self { daemon, settings })
     }

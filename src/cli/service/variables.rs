@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-const OF_THIS_SHELL: [&str; 2] = [crate::control::VARIABLE, crate::cli::shell_target::VARIABLE];
+const OF_THIS_SHELL: [&str; 2] = [crate::control::VARIABLE, crate::control::shell_target::VARIABLE];
 /// Those of the clouds' credential plugins, of kubelogin, Teleport and Vault, and our own.
 const PREFIXES: [&str; 16] = [
     "AAD_",

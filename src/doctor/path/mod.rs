@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use crate::{
-    admin::Report,
     backend::{
         core::{Install, child},
         pod::Connector,
@@ -260,8 +259,8 @@ impl Walk<'_> {
             self.pass("local port", format!("{listen} is free for `argotether run`"));
             return Ok(());
         };
-        let report = control::ask::<Report>(&control::path_for(listen, false)?, "GET /status").await?;
-        let daemon = report.and_then(|report| report.targets.into_iter().next()).ok_or(in_the_way)?;
+        let (found, silent) = control::running_at(vec![control::path_for(listen, false)?]).await;
+        let daemon = found.into_iter().next().ok_or(silent.unwrap_or(in_the_way))?.status;
         let what = if daemon.by_url { daemon.server.clone() } else { format!("context {}", daemon.context) };
         let serves = format!("argotether (process {}) serves {what} on {listen}", daemon.pid);
         if daemon.server != server && !daemon.server.is_empty() {

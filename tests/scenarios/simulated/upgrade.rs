@@ -2,10 +2,11 @@
 
 use std::{fs, path::Path, process::Stdio};
 
-use serde_json::Value;
+use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::world;
-use crate::support::{Client, Protocol, World};
+use crate::support::{Client, Protocol, World, assert_mentions};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/v1");
 
@@ -82,4 +83,40 @@ async fn a_service_file_still_starts_the_targets_of_its_config_file() {
         world.user.run(&["stop"]).await.ok();
         assert!(service.wait().await.unwrap().success());
     }
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn a_daemon_of_another_version_is_shown_and_stopped_but_not_used() {
+    let world = world().await;
+    let socket = world.user.path("older.sock");
+    let listener = tokio::net::UnixListener::bind(&socket).unwrap();
+    let daemon = async move {
+        let target = json!({ "name": "default", "listen": "localhost:1", "pid": 7, "program": { "version": "0.0.1" } });
+        loop {
+            let (mut stream, _) = listener.accept().await.unwrap();
+            let mut request = Vec::with_capacity(4096);
+            stream.read_buf(&mut request).await.unwrap();
+            let is_stop = request.starts_with(b"POST /stop/ ");
+            let (code, json) = if is_stop {
+                (200, json!("stopping"))
+            } else if request.starts_with(b"GET /status ") {
+                (200, json!({ "ready": true, "targets": [target] }))
+            } else {
+                (400, json!({ "kind": "config", "cause": "unknown command", "remedy": "none" }))
+            };
+            stream.write_all(format!("HTTP/1.1 {code} \r\nConnection: close\r\n\r\n{json}").as_bytes()).await.unwrap();
+            if is_stop {
+                return;
+            }
+        }
+    };
+    let user = world.user.clone().with("ARGOTETHER_CONTROL", socket.to_str().unwrap());
+    let commands = async {
+        assert_mentions(&user.run(&["status"]).await.stdout, &["(process 7) is older than this program"]);
+        user.run(&["reload"]).await.failed(1, &["another version", "argotether stop"]);
+        user.run(&["env"]).await.failed(1, &["another version", "argotether stop"]);
+        user.run(&["stop"]).await.ok();
+    };
+    tokio::join!(daemon, commands);
 }
