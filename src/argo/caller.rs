@@ -52,7 +52,8 @@ pub fn as_metadata(headers: &HeaderMap) -> HeaderMap {
 /// The same credentials in one spelling, which gRPC and REST both take (`getToken` in server/server.go). `None` unless
 /// they are one plain token, or nothing.
 pub fn portable_credentials(protocol: Protocol, headers: &HeaderMap) -> Option<HeaderMap> {
-    let (is_rest, mut tokens) = (protocol == Protocol::Rest, Vec::new());
+    let is_rest = protocol == Protocol::Rest;
+    let mut tokens = Vec::new();
     for (name, value) in &credentials(headers) {
         let text = value.to_str().ok()?;
         match name {

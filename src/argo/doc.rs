@@ -34,6 +34,12 @@ impl Doc {
         Self::new(encoding, if encoding == Encoding::Json { "{}" } else { "" })
     }
 
+    /// A message of those texts that are not empty.
+    pub fn of_texts(encoding: Encoding, fields: impl IntoIterator<Item = (Key, String)>) -> Self {
+        let given = fields.into_iter().filter(|(_, text)| !text.is_empty());
+        given.fold(Self::empty(encoding), |doc, (key, text)| doc.with_text(key, &text))
+    }
+
     /// A copy that does not keep the larger buffer around it alive.
     pub fn detached(&self) -> Self {
         Self::new(self.encoding, Bytes::copy_from_slice(&self.bytes))
@@ -98,10 +104,9 @@ impl Doc {
 
     fn as_text(&self) -> String {
         let plain = || String::from_utf8_lossy(&self.bytes).into_owned();
-        if self.encoding == Encoding::Json {
-            serde_json::from_slice(&self.bytes).unwrap_or_else(|_| plain())
-        } else {
-            plain()
+        match self.encoding {
+            Encoding::Json => serde_json::from_slice(&self.bytes).unwrap_or_else(|_| plain()),
+            Encoding::Protobuf => plain(),
         }
     }
 
@@ -131,11 +136,8 @@ impl Doc {
     /// The entries of a map of strings, such as labels.
     pub fn entries(&self, key: Key) -> Vec<(String, String)> {
         if self.encoding == Encoding::Protobuf {
-            return self
-                .all(key)
-                .iter()
-                .map(|entry| (entry.text(Key(1, "key")), entry.text(Key(2, "value"))))
-                .collect();
+            let pair = |entry: &Self| (entry.text(Key(1, "key")), entry.text(Key(2, "value")));
+            return self.all(key).iter().map(pair).collect();
         }
         let map = self.at(&[key]);
         let entries = members(&map.bytes).unwrap_or_default();
@@ -167,14 +169,10 @@ impl Doc {
     }
 
     pub fn with_time(&self, key: Key, seconds: i64) -> Self {
-        match self.encoding {
-            Encoding::Json => {
-                self.with_text(key, &jiff::Timestamp::from_second(seconds).unwrap_or_default().to_string())
-            }
-            Encoding::Protobuf => {
-                self.with(key, &Self::empty(self.encoding).with_number(Key(1, "seconds"), seconds.cast_unsigned()))
-            }
+        if self.encoding == Encoding::Json {
+            return self.with_text(key, &jiff::Timestamp::from_second(seconds).unwrap_or_default().to_string());
         }
+        self.with(key, &Self::empty(self.encoding).with_number(Key(1, "seconds"), seconds.cast_unsigned()))
     }
 
     /// Adds an element to a repeated field.
@@ -200,7 +198,8 @@ impl Doc {
         }
         let member =
             |name: &str, value: &[u8]| [serde_json::Value::from(name).to_string().as_bytes(), b":", value].concat();
-        let (mut parts, mut unplaced) = (Vec::new(), value);
+        let mut parts = Vec::new();
+        let mut unplaced = value;
         for (name, old) in members(&self.bytes).unwrap_or_default() {
             if name.eq_ignore_ascii_case(key.1) {
                 parts.extend(unplaced.take().map(|value| member(key.1, value)));
@@ -221,8 +220,8 @@ impl Doc {
 fn members(json: &[u8]) -> Option<Vec<(Cow<'_, str>, &RawValue)>> {
     #[derive(serde::Deserialize)]
     struct MemberName<'a>(#[serde(borrow)] Cow<'a, str>);
-    struct Members;
-    impl<'de> Visitor<'de> for Members {
+    struct MemberVisitor;
+    impl<'de> Visitor<'de> for MemberVisitor {
         type Value = Vec<(Cow<'de, str>, &'de RawValue)>;
 
         fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -234,5 +233,5 @@ fn members(json: &[u8]) -> Option<Vec<(Cow<'_, str>, &RawValue)>> {
             entries.map(|entry| entry.map(|(name, value)| (name.0, value))).collect()
         }
     }
-    serde_json::Deserializer::from_slice(json).deserialize_map(Members).ok()
+    serde_json::Deserializer::from_slice(json).deserialize_map(MemberVisitor).ok()
 }

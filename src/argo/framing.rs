@@ -3,7 +3,7 @@
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use http::{HeaderMap, header::ACCEPT};
 
-use super::{Doc, Encoding, Key, Protocol, Status};
+use super::{Code, Doc, Encoding, Key, Protocol, Status};
 
 /// Argo CD's own limit is 200 MiB; JSON is given the same and a margin.
 pub const MESSAGE_LIMIT: usize = 256 << 20;
@@ -44,17 +44,19 @@ impl Framing {
 
     /// One line of JSON, spaced as argocd-server does.
     pub fn line(self, json: &[u8]) -> Bytes {
-        if self == Self::ServerSentEvents { [b"data: ", json, b" \n\n\n"].concat() } else { [json, b"\n"].concat() }
-            .into()
+        match self {
+            Self::ServerSentEvents => [b"data: ", json, b" \n\n\n"].concat().into(),
+            _ => [json, b"\n"].concat().into(),
+        }
     }
 }
 
 /// What goes before a message of this length that is not compressed.
 pub fn grpc_header(length: usize) -> Bytes {
-    let mut header = BytesMut::with_capacity(GRPC_HEADER);
+    let mut header = Vec::with_capacity(GRPC_HEADER);
     header.put_u8(0);
     header.put_uint(length as u64, 4);
-    header.freeze()
+    header.into()
 }
 
 pub fn grpc_frame(message: &[u8]) -> Bytes {
@@ -95,8 +97,14 @@ pub enum Content {
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("a message of this stream is larger than 256 MiB; ask for less, or make the object smaller")]
+#[error("a message of this stream is larger than 256 MiB")]
 pub struct TooLarge;
+
+impl From<TooLarge> for Status {
+    fn from(cause: TooLarge) -> Self {
+        Self::explained(Code::Internal, cause, "ask for less, or make the object smaller")
+    }
+}
 
 pub struct Splitter {
     framing: Framing,

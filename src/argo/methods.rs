@@ -8,7 +8,7 @@ use self::{
     Resource::{Application, ApplicationSet, Project, Repository},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Rpc {
     /// One request and one reply, with no effect beyond a refresh.
     Read,
@@ -23,6 +23,7 @@ pub enum Rpc {
     PatchApplication,
     Write,
     /// Nothing is known, not even that it ends.
+    #[default]
     Unknown,
 }
 
@@ -51,6 +52,10 @@ pub enum Change {
 }
 
 impl Rpc {
+    pub fn starts_operation(self) -> bool {
+        matches!(self, Self::Sync | Self::Rollback)
+    }
+
     pub fn is_safe_to_repeat(self) -> bool {
         matches!(self, Self::Read | Self::GetApplication | Self::OpenRead | Self::Stream(_))
     }
@@ -157,12 +162,8 @@ pub fn of_rest(method: &Method, path: &str) -> (Rpc, Option<String>) {
         ("POST", ["applications", name, "rollback"]) => (Rpc::Rollback, Some(name)),
         ("PATCH", ["applications", name]) => (Rpc::PatchApplication, Some(name)),
         ("PUT", ["applications", name, "spec"]) => (Rpc::Change(Application, UpdateSpec), Some(name)),
-        (
-            "POST",
-            ["applications", "manifestsWithFiles"]
-            | ["applicationsets", "generate"]
-            | ["repositories", _, "appdetails"],
-        )
+        ("POST", ["applications", "manifestsWithFiles"] | ["applicationsets", "generate"])
+        | ("POST", ["repositories", _, "appdetails"])
         | ("POST", ["repositories" | "write-repositories", _, "validate"])
         | ("DELETE", ["session"]) => (Rpc::Read, None),
         _ if is_read => (Rpc::Read, None),
@@ -176,28 +177,15 @@ pub fn of_rest(method: &Method, path: &str) -> (Rpc, Option<String>) {
 
 /// For the path of a read, in any protocol. Application sets count too.
 pub fn lists_applications(path: &str) -> bool {
-    matches!(
-        path,
-        "/application.ApplicationService/List"
-            | "/applicationset.ApplicationSetService/List"
-            | "/api/v1/applications"
-            | "/api/v1/applicationsets"
-    )
+    matches!(path, "/application.ApplicationService/List" | "/applicationset.ApplicationSetService/List")
+        || matches!(path, "/api/v1/applications" | "/api/v1/applicationsets")
 }
 
 /// For the path of a read, in any protocol.
 pub fn reads_manifests(path: &str) -> bool {
-    matches!(
-        path.rsplit('/').next().unwrap_or_default(),
-        "GetManifests"
-            | "GetManifestsWithFiles"
-            | "ManagedResources"
-            | "ServerSideDiff"
-            | "manifests"
-            | "manifestsWithFiles"
-            | "managed-resources"
-            | "server-side-diff"
-    )
+    let last = path.rsplit('/').next().unwrap_or_default();
+    matches!(last, "GetManifests" | "GetManifestsWithFiles" | "ManagedResources" | "ServerSideDiff")
+        || matches!(last, "manifests" | "manifestsWithFiles" | "managed-resources" | "server-side-diff")
 }
 
 fn change(collection: &str, change: Change) -> Rpc {

@@ -19,11 +19,12 @@ use http::{HeaderMap, Version, header::CONTENT_TYPE};
 
 pub use self::{
     doc::{Doc, Encoding, Key},
-    status::{Code, Status},
+    status::{Code, Status, StatusOrigin},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Protocol {
+    #[default]
     Grpc,
     GrpcWeb,
     /// The JSON API, the UI, and anything else over plain HTTP.

@@ -1,5 +1,7 @@
 //! The outcome of a call, as each protocol spells it.
 
+use std::fmt::Display;
+
 use bytes::{BufMut, Bytes};
 use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
 use percent_encoding::percent_decode;
@@ -38,13 +40,24 @@ impl Status {
 
     /// A message of our own. The Terraform provider drops a resource from its state on any error that contains
     /// `NotFound`, a word common in Kubernetes' errors, so it never gets through.
-    pub fn ours(code: Code, message: impl std::fmt::Display) -> Self {
+    pub fn ours(code: Code, message: impl Display) -> Self {
         let message = text::one_line(&format!("argotether: {message}")).replace("NotFound", "not found");
         Self { code, message, origin: StatusOrigin::Tether(None) }
     }
 
     pub fn of_fault(code: Code, fault: &Fault) -> Self {
         Self { origin: StatusOrigin::Tether(Some(Box::new(fault.clone()))), ..Self::ours(code, fault) }
+    }
+
+    /// An error of the call path's own making, with a fault of the kind that its code implies.
+    pub fn explained(code: Code, cause: impl Display, remedy: impl Display) -> Self {
+        let kind = match code {
+            Code::Unauthenticated => Kind::Login,
+            Code::DeadlineExceeded => Kind::Timeout,
+            Code::Unavailable | Code::Unknown | Code::ResourceExhausted => Kind::Server,
+            _ => Kind::Denied,
+        };
+        Self::of_fault(code, &Fault::new(kind, cause, remedy))
     }
 
     /// For a call that did nothing. Clients repeat a call on Unavailable, which is pointless if the fault will last.
@@ -81,6 +94,11 @@ impl Status {
         let code = Code::from_bytes(headers.get("grpc-status")?.as_bytes());
         let message = headers.get("grpc-message").map(|text| percent_decode(text.as_bytes()).decode_utf8_lossy());
         Some(Self::new(code, message.unwrap_or_default()))
+    }
+
+    /// From a gRPC reply's trailers, or from its headers if it has nothing else.
+    pub fn from_reply(headers: &HeaderMap, trailers: Option<&HeaderMap>) -> Option<Self> {
+        trailers.and_then(Self::from_headers).or_else(|| Self::from_headers(headers))
     }
 
     /// From the last frame of a gRPC-web reply.
@@ -150,10 +168,8 @@ impl Status {
         // tonic also escapes blanks and quotes. Over gRPC-web the CLI prints the header without decoding it
         // (`executeRequest` in Argo CD's `pkg/apiclient/grpcproxy.go`), so what gRPC allows bare is put back.
         if let Some(message) = headers.get_mut("grpc-message") {
-            let escaped = message.to_str().unwrap_or_default().to_owned();
-            let bare = " \"#<>`?{}"
-                .chars()
-                .fold(escaped, |text, c| text.replace(&format!("%{:02X}", c as u8), &c.to_string()));
+            let unescape = |text: String, c: char| text.replace(&format!("%{:02X}", c as u8), &c.to_string());
+            let bare = " \"#<>`?{}".chars().fold(message.to_str().unwrap_or_default().to_owned(), unescape);
             *message = HeaderValue::try_from(bare).unwrap_or_else(|_| message.clone());
         }
         headers

@@ -44,20 +44,10 @@ pub fn of_grpc(method: &str, request: &Doc) -> String {
 
 /// Returns the path with `*` for every name in it, and the first of those names or else the one in the body.
 pub fn of_rest(path: &str, namespace: &str, body: &Doc) -> (String, String) {
-    const VERBS: [&str; 12] = [
-        "sync",
-        "rollback",
-        "spec",
-        "operation",
-        "resource",
-        "actions",
-        "v2",
-        "token",
-        "roles",
-        "rotate-auth",
-        "invalidate-cache",
-        "password",
-    ];
+    let is_verb = |word| {
+        matches!(word, "sync" | "rollback" | "spec" | "operation" | "resource" | "actions" | "v2")
+            || matches!(word, "token" | "roles" | "rotate-auth" | "invalidate-cache" | "password")
+    };
     let Some(rest) = path.strip_prefix("/api/v1/") else {
         return (path.split('/').take(3).collect::<Vec<_>>().join("/"), String::new());
     };
@@ -65,7 +55,7 @@ pub fn of_rest(path: &str, namespace: &str, body: &Doc) -> (String, String) {
     let collection = segments.next().unwrap_or_default();
     let name = segments.clone().next().filter(|_| rest != "account/password");
     let shape = segments.enumerate().map(|(place, word)| {
-        if VERBS.contains(&word) && (place > 0 || name.is_none()) { format!("/{word}") } else { "/*".into() }
+        if is_verb(word) && (place > 0 || name.is_none()) { format!("/{word}") } else { "/*".into() }
     });
     let named = match (name, collection) {
         (Some(name), _) => within(namespace, &percent_decode_str(name).decode_utf8_lossy()),

@@ -22,7 +22,7 @@ pub fn headers(mut metadata: HeaderMap) -> HeaderMap {
 
 /// The one message of a whole gRPC or gRPC-web reply, or else why there is none.
 pub fn message(head: &Parts, body: &Bytes, trailers: Option<&HeaderMap>) -> Result<Doc, Status> {
-    let mut status = trailers.and_then(Status::from_headers).or_else(|| Status::from_headers(&head.headers));
+    let mut status = Status::from_reply(&head.headers, trailers);
     let mut message = None;
     for piece in grpc_pieces(body.clone()) {
         match piece.content {

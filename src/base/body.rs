@@ -16,6 +16,7 @@ const INFLATED_LIMIT: u64 = 8 << 20;
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;
+pub type NextFrame = Result<Frame<Bytes>, BoxError>;
 
 pub fn boxed<B>(body: B) -> Body
 where
@@ -33,8 +34,18 @@ pub fn full(bytes: impl Into<Bytes>) -> Body {
     boxed(Full::new(bytes.into()))
 }
 
-pub fn from_frames(frames: impl futures_util::Stream<Item = Result<Frame<Bytes>, BoxError>> + Send + 'static) -> Body {
+pub fn from_frames(frames: impl futures_util::Stream<Item = NextFrame> + Send + 'static) -> Body {
     StreamBody::new(frames).boxed_unsync()
+}
+
+/// The same body, which keeps `guard` until it is dropped.
+pub fn holding(body: Body, guard: impl Send + 'static) -> Body {
+    // Of the adapters, only `map_err` passes on both the body's size and its end.
+    let keep = move |error| {
+        let _guard = &guard;
+        error
+    };
+    body.map_err(keep).boxed_unsync()
 }
 
 /// Reads a whole body of at most `limit` bytes.
@@ -43,7 +54,8 @@ pub async fn read(body: Body, limit: usize) -> Result<Bytes, BoxError> {
 }
 
 pub async fn read_with_trailers(mut body: Body, limit: usize) -> Result<(Bytes, Option<HeaderMap>), BoxError> {
-    let (mut whole, mut trailers) = (Vec::new(), None);
+    let mut whole = Vec::new();
+    let mut trailers = None;
     while let Some(frame) = body.frame().await {
         match frame?.into_data() {
             Ok(bytes) => whole.extend_from_slice(&bytes),

@@ -3,6 +3,9 @@
 use super::text;
 
 const LENGTH_LIMIT: usize = 200;
+/// Each of these names a job by itself.
+const JOB_VARIABLES: [&str; 6] =
+    ["CI_JOB_URL", "CI_JOB_ID", "BUILD_URL", "BUILD_TAG", "CIRCLE_BUILD_URL", "ARGO_NODE_ID"];
 
 /// In words that lead a person to it. They are the same in every step of a job, and differ between jobs on one host.
 pub fn current() -> Option<String> {
@@ -13,7 +16,8 @@ fn describe(variable: impl Fn(&str) -> Option<String>) -> Option<String> {
     let get = |name| variable(name).filter(|value| !value.trim().is_empty());
     // The jobs of a matrix share their name and their run, but never a runner.
     let github = || {
-        let (name, run) = (get("GITHUB_JOB")?, get("GITHUB_RUN_ID")?);
+        let name = get("GITHUB_JOB")?;
+        let run = get("GITHUB_RUN_ID")?;
         let runner = get("RUNNER_NAME").map(|runner| format!(" on {runner}")).unwrap_or_default();
         let page = get("GITHUB_SERVER_URL").zip(get("GITHUB_REPOSITORY"));
         let page =
@@ -22,11 +26,7 @@ fn describe(variable: impl Fn(&str) -> Option<String>) -> Option<String> {
     };
     let buildkite = || Some(format!("{}#{}", get("BUILDKITE_BUILD_URL")?, get("BUILDKITE_JOB_ID")?));
     let azure = || Some(format!("{} of build {}", get("SYSTEM_JOBID")?, get("BUILD_BUILDID")?));
-    let others = || {
-        ["CI_JOB_URL", "CI_JOB_ID", "BUILD_URL", "BUILD_TAG", "CIRCLE_BUILD_URL", "ARGO_NODE_ID"]
-            .into_iter()
-            .find_map(get)
-    };
+    let others = || JOB_VARIABLES.into_iter().find_map(get);
     let job = get("ARGOTETHER_JOB").or_else(github).or_else(buildkite).or_else(azure).or_else(others)?;
     Some(text::one_line(&text::redact_urls(&job)).chars().take(LENGTH_LIMIT).collect())
 }

@@ -2,6 +2,8 @@
 
 use std::{sync::LazyLock, time::Duration};
 
+use super::limits;
+
 static SCALE: LazyLock<f64> = LazyLock::new(|| {
     let given = std::env::var("ARGOTETHER_TIME_SCALE").ok().and_then(|text| text.parse().ok());
     given.filter(|scale| (0.001..=100.0).contains(scale)).unwrap_or(1.0)
@@ -37,7 +39,7 @@ pub fn backoff(failures: u32, cap: Duration) -> Duration {
 /// How far apart retries may drift. A fresh outage is probed every second, so that service returns with the
 /// cluster; a long one, such as a laptop off its VPN, is left alone until a call asks.
 pub fn retry_cap(outage: Duration) -> Duration {
-    Duration::from_secs(if outage < Duration::from_secs(120) { 1 } else { 15 })
+    if outage < limits::HOLD * 2 { limits::POLL } else { limits::POLL * 15 }
 }
 
 #[cfg(test)]

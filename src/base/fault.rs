@@ -45,6 +45,9 @@ pub enum Kind {
     Gateway,
     /// A gateway, or our own limit, has ended one call for its age, while others get through.
     Timeout,
+    /// We are shutting down. `status --json` has no value of its own for that.
+    #[serde(rename(serialize = "tunnel"))]
+    Stopping,
 }
 
 impl Fault {
@@ -58,7 +61,7 @@ impl Fault {
     }
 
     pub fn shutting_down() -> Self {
-        Self::new(Kind::Tunnel, "it is shutting down", "start it again")
+        Self::new(Kind::Stopping, "it is shutting down", "start it again")
     }
 
     pub fn task_died(job: &str) -> Self {
@@ -67,20 +70,25 @@ impl Fault {
 
     /// Whether a person has to act: waiting alone will not mend it.
     pub fn is_lasting(&self) -> bool {
-        !matches!(
-            self.kind,
-            Kind::Unreachable | Kind::NoPod | Kind::Tunnel | Kind::Server | Kind::Gateway | Kind::Timeout
-        )
+        use Kind::{Gateway, NoPod, Server, Stopping, Timeout, Tunnel, Unreachable};
+        !matches!(self.kind, Unreachable | NoPod | Tunnel | Server | Gateway | Timeout | Stopping)
     }
 }
 
 /// The innermost message of an error, which is the one that says what happened.
 pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source())
-        .last()
-        .unwrap_or(error)
-        .to_string()
-        .split(": https://docs.rs")
-        .take(1)
-        .collect()
+    let innermost = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
+    innermost.to_string().split(": https://docs.rs").take(1).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn status_shows_a_shutdown_as_a_fault_of_the_tunnel() {
+        let shown = serde_json::to_value(Fault::shutting_down()).unwrap();
+        assert_eq!(shown["kind"], "tunnel");
+        assert!(!serde_json::from_value::<Fault>(shown).unwrap().is_lasting());
+    }
 }

@@ -19,7 +19,6 @@ pub mod yaml;
 use std::{
     collections::VecDeque,
     sync::{Mutex, MutexGuard, PoisonError},
-    time::Duration,
 };
 
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -72,7 +71,7 @@ pub async fn accepted<T, F: Future<Output = std::io::Result<T>>>(accept: impl Fn
             Ok(connection) => return connection,
             Err(error) => tracing::warn!("cannot accept a client: {error}"),
         }
-        tokio::time::sleep(Duration::from_secs(1)).await;
+        tokio::time::sleep(limits::POLL).await;
     }
 }
 

@@ -15,14 +15,13 @@ pub fn one_line(text: &str) -> String {
 
 /// The text with `***` for the user and password of every URL in it, also of one that is percent-encoded in a path.
 pub fn redact_urls(text: &str) -> String {
-    let (lower, mut redacted, mut done) = (text.to_ascii_lowercase(), String::new(), 0);
-    let mut starts: Vec<_> = ["/", "%2f"]
-        .into_iter()
-        .flat_map(|slash| {
-            lower.match_indices(&slash.repeat(2)).map(|(at, both)| (at + both.len(), slash)).collect::<Vec<_>>()
-        })
-        .collect();
+    let lower = text.to_ascii_lowercase();
+    let plain = lower.match_indices("//").map(|(at, both)| (at + both.len(), "/"));
+    let encoded = lower.match_indices("%2f%2f").map(|(at, both)| (at + both.len(), "%2f"));
+    let mut starts: Vec<_> = plain.chain(encoded).collect();
     starts.sort_unstable();
+    let mut redacted = String::new();
+    let mut done = 0;
     for (start, slash) in starts {
         let word = lower[start..].split(|c: char| c.is_whitespace() || c == '"' || c == '/').next().unwrap_or_default();
         let authority = word.split(slash).next().unwrap_or_default();
@@ -32,6 +31,11 @@ pub fn redact_urls(text: &str) -> String {
         }
     }
     redacted + &text[done..]
+}
+
+/// For the content of an element in HTML or XML.
+pub fn escape_markup(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }
 
 /// Up to `count` of the known names, the most alike first.
@@ -73,10 +77,9 @@ pub fn hex(bytes: &[u8]) -> String {
 
 /// 192 random bits.
 pub fn secret() -> Result<String, super::Fault> {
-    let random = rand::generate::<[u8; 24]>(&rand::SystemRandom::new());
-    random
-        .map(|bytes| hex(&bytes.expose()))
-        .map_err(|_| super::Fault::config("the system gives no random numbers", "check its sandbox"))
+    let lacking = |_| super::Fault::config("the system gives no random numbers", "check its sandbox");
+    let random = rand::generate::<[u8; 24]>(&rand::SystemRandom::new()).map_err(lacking)?;
+    Ok(hex(&random.expose()))
 }
 
 /// Takes as long wherever the two differ.

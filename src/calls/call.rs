@@ -17,10 +17,10 @@ use crate::{
         framing::{self, Content, Framing},
         keys,
         methods::{self, Change, Resource, Rpc, Stream},
-        protobuf, unary,
+        unary,
     },
     backend::{Dispatched, MayBeLarge, Payload},
-    base::{Body, BoxError, Fault},
+    base::{Body, BoxError, Fault, Kind},
 };
 
 /// What a create or update carries: field 1 in gRPC, the body in REST.
@@ -28,7 +28,7 @@ pub const OBJECT: Key = Key(1, "object");
 const GRPC_TIMEOUT: &str = "grpc-timeout";
 const DEADLINE_MARGIN: Duration = Duration::from_millis(50);
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Call {
     pub protocol: Protocol,
     pub rpc: Rpc,
@@ -54,95 +54,47 @@ impl Call {
             Protocol::Rest => methods::of_rest(&head.method, head.uri.path()),
             _ => (methods::of_grpc(head.uri.path()), None),
         };
-        let deadline = head
-            .headers
-            .remove(GRPC_TIMEOUT)
-            .as_ref()
-            .and_then(parse_timeout)
-            .and_then(|left| Instant::now().checked_add(left));
+        let timeout = head.headers.remove(GRPC_TIMEOUT).as_ref().and_then(parse_timeout);
+        let deadline = timeout.and_then(|left| Instant::now().checked_add(left));
         let upload = Upload::receive(body, !matches!(rpc, Rpc::OpenRead | Rpc::Unknown)).await?;
+        let waits = if rpc.is_safe_to_repeat() { Waits::default() } else { Waits::tallied() };
+        let Parts { method, uri, headers, .. } = head;
         Ok(Self {
             protocol,
             rpc,
-            method: head.method,
-            uri: head.uri,
-            headers: head.headers,
+            method,
+            uri,
+            headers,
             deadline,
             origin,
-            withdrawn: None,
-            dispatched: None,
-            waits: if rpc.is_safe_to_repeat() { Waits::default() } else { Waits::tallied() },
-            fence: None,
+            waits,
             upload,
             name_in_path,
+            ..Self::default()
         })
     }
 
     /// Only good for making reads with that token.
     pub fn of_token(token: Option<&str>) -> Self {
         let token = token.and_then(|token| HeaderValue::from_str(token).ok());
-        Self {
-            protocol: Protocol::Grpc,
-            rpc: Rpc::Read,
-            method: Method::POST,
-            uri: Uri::default(),
-            headers: token.map(|token| (caller::TOKEN, token)).into_iter().collect(),
-            deadline: None,
-            origin: CallOrigin::default(),
-            withdrawn: None,
-            dispatched: None,
-            waits: Waits::default(),
-            fence: None,
-            upload: Upload::whole(Bytes::new()),
-            name_in_path: None,
-        }
+        Self { headers: token.map(|token| (caller::TOKEN, token)).into_iter().collect(), ..Self::default() }
     }
 
     /// A read with this call's credentials and deadline, whose reply has this call's encoding.
     pub fn reading(&self, read: &ReadRequest) -> Self {
-        let arguments = read.arguments.iter().filter(|(_, value)| !value.is_empty());
-        let (protocol, method, uri, headers, body, name_in_path) = if self.protocol == Protocol::Rest {
-            let name = read.arguments.first().filter(|_| read.rest.contains("{}")).map(|(_, name)| name.clone());
-            let escaped = percent_encoding::utf8_percent_encode(
-                name.as_deref().unwrap_or_default(),
-                percent_encoding::NON_ALPHANUMERIC,
-            );
-            let mut query = form_urlencoded::Serializer::new(String::new());
-            query.extend_pairs(arguments.skip(usize::from(name.is_some())).map(|(key, value)| (key.1, value)));
-            let uri = format!("/api/v1/{}?{}", read.rest.replace("{}", &escaped.to_string()), query.finish());
-            (Protocol::Rest, Method::GET, uri, caller::credentials(&self.headers), Bytes::new(), name)
-        } else {
-            let mut message = Vec::new();
-            arguments.for_each(|(key, value)| protobuf::put_bytes(&mut message, key.0, value.as_bytes()));
-            (
-                Protocol::Grpc,
-                Method::POST,
-                read.grpc.to_owned(),
-                unary::headers(caller::as_metadata(&self.headers)),
-                framing::grpc_frame(&message),
-                None,
-            )
-        };
         let rpc = match methods::of_grpc(read.grpc) {
             stream @ Rpc::Stream(_) => stream,
             _ => Rpc::Read,
         };
-        let upload = Upload::whole(body);
-        Self {
-            protocol,
-            rpc,
-            method,
-            uri: uri.parse().unwrap_or_default(),
-            headers,
-            deadline: self.deadline,
-            origin: CallOrigin::default(),
-            withdrawn: None,
-            dispatched: None,
-            waits: self.waits.clone(),
-            fence: None,
-            upload,
-            name_in_path,
+        let call = Self { rpc, deadline: self.deadline, waits: self.waits.clone(), ..Self::default() };
+        if self.protocol == Protocol::Rest {
+            let headers = caller::credentials(&self.headers);
+            let name_in_path = read.name_in_path().map(str::to_owned);
+            return Self { protocol: Protocol::Rest, uri: read.rest_uri(), headers, name_in_path, ..call };
         }
+        let headers = unary::headers(caller::as_metadata(&self.headers));
+        let upload = Upload::Whole(read.grpc_body());
+        Self { method: Method::POST, uri: Uri::from_static(read.grpc), headers, upload, ..call }
     }
 
     /// Just short of the deadline, so that the client hears the cause from us rather than a bare timeout.
@@ -160,14 +112,12 @@ impl Call {
         if self.answer_by().is_some_and(|at| at <= Instant::now()) {
             return Status::of_fault(Code::DeadlineExceeded, fault);
         }
-        let is_stopping = *fault == Fault::shutting_down();
-        match Status::undelivered(fault) {
-            // The CLI would make the call twice more (`newConn` in pkg/apiclient/apiclient.go), after all our own tries.
-            status if status.code == Code::Unavailable && caller::is_cli(&self.headers) && !is_stopping => {
-                Status { code: Code::FailedPrecondition, ..status }
-            }
-            status => status,
+        let mut status = Status::undelivered(fault);
+        // The CLI would make the call twice more (`newConn` in pkg/apiclient/apiclient.go), after all our own tries.
+        if status.code == Code::Unavailable && caller::is_cli(&self.headers) && fault.kind != Kind::Stopping {
+            status.code = Code::FailedPrecondition;
         }
+        status
     }
 
     /// For logs and errors. It leaves out the names in a REST path, which can be repository URLs with passwords.
@@ -215,11 +165,8 @@ impl Call {
             Rpc::Change(_, Change::UpdateSpec) => self.query_doc().with(keys::SPEC, &body),
             _ => self.query_doc(),
         };
-        Some(
-            self.name_in_path
-                .as_ref()
-                .map_or_else(|| argument.clone(), |name| argument.with_text(keys::query::NAME, name)),
-        )
+        let named = self.name_in_path.as_ref().map(|name| argument.with_text(keys::query::NAME, name));
+        Some(named.unwrap_or(argument))
     }
 
     /// The one message in the body.
@@ -229,11 +176,9 @@ impl Call {
             Protocol::Rest if bytes.trim_ascii().is_empty() => Doc::empty(Encoding::Json),
             Protocol::Rest => Doc::new(Encoding::Json, bytes.clone()),
             _ => {
-                match framing::grpc_pieces(bytes.clone()).next().filter(|piece| piece.raw.len() == bytes.len())?.content
-                {
-                    Content::Message(message) => message,
-                    _ => return None,
-                }
+                let only = framing::grpc_pieces(bytes.clone()).next().filter(|piece| piece.raw.len() == bytes.len())?;
+                let Content::Message(message) = only.content else { return None };
+                message
             }
         };
         doc.is_well_formed().then_some(doc)
@@ -243,7 +188,7 @@ impl Call {
         let bytes =
             if self.protocol == Protocol::Rest { message.bytes.clone() } else { framing::grpc_frame(&message.bytes) };
         self.headers.remove(header::CONTENT_LENGTH);
-        self.upload = Upload::whole(bytes);
+        self.upload = Upload::Whole(bytes);
     }
 
     fn query(&self) -> form_urlencoded::Parse<'_> {
@@ -309,27 +254,30 @@ impl Call {
     /// One attempt's request. `None` if the body was too large to keep and has been sent before.
     pub fn request(&self) -> Option<Request<Payload>> {
         let mut request = Request::new(self.upload.replay()?);
-        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
-            (self.method.clone(), self.uri.clone(), self.headers.clone());
+        *request.method_mut() = self.method.clone();
+        *request.uri_mut() = self.uri.clone();
+        *request.headers_mut() = self.headers.clone();
         if self.may_be_large() {
             request.extensions_mut().insert(MayBeLarge);
         }
         if let Some(dispatched) = &self.dispatched {
             request.extensions_mut().insert(dispatched.clone());
         }
-        if let Some(deadline) = self.deadline {
-            let left = deadline.saturating_duration_since(Instant::now());
-            let text = if left.as_secs() < 99_999 {
-                format!("{}m", left.as_millis() + 1)
-            } else {
-                format!("{}S", left.as_secs().min(99_999_999))
-            };
-            request.headers_mut().extend(
-                HeaderValue::try_from(text).map(|value| (header::HeaderName::from_static(GRPC_TIMEOUT), value)),
-            );
+        if let Some(timeout) = self.deadline.and_then(timeout_until) {
+            request.headers_mut().insert(GRPC_TIMEOUT, timeout);
         }
         Some(request)
     }
+}
+
+/// gRPC allows eight digits.
+fn timeout_until(deadline: Instant) -> Option<HeaderValue> {
+    let left = deadline.saturating_duration_since(Instant::now());
+    let text = match left.as_secs() {
+        ..99_999 => format!("{}m", left.as_millis() + 1),
+        seconds => format!("{}S", seconds.min(99_999_999)),
+    };
+    text.try_into().ok()
 }
 
 fn parse_timeout(value: &HeaderValue) -> Option<Duration> {

@@ -4,13 +4,13 @@
 //! pkg/apiclient/apiclient.go). That call cannot be told from the one that `argocd version` makes next. So after one has
 //! been answered here, no other is until Argo CD has answered something, and no command succeeds without that.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use http::HeaderMap;
 
-use super::{Call, reply::Answer};
+use super::{Call, client::ArgoClient, reply::Answer};
 use crate::{
-    argo::{Protocol, caller, unary},
+    argo::{Protocol, Status, caller, unary},
     backend::Connection,
     base::lock,
 };
@@ -31,19 +31,28 @@ impl Handshakes {
         call.protocol == Protocol::Grpc && call.is_cli_probe() && call.origin.is_first()
     }
 
-    /// The last reply to this caller, if the connection's own probes still get the same version.
-    pub fn answer(&self, call: &Call, connection: &dyn Connection) -> Option<Answer> {
-        let (mut state, probed) = (lock(&self.0), connection.probed_version()?);
-        let (credentials, version, answer) = state.last.clone()?;
-        let fits = version == probed && credentials == caller::credentials(&call.headers);
-        (fits && !std::mem::replace(&mut state.is_unconfirmed, true)).then_some(answer)
-    }
-
-    pub fn note_reply(&self, call: &Call, answer: &Answer) {
+    pub async fn answer(&self, client: &ArgoClient, call: Call) -> Result<Answer, Status> {
+        if let Some(known) = client.backend().current().and_then(|connection| self.repeat(&call, &*connection)) {
+            return Ok(known);
+        }
+        let call = Arc::new(call);
+        let answer = client.answer(&call).await?;
         if let Ok(message) = answer.message(call.protocol) {
             let last = Some((caller::credentials(&call.headers), message.text(unary::VERSION.1), answer.clone()));
             *lock(&self.0) = HandshakeState { last, is_unconfirmed: false };
         }
+        Ok(answer)
+    }
+
+    /// The last reply to this caller, if the connection's own probes still get the same version.
+    fn repeat(&self, call: &Call, connection: &dyn Connection) -> Option<Answer> {
+        let mut state = lock(&self.0);
+        let (credentials, version, answer) = state.last.clone().filter(|_| !state.is_unconfirmed)?;
+        if version != connection.probed_version()? || credentials != caller::credentials(&call.headers) {
+            return None;
+        }
+        state.is_unconfirmed = true;
+        Some(answer)
     }
 
     /// Notes that Argo CD has answered some other call.

@@ -11,16 +11,17 @@ use tokio::time::{Instant, timeout, timeout_at};
 use tracing::info;
 
 use super::{
+    Call, Calls,
     client::{ArgoClient, HoldDeadline, WriteFence},
     leases::{ArrivalTime, Lease, Leases, Rival, Standing},
 };
 use crate::{
-    base::{Fault, Kind, Observable, lock, text},
+    base::{Fault, Kind, Observable, limits, lock, text},
     config::{AppName, QueueSettings},
 };
 
 /// However short `--hold` is, a lock whose renewal is overdue gets this long before it counts as lost.
-const LEAST_DOUBT: Duration = Duration::from_secs(5);
+const LEAST_DOUBT: Duration = limits::PING;
 
 #[derive(Default)]
 pub struct Locks {
@@ -44,11 +45,36 @@ fn loss_in(standing: &Standing, application: &str) -> Option<Fault> {
     Some(lost(application, holder.as_deref().unwrap_or("its Lease has gone")))
 }
 
+impl Calls {
+    /// Holds these applications' turns until [`Self::stop`]. Every client counts as inside, so this is only for a
+    /// private tether. `token` is the user's own, if any. Returns the value for [`super::HOLDERS_VARIABLE`].
+    pub async fn lock(&self, names: &[AppName], token: Option<&str>) -> Result<String, LockError> {
+        if let Some(name) = names.iter().find(|name| name.namespace.is_none() && self.client.lacks_home()) {
+            self.client.learn_home(&Call::of_token(token), &name.name).await.map_err(LockError::Failed)?;
+        }
+        let _ = self.policy.fence.set(self.locks.clone());
+        self.locks.take(&self.client, names, self.queue.settings()).await?;
+        Ok(self.locks.leases.holders())
+    }
+
+    /// Returns when a lock is lost, or could not be renewed for as long as a call would be held.
+    pub async fn until_lock_is_lost(&self) -> Fault {
+        let watch = |(application, standing)| Box::pin(until_lost(application, standing, self.policy.hold()));
+        let watches: Vec<_> = self.locks.standings().into_iter().map(watch).collect();
+        if watches.is_empty() { std::future::pending().await } else { select_all(watches).await.0 }
+    }
+
+    /// Whether every lock has been held up to now.
+    pub async fn confirm_locks(&self) -> Result<(), Fault> {
+        self.locks.confirm(self.policy.hold()).await
+    }
+}
+
 impl Locks {
     /// Every runner takes its locks in the order of their names, so none can wait for one that waits for it.
-    pub async fn take(&self, client: &ArgoClient, names: &[AppName], queue: QueueSettings) -> Result<(), LockError> {
-        let (began, connected) = (Instant::now(), client.connect(&mut HoldDeadline::default()).await);
-        connected.map_err(LockError::Failed)?;
+    async fn take(&self, client: &ArgoClient, names: &[AppName], queue: QueueSettings) -> Result<(), LockError> {
+        let began = Instant::now();
+        client.connect(&mut HoldDeadline::default()).await.map_err(LockError::Failed)?;
         let home = client.home_namespace();
         if let Some(name) = names.iter().find(|name| home.is_empty() && name.namespace.is_none()) {
             let cause =
@@ -57,7 +83,8 @@ impl Locks {
             return Err(LockError::Failed(Fault::new(Kind::Rejected, cause, remedy)));
         }
         for application in names.iter().map(|name| name.qualified(&home)).collect::<BTreeSet<_>>() {
-            let (lease, mut known) = (self.leases.claim(client, &application, ArrivalTime::now(), None), None::<Rival>);
+            let lease = self.leases.claim(client, &application, ArrivalTime::now(), None);
+            let mut known = None::<Rival>;
             let standing = lease.standing.clone();
             lock(&self.claims).push((application.clone(), lease));
             loop {
@@ -65,8 +92,8 @@ impl Locks {
                 // Even with no time to wait, a lock that is free is taken.
                 let limit = if known.is_some() { queue.wait } else { queue.wait + client.hold() };
                 let Ok(next) = timeout_at(began + limit, next).await else {
-                    let (waited, rival) = (text::duration(began.elapsed()), known.map(|rival| rival.describe()));
-                    let rival = rival.unwrap_or("the Kubernetes API".into());
+                    let waited = text::duration(began.elapsed());
+                    let rival = known.map_or("the Kubernetes API".into(), |rival| rival.describe());
                     let cause = format!("the lock on {application} was not taken: it waited {waited} for {rival}");
                     let remedy = format!("try again, or raise {}", queue.wait_flag());
                     return Err(LockError::TimedOut(Fault::new(Kind::Denied, cause, remedy)));
@@ -88,29 +115,26 @@ impl Locks {
         lock(&self.claims).iter().map(|(name, lease)| (name.clone(), lease.standing.clone())).collect()
     }
 
-    /// Returns when a lock is lost, or could not be renewed for as long as a call would be held.
-    pub async fn until_lost(&self, hold: Duration) -> Fault {
-        let watch = async |(application, standing): (String, Arc<Observable<Standing>>)| loop {
-            let time_left = |standing: &Standing| match standing {
-                Standing::Held(renewal) => renewal.time_left(),
-                _ => Duration::from_secs(1),
-            };
-            let loss = standing.wait_for(|standing| loss_in(standing, &application));
-            if let Ok(fault) = timeout(standing.read(time_left), loss).await {
-                break fault;
-            }
-            if let Err(fault) = confirm(&application, &standing, hold).await {
-                break fault;
-            }
-        };
-        let watches: Vec<_> = self.standings().into_iter().map(|lock| Box::pin(watch(lock))).collect();
-        if watches.is_empty() { std::future::pending().await } else { select_all(watches).await.0 }
-    }
-
     /// Returns once all have been given back.
     pub async fn release(&self) {
         let claims = std::mem::take(&mut *lock(&self.claims));
         join_all(claims.into_iter().map(|(_, lease)| lease.release())).await;
+    }
+}
+
+async fn until_lost(application: String, standing: Arc<Observable<Standing>>, hold: Duration) -> Fault {
+    let time_left = |standing: &Standing| match standing {
+        Standing::Held(renewal) => renewal.time_left(),
+        _ => limits::POLL,
+    };
+    loop {
+        let loss = standing.wait_for(|standing| loss_in(standing, &application));
+        if let Ok(fault) = timeout(standing.read(time_left), loss).await {
+            return fault;
+        }
+        if let Err(fault) = confirm(&application, &standing, hold).await {
+            return fault;
+        }
     }
 }
 

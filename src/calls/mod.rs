@@ -23,14 +23,14 @@ mod writes;
 
 use std::{sync::Arc, time::Duration};
 
-use http::{Response, StatusCode};
+use http::Response;
 use hyper::upgrade::OnUpgrade;
 
 pub use self::{
     call::Call, client::CredentialSet, client_connection::ClientConnection, leases::HOLDERS_VARIABLE, locks::LockError,
 };
 use self::{
-    client::{ArgoClient, HoldDeadline, HoldPolicy, WriteFence},
+    client::{ArgoClient, HoldDeadline, HoldPolicy},
     handshake::Handshakes,
     locks::Locks,
     pacer::Pacer,
@@ -44,18 +44,14 @@ use self::{
 use crate::{
     argo::{
         Key, Status,
-        keys::query,
-        methods::{self, Change, Rpc, Stream},
+        methods::{self, Rpc, Stream},
     },
     auth::Lender,
     backend::{Backend, Site},
     base::{Body, Fault},
-    config::{AppName, QueueSettings},
+    config::QueueSettings,
     telemetry::StatusStore,
 };
-
-/// How long a shutdown waits for Leases to be given back.
-const CLOSE_DEADLINE: Duration = Duration::from_secs(5);
 
 /// One target's call path.
 pub struct Calls {
@@ -64,7 +60,7 @@ pub struct Calls {
     client: ArgoClient,
     writes: Writes,
     watches: Watches,
-    queue: SyncQueue,
+    queue: Arc<SyncQueue>,
     spec_guard: SpecGuard,
     handshakes: Handshakes,
     locks: Arc<Locks>,
@@ -79,15 +75,16 @@ impl Calls {
         queue: QueueSettings,
         lender: Option<Lender>,
     ) -> Arc<Self> {
-        let (shutdown, pacer) = (Shutdown::default(), Arc::new(Pacer::new()));
+        let shutdown = Shutdown::default();
+        let pacer = Arc::new(Pacer::new());
         let policy = Arc::new(HoldPolicy::new(backend, status_store.clone(), hold, shutdown.stopped.clone()));
         let credentials = Arc::new(CredentialSet { lender, ..CredentialSet::default() });
         let client = ArgoClient::new(policy.clone(), &credentials);
         let locks = Arc::<Locks>::default();
         Arc::new(Self {
-            writes: Writes::new(client.clone(), status_store.clone()),
-            watches: Watches::new(client.clone(), pacer.clone(), status_store.clone(), shutdown.clone()),
-            queue: SyncQueue::new(client.clone(), pacer, status_store.clone(), shutdown.clone(), queue, locks.clone()),
+            writes: Writes(client.clone()),
+            watches: Watches::new(client.clone(), pacer.clone(), shutdown.clone()),
+            queue: SyncQueue::new(client.clone(), pacer, shutdown.clone(), queue, locks.clone()),
             spec_guard: SpecGuard::new(client.clone(), locks.leases.clone()),
             handshakes: Handshakes::default(),
             locks,
@@ -100,24 +97,25 @@ impl Calls {
 
     /// Dropping the future abandons the call: if it has not been sent, it never will be.
     pub async fn handle(&self, call: Call, upgrade: Option<OnUpgrade>) -> Response<Body> {
-        let (protocol, mut record) = (call.protocol, CallRecord::begin(&self.policy.status_store, &call));
+        let protocol = call.protocol;
+        let mut record = CallRecord::begin(self.client.status_store(), &call);
         if call.rpc == Rpc::Stream(Stream::Applications)
             || methods::lists_applications(call.uri.path()) && call.rpc == Rpc::Read
         {
             call.origin.forget_specs(None);
         }
-        if let Err(status) = self.learn_home_for(&call).await {
+        if let Err(status) = self.client.learn_home_for(&call).await {
             record.end(Some(status.clone()));
             return status.to_response(protocol);
         }
         let answered = match call.rpc {
-            Rpc::Stream(Stream::Applications) => return opened(Box::pin(self.watch_applications(call)).await, record),
+            Rpc::Stream(Stream::Applications) => return record.opened(Box::pin(self.watch_applications(call)).await),
             _ if self.shutdown.stopped.is_cancelled() => Err(Status::undelivered(&Fault::shutting_down())),
             Rpc::Sync | Rpc::Rollback => Box::pin(self.queue.submit(call)).await,
             Rpc::Change(..) | Rpc::PatchApplication | Rpc::Write => Box::pin(self.write(call)).await,
             Rpc::GetApplication => Box::pin(self.get_application(call)).await,
-            Rpc::Stream(stream) => return opened(Box::pin(self.stream(call, stream, None)).await, record),
-            Rpc::Read if Handshakes::may_be_one(&call) => Box::pin(self.handshake(call)).await,
+            Rpc::Stream(stream) => return record.opened(Box::pin(self.stream(call, stream, None)).await),
+            Rpc::Read if Handshakes::may_be_one(&call) => Box::pin(self.handshakes.answer(&self.client, call)).await,
             Rpc::Read | Rpc::OpenRead | Rpc::Unknown => {
                 let (response, refusal) = self.forward(call, upgrade).await;
                 if refusal.is_none() {
@@ -131,50 +129,20 @@ impl Calls {
         answered.map_or_else(|status| status.to_response(protocol), Answer::into_response)
     }
 
-    /// Plain reads do not need it, and so are spared the round trip.
-    async fn learn_home_for(&self, call: &Call) -> Result<(), Status> {
-        let names_application = matches!(
-            call.rpc,
-            Rpc::Sync
-                | Rpc::Rollback
-                | Rpc::Change(..)
-                | Rpc::PatchApplication
-                | Rpc::Stream(Stream::Applications | Stream::ApplicationSets)
-        );
-        if !names_application || !self.client.lacks_home() {
-            return Ok(());
-        }
-        // In a create or an update, that field holds the whole object.
-        let name = match call.rpc {
-            Rpc::Change(_, Change::Create | Change::Update) => String::new(),
-            _ => call.argument().map(|argument| argument.text(query::NAME)).unwrap_or_default(),
-        };
-        Box::pin(self.client.learn_home(call, &name)).await.map_err(|fault| call.undelivered(&fault))
-    }
-
     async fn get_application(&self, call: Call) -> Result<Answer, Status> {
         let call = Arc::new(call);
         let answer = match self.queue.reader_for(&call) {
             Some(reader) => reader.get(&self.client, Call::clone(&call)).await?,
-            None => self.client.fetch(call.clone()).await.map_err(|failure| call.undelivered(&failure.fault))?,
+            None => self.client.answer(&call).await?,
         };
         SpecGuard::note_read(&call, &answer);
         self.handshakes.confirm();
         Ok(answer)
     }
 
-    async fn handshake(&self, call: Call) -> Result<Answer, Status> {
-        if let Some(known) = self.client.backend().current().and_then(|it| self.handshakes.answer(&call, &*it)) {
-            return Ok(known);
-        }
-        let call = Arc::new(call);
-        let answer = self.client.fetch(call.clone()).await.map_err(|failure| call.undelivered(&failure.fault))?;
-        self.handshakes.note_reply(&call, &answer);
-        Ok(answer)
-    }
-
     async fn write(&self, mut call: Call) -> Result<Answer, Status> {
-        let (protocol, is_login) = (call.protocol, call.uri.path() == "/session.SessionService/Create");
+        let protocol = call.protocol;
+        let is_login = call.uri.path() == "/session.SessionService/Create";
         let permit = self.spec_guard.admit(&mut call, self.queue.settings()).await?;
         let answer = self.writes.write(call).await;
         if answer.as_ref().is_ok_and(|answer| answer.message(protocol).is_ok()) {
@@ -207,25 +175,6 @@ impl Calls {
         }
     }
 
-    /// Also returns the error in the response, if it is one.
-    async fn forward(&self, call: Call, upgrade: Option<OnUpgrade>) -> (Response<Body>, Option<Status>) {
-        let (call, draining) = (Arc::new(call), &self.shutdown.draining);
-        let status = match (self.client.send(call.clone()).await, upgrade) {
-            (Ok(reply), Some(client)) if reply.head.status == StatusCode::SWITCHING_PROTOCOLS => {
-                return (splice::join(client, reply, draining.clone()), None);
-            }
-            (Ok(mut reply), _) => {
-                let refusal = reply.refusal();
-                return (passthrough::pass_on(&call, reply, draining), refusal);
-            }
-            (Err(failure), _) if failure.may_have_arrived && !call.rpc.is_safe_to_repeat() => {
-                writes::unknown(&call, &failure.fault)
-            }
-            (Err(failure), _) => call.undelivered(&failure.fault),
-        };
-        (status.to_response(call.protocol), Some(status))
-    }
-
     /// Where Argo CD lives. With `may_wait`, it is held like a call until that is first known.
     pub async fn site(&self, may_wait: bool) -> Result<Site, Fault> {
         match self.client.backend().site() {
@@ -249,58 +198,9 @@ impl Calls {
         }
     }
 
-    /// Holds these applications' turns until [`Self::stop`]. Every client counts as inside, so this is only for a
-    /// private tether. `token` is the user's own, if any. Returns the value for [`HOLDERS_VARIABLE`].
-    pub async fn lock(&self, names: &[AppName], token: Option<&str>) -> Result<String, LockError> {
-        if let Some(name) = names.iter().find(|name| name.namespace.is_none() && self.client.lacks_home()) {
-            self.client.learn_home(&Call::of_token(token), &name.name).await.map_err(LockError::Failed)?;
-        }
-        let _ = self.policy.fence.set(self.locks.clone());
-        self.locks.take(&self.client, names, self.queue.settings()).await?;
-        Ok(self.locks.leases.holders())
-    }
-
-    pub async fn unlock(&self) {
-        let _ = tokio::time::timeout(CLOSE_DEADLINE, self.locks.release()).await;
-    }
-
-    /// Never returns unless there is a lock.
-    pub async fn until_lock_is_lost(&self) -> Fault {
-        self.locks.until_lost(self.policy.hold()).await
-    }
-
-    /// Whether every lock has been held up to now.
-    pub async fn confirm_locks(&self) -> Result<(), Fault> {
-        self.locks.confirm(self.policy.hold()).await
-    }
-
     /// Calls and turns in progress go on.
     pub fn reconfigure(&self, hold: Duration, queue: QueueSettings) {
         self.policy.set_hold(hold);
         self.queue.reconfigure(queue);
     }
-
-    /// Whether a sync is queued, or its caller may still want its result. That takes new connections.
-    pub fn has_sync_callers(&self) -> bool {
-        self.queue.has_callers()
-    }
-
-    pub fn drain(&self) {
-        self.shutdown.draining.cancel();
-    }
-
-    /// Fails whatever still waits, and gives back the Leases.
-    pub async fn stop(&self) {
-        self.shutdown.stopped.cancel();
-        self.drain();
-        let closed = async { tokio::join!(self.queue.closed(), self.locks.release()) };
-        let _ = tokio::time::timeout(CLOSE_DEADLINE, closed).await;
-    }
-}
-
-/// A stream is counted by how it began.
-fn opened(response: Response<Body>, mut record: CallRecord<'_>) -> Response<Body> {
-    let refusal = (!response.status().is_success()).then(|| Status::from_http(response.status(), &bytes::Bytes::new()));
-    record.end(refusal.or_else(|| Status::from_headers(response.headers())));
-    response
 }

@@ -13,14 +13,16 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use crate::base::lock;
+use crate::base::{limits, lock};
 
 /// A watch that matches nothing is never answered, so its permit is given back after this long at the latest.
-pub const PERMIT_LIMIT: Duration = Duration::from_secs(2);
+pub const PERMIT_LIMIT: Duration = limits::GRACE;
 const REOPENING_GAP: Duration = Duration::from_millis(2);
 const SNAPSHOT_LIMIT: usize = 8;
 const CATCH_UP_LIMIT: usize = 4;
 const FETCH_LIMIT: usize = 16;
+
+pub type Permit = Option<OwnedSemaphorePermit>;
 
 pub struct Pacer {
     next_reopening: Mutex<Instant>,
@@ -40,7 +42,7 @@ impl Pacer {
     }
 
     /// Waits until a stream may be opened. One with a snapshot keeps the permit until that has arrived.
-    pub async fn open(&self, has_snapshot: bool, is_resumed: bool) -> Option<OwnedSemaphorePermit> {
+    pub async fn open(&self, has_snapshot: bool, is_resumed: bool) -> Permit {
         let permit = if has_snapshot { self.snapshots.clone().acquire_owned().await.ok() } else { None };
         if !is_resumed {
             return permit;
@@ -56,7 +58,7 @@ impl Pacer {
     }
 
     /// Waits until a stream may read what it missed.
-    pub async fn catch_up(&self, is_one_application: bool) -> Option<OwnedSemaphorePermit> {
+    pub async fn catch_up(&self, is_one_application: bool) -> Permit {
         if is_one_application { &self.fetching } else { &self.catching_up }.clone().acquire_owned().await.ok()
     }
 }

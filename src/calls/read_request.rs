@@ -1,6 +1,10 @@
 //! The reads that we make on a caller's behalf, each described once for gRPC and REST.
 
-use crate::argo::{Doc, Key, keys::query, methods::Rpc};
+use bytes::Bytes;
+use http::Uri;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
+use crate::argo::{Doc, Key, event::ObjectName, framing, keys::query, methods::Rpc, protobuf};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct ReadRequest {
@@ -11,6 +15,29 @@ pub struct ReadRequest {
 }
 
 impl ReadRequest {
+    pub fn name_in_path(&self) -> Option<&str> {
+        self.arguments.first().filter(|_| self.rest.contains("{}")).map(|(_, name)| name.as_str())
+    }
+
+    pub fn rest_uri(&self) -> Uri {
+        let name = self.name_in_path();
+        let path =
+            self.rest.replace("{}", &utf8_percent_encode(name.unwrap_or_default(), NON_ALPHANUMERIC).to_string());
+        let pairs = self.given().skip(usize::from(name.is_some())).map(|(key, value)| (key.1, value));
+        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
+        format!("/api/v1/{path}?{query}").parse().unwrap_or_default()
+    }
+
+    pub fn grpc_body(&self) -> Bytes {
+        let mut message = Vec::new();
+        self.given().for_each(|(key, value)| protobuf::put_bytes(&mut message, key.0, value.as_bytes()));
+        framing::grpc_frame(&message)
+    }
+
+    fn given(&self) -> impl Iterator<Item = &(Key, String)> {
+        self.arguments.iter().filter(|(_, value)| !value.is_empty())
+    }
+
     pub fn list_applications(filters: Vec<(Key, String)>) -> Self {
         Self { grpc: "/application.ApplicationService/List", rest: "applications", arguments: filters }
     }
@@ -59,6 +86,10 @@ pub struct AppRef {
 }
 
 impl AppRef {
+    pub fn named((namespace, name): ObjectName) -> Self {
+        Self { name, namespace, project: String::new() }
+    }
+
     /// For a Sync, a Rollback, or a call whose argument has the fields of `ApplicationQuery`.
     pub fn in_argument(rpc: Rpc, argument: &Doc) -> Self {
         let (namespace, project) = match rpc {

@@ -35,18 +35,17 @@ impl Reply {
         Self { head, connection, spool: Spool::default(), trailers: None, rest: Some(rest) }
     }
 
+    pub fn is_event_stream(&self) -> bool {
+        self.head.headers.get(CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream")
+    }
+
     /// Reads until the end, or until `limit` bytes are waiting. Cancel safe.
     pub async fn read(&mut self, limit: usize) -> Result<(), Undelivered> {
         loop {
             poll_fn(|cx| self.spool.poll_flush(cx)).await.map_err(|error| Undelivered::lost(no_room(&error)))?;
             let Some(rest) = self.rest.as_mut().filter(|_| self.spool.size() < limit) else { return Ok(()) };
-            match rest
-                .frame()
-                .await
-                .transpose()
-                .map_err(|error| Undelivered::lost(self.connection.explain(&*error)))?
-                .map(Frame::into_data)
-            {
+            let frame = rest.frame().await.transpose();
+            match frame.map_err(|error| Undelivered::lost(self.connection.explain(&*error)))?.map(Frame::into_data) {
                 Some(Ok(bytes)) => self.spool.push(bytes).map_err(|error| Undelivered::lost(no_room(&error)))?,
                 Some(Err(frame)) => self.trailers = frame.into_trailers().ok(),
                 None => self.rest = None,
@@ -56,9 +55,7 @@ impl Reply {
 
     /// The outcome of a whole reply, where it is not plainly success. Its absence in gRPC is a reply cut short.
     pub fn failure(&mut self, protocol: Protocol) -> Option<Status> {
-        let in_headers =
-            self.trailers.as_ref().and_then(Status::from_headers).or_else(|| Status::from_headers(&self.head.headers));
-        let cut_short = || Some(Status::new(Code::Unavailable, "its reply had no status"));
+        let in_headers = Status::from_reply(&self.head.headers, self.trailers.as_ref());
         let status = match protocol {
             // Going by the HTTP status, since the body may be compressed. 408 is the gateway's word for Cancelled.
             Protocol::Rest => {
@@ -68,13 +65,11 @@ impl Reply {
                     500 => Code::Unknown,
                     _ => return None,
                 };
-                let bytes = self.spool.take_small(ERROR_LIMIT)?;
-                self.spool.push(bytes.clone()).ok()?;
-                Some(Status { code, ..Status::from_json(&Doc::new(Encoding::Json, bytes)) })
+                Some(Status { code, ..Status::from_json(&Doc::new(Encoding::Json, self.error_body()?)) })
             }
             _ if in_headers.is_some() || self.head.status != StatusCode::OK => in_headers,
             Protocol::GrpcWeb if !self.spool.is_empty() => None,
-            _ => cut_short(),
+            _ => Some(Status::new(Code::Unavailable, "its reply had no status")),
         };
         status.filter(|status| !status.is_ok())
     }
@@ -82,12 +77,20 @@ impl Reply {
     /// Argo CD's refusal, as far as the reply has been read. It is left as it is.
     pub fn refusal(&mut self) -> Option<Status> {
         if !(self.head.status.is_client_error() || self.head.status.is_server_error()) {
-            let status = self.trailers.as_ref().and_then(Status::from_headers);
-            return status.or_else(|| Status::from_headers(&self.head.headers)).filter(|status| !status.is_ok());
+            return Status::from_reply(&self.head.headers, self.trailers.as_ref()).filter(|status| !status.is_ok());
         }
-        let bytes = self.rest.is_none().then(|| self.spool.take_small(ERROR_LIMIT)).flatten();
-        let bytes = bytes.filter(|bytes| self.spool.push(bytes.clone()).is_ok());
-        Some(Status::from_http(self.head.status, &bytes.and_then(|it| body::plain(&self.head, it)).unwrap_or_default()))
+        let plain = self.error_body().and_then(|bytes| body::plain(&self.head, bytes));
+        Some(Status::from_http(self.head.status, &plain.unwrap_or_default()))
+    }
+
+    /// A copy of the body, if that is whole and small.
+    fn error_body(&mut self) -> Option<Bytes> {
+        if self.rest.is_some() {
+            return None;
+        }
+        let bytes = self.spool.take_small(ERROR_LIMIT)?;
+        self.spool.push(bytes.clone()).ok()?;
+        Some(bytes)
     }
 
     /// For a reply that has been read to its end.
@@ -151,9 +154,7 @@ impl Answer {
             return Response::from_parts(self.head, body::empty());
         }
         let frames = [(!self.body.is_empty()).then(|| Frame::data(self.body)), self.trailers.map(Frame::trailers)];
-        Response::from_parts(
-            self.head,
-            body::from_frames(futures_util::stream::iter(frames.into_iter().flatten().map(Ok))),
-        )
+        let frames = futures_util::stream::iter(frames.into_iter().flatten().map(Ok));
+        Response::from_parts(self.head, body::from_frames(frames))
     }
 }

@@ -18,14 +18,15 @@ use super::{
     buffer::{BodySender, Spool, body_channel},
     reply::Reply,
 };
-use crate::base::{Body, body};
+use crate::base::{Body, Fault, body};
 
 const CLOSE_REASON_LIMIT: usize = 123;
 
 pub fn join(client: OnUpgrade, mut reply: Reply, draining: CancellationToken) -> Response<Body> {
     let is_websocket =
         reply.head.headers.get(UPGRADE).is_some_and(|name| name.as_bytes().eq_ignore_ascii_case(b"websocket"));
-    let (server, connection) = (reply.head.extensions.remove::<OnUpgrade>(), reply.connection);
+    let server = reply.head.extensions.remove::<OnUpgrade>();
+    let connection = reply.connection;
     tokio::spawn(async move {
         let (client, server) = tokio::try_join!(client, server?).ok()?;
         let (mut from_client, mut to_client) = tokio::io::split(TokioIo::new(client));
@@ -46,7 +47,7 @@ pub fn join(client: OnUpgrade, mut reply: Reply, draining: CancellationToken) ->
                     said.map_or("the connection to argocd-server was closed".to_owned(), |fault| fault.cause)
                 }
                 fault = connection.lifecycle().dead() => fault.cause,
-                () = draining.cancelled() => "it is shutting down".to_owned(),
+                () = draining.cancelled() => Fault::shutting_down().cause,
                 _ = tokio::io::copy(&mut from_client, &mut to_server) => return,
                 () = sender.abandoned() => return,
             };

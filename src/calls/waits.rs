@@ -49,7 +49,9 @@ impl Waits {
 
     /// Also after a refusal that has put it back in the queue.
     pub fn note_queued(&self) {
-        self.change(|tally| (tally.queued_at, tally.sent_at) = (tally.queued_at.or(Some(Instant::now())), None));
+        self.change(|tally| {
+            *tally = Tally { queued_at: tally.queued_at.or(Some(Instant::now())), sent_at: None, ..*tally }
+        });
     }
 
     pub fn note_sent(&self) {

@@ -46,11 +46,8 @@ pub fn manual(Manual { markdown }: &Manual) -> u8 {
     let _ = man.render_title(&mut page).and_then(|()| man.render_name_section(&mut page));
     for (name, help) in pages {
         let mut section = clap_mangen::roff::Roff::new();
-        section
-            .control("SH", [name.to_uppercase().as_str()])
-            .control("nf", [])
-            .text([clap_mangen::roff::roman(help)])
-            .control("fi", []);
+        section.control("SH", [name.to_uppercase().as_str()]);
+        section.control("nf", []).text([clap_mangen::roff::roman(help)]).control("fi", []);
         page.extend(section.to_roff().into_bytes());
     }
     super::print(&String::from_utf8_lossy(&page));
@@ -61,9 +58,8 @@ pub fn manual(Manual { markdown }: &Manual) -> u8 {
 fn pages(command: &Command) -> Vec<(String, String)> {
     let help =
         command.clone().term_width(120).mut_args(|argument| argument.hide_env_values(true)).render_help().to_string();
-    let own = (
-        command.get_bin_name().unwrap_or("argotether").to_owned(),
-        help.lines().flat_map(|line| [line.trim_end(), "\n"]).collect(),
-    );
-    std::iter::once(own).chain(command.get_subcommands().filter(|child| !child.is_hide_set()).flat_map(pages)).collect()
+    let name = command.get_bin_name().unwrap_or("argotether").to_owned();
+    let help = help.lines().flat_map(|line| [line.trim_end(), "\n"]).collect();
+    let children = command.get_subcommands().filter(|child| !child.is_hide_set()).flat_map(pages);
+    std::iter::once((name, help)).chain(children).collect()
 }

@@ -6,11 +6,13 @@ mod detach;
 mod doctor;
 mod env;
 mod exec;
+mod general;
 mod init;
 mod login;
 mod manual;
 mod open;
 mod other_context;
+mod outcome;
 mod reload;
 mod run;
 mod service;
@@ -21,13 +23,16 @@ mod wait;
 
 use std::{path::PathBuf, process::ExitCode};
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
+use self::{
+    general::General,
+    outcome::{Failure, no_signals, print, several_targets},
+};
 use crate::{
-    base::{Fault, Kind, platform},
-    config::{Options, Settings, Sources},
-    control::{DaemonError, shell_target},
+    base::{Fault, platform},
+    control::shell_target,
     net::tls,
     telemetry::logs::{self, Format, Prefix},
 };
@@ -84,73 +89,16 @@ enum Command {
     },
 }
 
-/// What every command that starts a daemon takes.
-#[derive(Args)]
-#[command(next_help_heading = "General")]
-struct General {
-    /// The config file [default: ~/.config/argotether/config.toml, unless a flag names a cluster]
-    #[arg(long, env = "ARGOTETHER_CONFIG", value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// Only this one of the file's targets
-    #[arg(long = "target", env = "ARGOTETHER_TARGET", value_name = "NAME")]
-    target_name: Option<String>,
-    /// How logs are written to stderr
-    #[arg(long, env = "ARGOTETHER_LOG_FORMAT", value_name = "FORMAT", default_value = "text", ignore_case = true)]
-    log_format: Format,
-    /// One of error, warn, info and debug
-    #[arg(long, env = "ARGOTETHER_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
-    log_level: LevelFilter,
-}
-
-impl General {
-    fn sources(&self, flags: Options) -> Sources {
-        Sources { file: self.config.clone(), target: self.target_name.clone(), flags }
-    }
-
-    /// An error that stops the program is printed at every level.
-    fn start_logs(&self, prefix: Prefix) {
-        logs::start(self.log_format, self.log_level.max(LevelFilter::ERROR), prefix);
-    }
-
-    /// For a command whose own output says all that its tether would log, so only `--log-level debug` shows that too.
-    fn start_quiet_logs(&mut self) {
-        if self.log_level < LevelFilter::DEBUG {
-            self.log_level = LevelFilter::ERROR;
-        }
-        self.start_logs(Prefix::Name);
-    }
-}
-
-/// Why a command stops, and with which exit code.
-struct Failure(Fault, u8);
-
-impl From<Fault> for Failure {
-    fn from(fault: Fault) -> Self {
-        let code = if fault.kind == Kind::Config { 2 } else { 1 };
-        Self(fault, code)
-    }
-}
-
-impl From<DaemonError> for Failure {
-    fn from(error: DaemonError) -> Self {
-        match error {
-            DaemonError::Failed(fault) => Self(fault, 1),
-            DaemonError::Ambiguous(fault) => Self(fault, 2),
-            DaemonError::NotRunning(fault) => Self(fault, 3),
-        }
-    }
-}
-
 pub fn main() -> ExitCode {
     if let Some(code) = crate::backend::core::k8s_auth::run_if_called() {
         return code;
     }
-    let parsed = CommandLine::try_parse().inspect_err(|error| {
+    let CommandLine { command } = CommandLine::try_parse().unwrap_or_else(|error| {
         if error.use_stderr() {
             env::on_usage_error();
         }
+        error.exit()
     });
-    let command = parsed.unwrap_or_else(|error| error.exit()).command;
     tls::install_provider();
     platform::raise_descriptor_limit();
     // One thread: the work is all I/O, and handing it between threads would cost more than it shares.
@@ -176,7 +124,7 @@ pub fn main() -> ExitCode {
             Command::Reload(arguments) => reload::main(arguments).await,
             Command::Doctor(arguments) => Box::pin(doctor::main(arguments)).await,
             Command::Init(arguments) => init::main(&arguments).await,
-            Command::Service(arguments) => service::main(arguments),
+            Command::Service(arguments) => service::main(arguments).await,
             Command::Completions(arguments) => Ok(manual::completions(&arguments)),
             Command::Man(arguments) => Ok(manual::manual(&arguments)),
             Command::Guard { folder, command } => {
@@ -196,19 +144,4 @@ pub fn main() -> ExitCode {
     runtime.shutdown_timeout(std::time::Duration::from_millis(50));
     crate::base::stderr::flush();
     code.into()
-}
-
-/// Prints to stdout. A reader that has left, such as `head`, is no error.
-fn print(text: &str) {
-    use std::io::Write;
-    let _ = std::io::stdout().write_all(text.as_bytes());
-}
-
-fn several_targets(targets: &[Settings], remedy: &str) -> Fault {
-    let names: Vec<_> = targets.iter().map(|target| target.name.as_str()).collect();
-    Fault::config(format!("there are {} targets", names.len()), format!("{remedy} with --target: {}", names.join(", ")))
-}
-
-fn no_signals(error: &std::io::Error) -> Fault {
-    Fault::config(format!("cannot listen for signals: {error}"), "check the process's limits")
 }

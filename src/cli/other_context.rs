@@ -9,8 +9,10 @@ use crate::{kube::kubeconfig::Pinned, telemetry::Snapshot};
 
 pub fn warning(target: &Snapshot) -> Option<String> {
     // For a URL, not even this reads a kubeconfig.
-    (!target.by_url).then_some(())?;
-    let current = Pinned::ambient().filter(|_| !target.server.is_empty())?;
+    if target.by_url || target.server.is_empty() {
+        return None;
+    }
+    let current = Pinned::ambient()?;
     let server = current.server_text();
     (current.context != target.context || server != target.server).then(|| {
         format!(
@@ -23,12 +25,8 @@ pub fn warning(target: &Snapshot) -> Option<String> {
 
 /// A shell or a script may run anything.
 pub fn may_follow_kubeconfig(command: &[OsString]) -> bool {
-    let has = |names: &[&str]| {
-        command
-            .iter()
-            .skip(1)
-            .any(|word| word.to_string_lossy().split('=').next().is_some_and(|it| names.contains(&it)))
-    };
+    let words: Vec<_> = command.iter().skip(1).map(|word| word.to_string_lossy()).collect();
+    let has = |names: &[&str]| words.iter().filter_map(|word| word.split('=').next()).any(|it| names.contains(&it));
     match command.first().and_then(|program| Path::new(program).file_stem()?.to_str()) {
         Some("argocd") => has(&["admin", "--core"]) && !has(&["--context", "--kube-context", "--kubeconfig"]),
         Some("terraform" | "tofu" | "curl") => false,

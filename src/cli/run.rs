@@ -10,7 +10,7 @@ use super::{Failure, General, detach};
 use crate::{
     admin::{self, AdminCommand, AdminRequest, Hub},
     base::{
-        self, Fault, Kind, ci_job,
+        self, Fault, Kind, ci_job, limits,
         platform::{self, Signal, Signals},
     },
     config::{Address, CallOptions, ListenOptions, Options, Settings, Sources, TargetOptions},
@@ -20,8 +20,6 @@ use crate::{
     telemetry::logs::Prefix,
 };
 
-/// How often a target that could not start, say for a taken port, is tried again.
-const RETRY_EVERY: Duration = Duration::from_secs(5);
 /// A shell that exits signals its jobs a moment before they lose the terminal.
 const HANGUP_LAG: Duration = Duration::from_millis(300);
 
@@ -53,11 +51,8 @@ pub struct RunArguments {
 
 impl RunArguments {
     pub fn sources(&self) -> Sources {
-        self.general.sources(Options {
-            target: self.target.clone(),
-            calls: self.calls.clone(),
-            listener: self.listener.clone(),
-        })
+        let Self { target, calls, listener, general, .. } = self;
+        general.sources(Options { target: target.clone(), calls: calls.clone(), listener: listener.clone() })
     }
 }
 
@@ -106,13 +101,10 @@ async fn refuse_second_in_job(targets: &[Settings]) -> Result<(), Fault> {
     let Some(job) = ci_job::current() else { return Ok(()) };
     let running = control::all_running().await.unwrap_or_default();
     let is_wanted = |name: &str| targets.iter().any(|target| target.is_default_address && target.name == name);
-    match running.iter().map(|it| &it.status).find(|it| it.job.as_ref() == Some(&job) && is_wanted(&it.name)) {
-        Some(status) => Err(Fault::config(
-            format!("this job already has a daemon, on {}", status.listen),
-            "use that, stop it, or give this one an address with --listen",
-        )),
-        None => Ok(()),
-    }
+    let earlier = running.iter().map(|it| &it.status).find(|it| it.job.as_ref() == Some(&job) && is_wanted(&it.name));
+    let Some(earlier) = earlier else { return Ok(()) };
+    let cause = format!("this job already has a daemon, on {}", earlier.listen);
+    Err(Fault::config(cause, "use that, stop it, or give this one an address with --listen"))
 }
 
 /// Returns when it is time to stop.
@@ -127,7 +119,8 @@ async fn serve(
         let (order, answer) = tokio::select! {
             signal = signals.next() => (order_for(signal, is_in_terminal).await, None),
             Some((order, answer)) = orders.recv() => (order, Some(answer)),
-            () = tokio::time::sleep(base::clock::scaled(RETRY_EVERY)) => {
+            // A target that could not start, say for a taken port, is tried again.
+            () = tokio::time::sleep(base::clock::scaled(limits::PING)) => {
                 fleet.retry_broken();
                 continue;
             }
@@ -140,7 +133,9 @@ async fn serve(
             }
             AdminCommand::Stop(_) => (Ok("stopping".to_owned()), true),
         };
-        drop(answer.map(|answer| answer.send(outcome)));
+        if let Some(answer) = answer {
+            let _ = answer.send(outcome);
+        }
         if is_over {
             return;
         }
@@ -158,32 +153,30 @@ async fn order_for(signal: Signal, is_in_terminal: bool) -> AdminCommand {
 
 struct Reload {
     sources: Sources,
-    /// As the file had it at start.
+    /// The admin address that the file had at start.
     admin: Option<Address>,
 }
 
 impl Reload {
     async fn apply_to(&self, fleet: &mut Fleet) -> Result<String, Fault> {
-        let applied = async {
-            let loaded = self.sources.load()?;
-            // A file that has vanished must not turn into whichever context is current.
-            loaded.file.as_ref().ok_or_else(|| {
-                Fault::config(
-                    "there is no config file to read again",
-                    "restart with --config, or write one with `argotether init`",
-                )
-            })?;
-            if loaded.admin != self.admin {
-                warn!("a change to `admin` takes a restart");
-            }
-            fleet.apply(loaded.targets).await
-        };
-        applied
-            .await
-            .map_err(|fault| {
-                Fault::new(fault.kind, format!("the old settings stay, because {}", fault.cause), fault.remedy)
-            })
-            .inspect_err(|fault| error!("{fault}"))
+        self.try_on(fleet).await.map_err(|fault| {
+            let fault = Fault::new(fault.kind, format!("the old settings stay, because {}", fault.cause), fault.remedy);
+            error!("{fault}");
+            fault
+        })
+    }
+
+    async fn try_on(&self, fleet: &mut Fleet) -> Result<String, Fault> {
+        let loaded = self.sources.load()?;
+        // A file that has vanished must not turn into whichever context is current.
+        if loaded.file.is_none() {
+            let remedy = "restart with --config, or write one with `argotether init`";
+            return Err(Fault::config("there is no config file to read again", remedy));
+        }
+        if loaded.admin != self.admin {
+            warn!("a change to `admin` takes a restart");
+        }
+        fleet.apply(loaded.targets).await
     }
 }
 

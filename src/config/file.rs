@@ -1,6 +1,6 @@
 //! The TOML file: top-level keys for every target, and a `[targets.NAME]` table for each.
 
-use std::path::Path;
+use std::path::{Path, is_separator};
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -49,9 +49,11 @@ fn is_target_name(name: &str) -> bool {
 }
 
 pub fn read(path: &Path) -> Result<File, Fault> {
-    let text = files::read_text(path)
-        .map_err(|error| Fault::config(format!("cannot read {}: {error}", path.display()), "check --config"))?;
-    parse(path, &text)
+    parse(path, &files::read_text(path).map_err(|error| unreadable(path, &error))?)
+}
+
+pub fn unreadable(path: &Path, error: &std::io::Error) -> Fault {
+    Fault::config(format!("cannot read {}: {error}", path.display()), "check --config")
 }
 
 pub fn parse(path: &Path, text: &str) -> Result<File, Fault> {
@@ -66,21 +68,16 @@ pub fn parse(path: &Path, text: &str) -> Result<File, Fault> {
         match (spelled(key.get_ref()).as_str(), value.get_ref()) {
             (ADMIN, value) => {
                 let address = value.as_str().ok_or("it is not in quotes".to_owned()).and_then(str::parse);
-                file.admin = Some(address.map_err(|problem| {
-                    source.fault(at, format!("`{key}`: {problem}"), "write it like \"localhost:8079\"")
-                })?);
+                let unfit =
+                    |problem| source.fault(at, format!("`{key}`: {problem}"), "write it like \"localhost:8079\"");
+                file.admin = Some(address.map_err(unfit)?);
             }
             (TARGETS, DeValue::Table(targets)) => {
                 for (name, target) in targets {
-                    let unfit = || {
-                        source.fault(
-                            name.span().start,
-                            format!("`{name}` is no target"),
-                            "write each as [targets.NAME], with letters, digits, - and _ in its name",
-                        )
+                    let Some(table) = target.get_ref().as_table().filter(|_| is_target_name(name.get_ref())) else {
+                        let remedy = "write each as [targets.NAME], with letters, digits, - and _ in its name";
+                        return Err(source.fault(name.span().start, format!("`{name}` is no target"), remedy));
                     };
-                    let table =
-                        target.get_ref().as_table().filter(|_| is_target_name(name.get_ref())).ok_or_else(unfit)?;
                     file.targets.push((name.get_ref().to_string(), source.layer(table, &[])?));
                 }
             }
@@ -125,10 +122,8 @@ impl SourceText<'_> {
             let fault = |problem: String, remedy: String| self.fault(written.span().start, problem, remedy);
             let key = spelled(written.get_ref());
             if [ADMIN, DEFAULT_TARGET_KEY].contains(&key.as_str()) {
-                return Err(fault(
-                    format!("`{key}` is for the whole daemon"),
-                    "move it above the first [targets.NAME]".into(),
-                ));
+                let remedy = "move it above the first [targets.NAME]".into();
+                return Err(fault(format!("`{key}` is for the whole daemon"), remedy));
             }
             if !known.contains_key(&key) {
                 let nearest =
@@ -151,12 +146,10 @@ impl SourceText<'_> {
     }
 
     fn as_meant(&self, key: &str, value: Value) -> Value {
+        let is_path = |text: &str| PATH_KEYS.contains(&key) || (key == "argocd-bin" && text.contains(is_separator));
+        let folder = self.path.parent().unwrap_or(Path::new(""));
         match value {
-            Value::String(path)
-                if PATH_KEYS.contains(&key) || (key == "argocd-bin" && path.contains(std::path::is_separator)) =>
-            {
-                files::resolve(path.as_ref(), self.path.parent().unwrap_or(Path::new(""))).to_string_lossy().into()
-            }
+            Value::String(path) if is_path(&path) => files::resolve(path.as_ref(), folder).to_string_lossy().into(),
             Value::String(only) if ["allow-host", "header"].contains(&key) => vec![only].into(),
             Value::Number(number) if key != "queue-limit" => number.to_string().into(),
             value => value,

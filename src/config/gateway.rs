@@ -65,12 +65,12 @@ impl GatewaySettings {
         refuse_cluster_settings(target, lending)?;
         let (origin, root_path) = split_url(server, options.server_plaintext == Some(true))?;
         let path = |path: &Option<PathBuf>| path.as_deref().map(files::absolute);
-        let client_certificate = match (path(&options.client_cert), path(&options.client_key)) {
-            (Some(certificate), Some(key)) => Some((certificate, key)),
-            (None, None) => None,
-            _ => return Err(Fault::config("only one of --client-cert and --client-key is given", "give both")),
-        };
-        let (authorities, skips_verification) = (path(&options.server_ca), options.server_insecure == Some(true));
+        if options.client_cert.is_some() != options.client_key.is_some() {
+            return Err(Fault::config("only one of --client-cert and --client-key is given", "give both"));
+        }
+        let client_certificate = path(&options.client_cert).zip(path(&options.client_key));
+        let authorities = path(&options.server_ca);
+        let skips_verification = options.server_insecure == Some(true);
         if authorities.is_some() && skips_verification {
             return Err(Fault::config("--server-insecure would leave --server-ca unused", "give only one"));
         }
@@ -145,7 +145,8 @@ fn split_url(given: &str, allows_plaintext: bool) -> Result<(String, String), Fa
     let unfit =
         |problem: &str| Fault::config(format!("--server {problem}"), "write it like https://argocd.example.com");
     let (scheme, rest) = given.trim().split_once("://").unwrap_or(("https", given.trim()));
-    let (scheme, (address, path)) = (scheme.to_lowercase(), rest.split_once('/').unwrap_or((rest, "")));
+    let scheme = scheme.to_lowercase();
+    let (address, path) = rest.split_once('/').unwrap_or((rest, ""));
     if rest.contains('@') {
         return Err(Fault::config("--server has a login in it", "send that with --header 'Authorization: Basic …'"));
     }

@@ -6,7 +6,7 @@ use config::Config;
 use etcetera::BaseStrategy;
 
 use super::{
-    Address, Options, Settings,
+    Address, Options, Settings, check,
     file::{self, File, Layer},
 };
 use crate::base::{Fault, files, text};
@@ -22,7 +22,7 @@ pub const OWN_KEYS: [&str; 7] =
 pub struct Sources {
     pub file: Option<PathBuf>,
     pub target: Option<String>,
-    /// With the variables in them.
+    /// These include what `ARGOTETHER_*` variables say.
     pub flags: Options,
 }
 
@@ -30,7 +30,7 @@ pub struct Loaded {
     /// The file that was read, if one was.
     pub file: Option<PathBuf>,
     pub admin: Option<Address>,
-    /// At least one.
+    /// There is at least one.
     pub targets: Vec<Settings>,
 }
 
@@ -75,7 +75,8 @@ impl Sources {
     }
 
     fn combine(&self, path: Option<PathBuf>, file: File, only: Option<&str>) -> Result<Loaded, Fault> {
-        let (flags, File { admin, default_target, shared, mut targets }) = (self.given_flags(), file);
+        let File { admin, default_target, shared, mut targets } = file;
+        let flags = self.given_flags();
         let given = |keys: &[&'static str]| keys.iter().copied().find(|key| flags.contains_key(*key));
         if targets.is_empty() {
             targets.push((super::DEFAULT_TARGET.into(), Layer::new()));
@@ -91,25 +92,22 @@ impl Sources {
             }
         }
         if let Some(key) = given(&CLUSTER_KEYS).or(given(&OWN_KEYS)).filter(|_| targets.len() > 1) {
-            return Err(Fault::config(
-                format!("--{key} cannot apply to all {} targets", targets.len()),
-                "choose one with --target",
-            ));
+            let cause = format!("--{key} cannot apply to all {} targets", targets.len());
+            return Err(Fault::config(cause, "choose one with --target"));
         }
-        let (is_named, named_file) = (targets.len() > 1, path.clone().filter(|_| self.file.is_some()));
         for (name, own) in &targets {
             require_same_server(name, [&shared, own], &flags)?;
         }
-        let settings = targets.into_iter().map(|(name, own)| {
-            let is_default_target = default_target.as_ref() == Some(&name);
-            let settings = merge(&[&shared, &own, &flags]).and_then(|options| Settings::new(&name, options));
-            let settings =
-                settings.map(|settings| Settings { is_default_target, named_file: named_file.clone(), ..settings });
-            settings.map_err(|fault| {
-                if is_named { Fault::config(format!("target {name}: {}", fault.cause), fault.remedy) } else { fault }
-            })
-        });
-        Ok(Loaded { file: path, admin, targets: require_own_addresses(settings.collect::<Result<_, _>>()?)? })
+        let mut all = Vec::new();
+        for (name, own) in &targets {
+            let named = |fault: Fault| Fault::config(format!("target {name}: {}", fault.cause), fault.remedy);
+            let settings = merge(&[&shared, own, &flags]).and_then(|options| check::settings(name, options));
+            let mut settings = if targets.len() > 1 { settings.map_err(named) } else { settings }?;
+            settings.is_default_target = default_target.as_ref() == Some(name);
+            settings.named_file = path.clone().filter(|_| self.file.is_some());
+            all.push(settings);
+        }
+        Ok(Loaded { file: path, admin, targets: require_own_addresses(all)? })
     }
 }
 

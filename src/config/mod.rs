@@ -1,5 +1,6 @@
 //! Settings, from flags, then `ARGOTETHER_*` variables, then the TOML file.
 
+mod check;
 pub mod file;
 mod gateway;
 mod layers;
@@ -19,7 +20,7 @@ pub use self::{
     values::{Address, AppName, Span, Transport},
 };
 use crate::{
-    base::{Fault, files},
+    base::Fault,
     kube::{kubeconfig::Choice, service::Wanted},
 };
 
@@ -36,7 +37,7 @@ pub struct Settings {
     pub is_default_target: bool,
     /// The config file, if it is not found without `--config`.
     pub named_file: Option<PathBuf>,
-    /// With it, `cluster` and `wanted` only say where Leases are kept.
+    /// With a gateway, `cluster` and `wanted` only say where Leases are kept.
     pub gateway: Option<GatewaySettings>,
     pub cluster: Choice,
     pub wanted: Wanted,
@@ -100,11 +101,8 @@ impl Settings {
 
     /// A warning, if the daemon had to leave the default address.
     pub fn moved_to(&self, address: &str) -> Option<String> {
-        (self.is_default_address && address != DEFAULT_ADDRESS).then(|| {
-            format!(
-                "{DEFAULT_ADDRESS} is taken, so this job's daemon is on {address}; reach it through `argotether env`"
-            )
-        })
+        let moved = format!("{DEFAULT_ADDRESS} is taken, so this job's daemon is on {address}");
+        (self.is_default_address && address != DEFAULT_ADDRESS).then(|| moved + "; reach it through `argotether env`")
     }
 
     /// The name under which a browser keeps this target's cookies apart, since it sends them to every port of a host.
@@ -121,7 +119,8 @@ impl Settings {
     /// and `context` the one that it has pinned.
     pub fn flags(&self, daemon: Option<&Address>, context: &str) -> String {
         let text = |path: &PathBuf| path.display().to_string();
-        let (file, name) = (("--config", self.named_file.as_ref().map(text)), ("--target", Some(self.name.clone())));
+        let file = ("--config", self.named_file.as_ref().map(text));
+        let name = ("--target", Some(self.name.clone()));
         let flags = match (daemon, &self.gateway) {
             (Some(_), _) if self.name != DEFAULT_TARGET => vec![name],
             (Some(address), _) => vec![("--listen", Some(address.to_string()))],
@@ -146,147 +145,13 @@ impl Settings {
 
     /// For a target behind a URL: the namespace for its Leases, if that and a cluster are named.
     pub fn lease_namespace(&self) -> Result<&str, Fault> {
-        self.wanted.namespace.as_deref().filter(|_| self.cluster != Choice::default()).ok_or_else(|| {
-            Fault::config(
-                "--lock and --queue-lease keep a Lease in Kubernetes, and --server reads no kubeconfig by itself",
-                "name a cluster for it with --kubeconfig or --context, and a namespace with --namespace",
-            )
-        })
+        let cause = "--lock and --queue-lease keep a Lease in Kubernetes, and --server reads no kubeconfig by itself";
+        let remedy = "name a cluster for it with --kubeconfig or --context, and a namespace with --namespace";
+        let namespace = self.wanted.namespace.as_deref().filter(|_| self.cluster != Choice::default());
+        namespace.ok_or_else(|| Fault::config(cause, remedy))
     }
 
     pub fn has_same_address(&self, other: &Self) -> bool {
         (&self.listen, self.allow_remote) == (&other.listen, other.allow_remote)
     }
-
-    fn new(name: &str, Options { target, calls, listener }: Options) -> Result<Self, Fault> {
-        let path = |path: Option<PathBuf>| path.map(|path| files::absolute(&path));
-        let in_cluster = target.in_cluster.unwrap_or(false);
-        if in_cluster && (target.kubeconfig.is_some() || target.context.is_some()) {
-            return Err(Fault::config("--in-cluster and --kubeconfig or --context name two clusters", "give only one"));
-        }
-        let certificate = match (path(listener.tls_cert), path(listener.tls_key)) {
-            (Some(certificate), Some(key)) => Some((certificate, key)),
-            (None, None) => None,
-            _ => return Err(Fault::config("only one of --tls-cert and --tls-key is given", "give both or neither")),
-        };
-        let queue = QueueSettings {
-            is_on: calls.queue.unwrap_or(true),
-            wait: calls.queue_wait.map_or(Duration::from_secs(30 * 60), |span| span.0),
-            limit: calls.queue_limit.map_or(500, |limit| limit.get() as usize),
-            uses_lease: calls.queue_lease.unwrap_or(false),
-            is_timeout: false,
-        };
-        if queue.uses_lease && !queue.is_on {
-            return Err(Fault::config("--queue-lease needs the queue, which is turned off", "drop one of the two"));
-        }
-        let lending = Lending::chosen(&target.lending, target.core == Some(true))?;
-        let (gateway, is_lazy) = (GatewaySettings::chosen(&target, lending.as_ref())?, target.lazy.unwrap_or(false));
-        if is_lazy && target.kubeconfig.is_none() && target.context.is_none() && gateway.is_none() {
-            return Err(Fault::config(
-                "--lazy would use whichever context is current at the first call",
-                "say which with --kubeconfig or --context",
-            ));
-        }
-        let core = (target.core == Some(true)).then(|| CoreSettings {
-            program: target
-                .argocd_bin
-                .map(|name| if name.components().count() > 1 { files::absolute(&name) } else { name }),
-            account: target.lending.username.clone(),
-            allows_anonymous: target.core_allow_anonymous.unwrap_or(false),
-            may_write_at_start: true,
-        });
-        if core.is_some() && cfg!(windows) {
-            return Err(Fault::config(
-                "--core needs Unix sockets",
-                "run it under WSL, or lend credentials with --token-file",
-            ));
-        }
-        if core.is_some() && target.service.is_some() {
-            return Err(Fault::config(
-                "--core uses no argocd-server in the cluster, so --service has nothing to name",
-                "drop one of the two",
-            ));
-        }
-        let service =
-            target.service.map(|name| name.trim_start_matches("svc/").trim_start_matches("service/").to_owned());
-        let settings = Self {
-            name: name.to_owned(),
-            is_default_target: false,
-            named_file: None,
-            gateway,
-            cluster: Choice { kubeconfig: path(target.kubeconfig), context: target.context, in_cluster },
-            wanted: Wanted {
-                namespace: kubernetes_name("--namespace", target.namespace)?,
-                service: kubernetes_name("--service", service)?,
-            },
-            transport: target.transport.unwrap_or(Transport::Auto),
-            root_path: target.root_path.map(root_path).transpose()?,
-            is_lazy,
-            lending,
-            core,
-            local_token_file: path(target.lending.local_token_file),
-            hold: calls.hold.map_or(Duration::from_secs(60), |span| span.0),
-            drain: calls.drain.map_or(Duration::from_secs(25), |span| span.0),
-            queue,
-            is_default_address: listener.listen.is_none(),
-            listen: listener.listen.map_or_else(
-                || DEFAULT_ADDRESS.parse().map_err(|problem| Fault::config(problem, "give --listen")),
-                Ok,
-            )?,
-            allow_remote: listener.allow_remote.unwrap_or(false),
-            allowed_hosts: listener
-                .allow_host
-                .unwrap_or_default()
-                .iter()
-                .map(|host| allowed_host(host))
-                .collect::<Result<_, _>>()?,
-            is_plaintext_only: listener.plaintext.unwrap_or(false),
-            certificate,
-        };
-        settings.checked()
-    }
-
-    fn checked(self) -> Result<Self, Fault> {
-        if self.local_token_file.is_some() && !self.is_guarded() {
-            return Err(Fault::config(
-                "there is no local token for --local-token-file, as nothing is lent",
-                "add --core, --token-file or the like, or drop it",
-            ));
-        }
-        if self.gateway.is_some() && self.queue.uses_lease {
-            self.lease_namespace()?;
-        }
-        Ok(self)
-    }
-}
-
-/// An empty value is refused too: in a pipeline it is usually a variable that was meant to be set.
-fn kubernetes_name(flag: &str, name: Option<String>) -> Result<Option<String>, Fault> {
-    let is_valid = |name: &str| {
-        (1..=63).contains(&name.len()) && name.bytes().all(|c| matches!(c, b'a'..=b'z' | b'0'..=b'9' | b'-'))
-    };
-    match name {
-        Some(name) if !is_valid(&name) => Err(Fault::config(
-            format!("{flag} {name:?} is not a Kubernetes name"),
-            "use lower-case letters, digits and hyphens",
-        )),
-        name => Ok(name),
-    }
-}
-
-fn root_path(path: String) -> Result<String, Fault> {
-    if path.contains(['?', '#']) || format!("/{path}").parse::<http::uri::PathAndQuery>().is_err() {
-        return Err(Fault::config(format!("--root-path {path:?} is not a path"), "write it like /argocd"));
-    }
-    Ok(path)
-}
-
-fn allowed_host(given: &str) -> Result<String, Fault> {
-    let host = given.trim().rsplit("://").next().unwrap_or_default().trim_end_matches('/').to_lowercase();
-    let host = if host.parse::<std::net::Ipv6Addr>().is_ok() { format!("[{host}]") } else { host };
-    if host.contains(['*', '@']) || host.parse::<http::uri::Authority>().is_err() {
-        let remedy = "name each host in full, like argocd.example.com or localhost:3000";
-        return Err(Fault::config(format!("--allow-host {given:?} is not a host"), remedy));
-    }
-    Ok(host)
 }

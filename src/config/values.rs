@@ -2,7 +2,7 @@
 
 use std::{
     fmt,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     path::PathBuf,
     str::FromStr,
     time::Duration,
@@ -65,10 +65,10 @@ impl FromStr for Span {
         let parsed =
             if text.trim() == "0" { Ok(jiff::SignedDuration::ZERO) } else { text.trim().to_lowercase().parse() };
         let duration = parsed.ok().and_then(|signed| Duration::try_from(signed).ok());
-        let within_limit = duration.filter(|duration| duration.as_secs() <= 30 * 24 * 3600);
-        within_limit
-            .map(Self)
-            .ok_or_else(|| format!("{text:?} is not a duration of up to 720h; write it like 60s, 5m or 1h30m"))
+        let Some(duration) = duration.filter(|duration| duration.as_secs() <= 30 * 24 * 3600) else {
+            return Err(format!("{text:?} is not a duration of up to 720h; write it like 60s, 5m or 1h30m"));
+        };
+        Ok(Self(duration))
     }
 }
 
@@ -118,18 +118,17 @@ pub enum Address {
 }
 
 impl Address {
+    /// It is written as [`super::DEFAULT_ADDRESS`].
+    pub const DEFAULT: Self = Self::Localhost(8080);
     pub const FREE_PORT: Self = Self::Ip(SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0));
 
     /// Its port, if `localhost` leads to it.
     pub fn localhost_port(&self) -> Option<u16> {
+        let usual: [IpAddr; 2] = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
         match self {
             Self::Localhost(port) => Some(*port),
-            Self::Ip(address) => {
-                let ip = address.ip();
-                (ip.is_unspecified() || ip == Ipv4Addr::LOCALHOST || ip == std::net::Ipv6Addr::LOCALHOST)
-                    .then(|| address.port())
-            }
-            Self::Unix(_) => None,
+            Self::Ip(address) if address.ip().is_unspecified() || usual.contains(&address.ip()) => Some(address.port()),
+            Self::Ip(_) | Self::Unix(_) => None,
         }
     }
 }
@@ -139,11 +138,9 @@ impl FromStr for Address {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim();
-        let path = text
-            .strip_prefix("unix://")
-            .or(text.strip_prefix("unix:"))
-            .or(text.starts_with(['/', '.', '~']).then_some(text));
-        if let Some(path) = path.filter(|path| !path.is_empty()) {
+        let prefixed = text.strip_prefix("unix://").or(text.strip_prefix("unix:"));
+        let bare = text.starts_with(['/', '.', '~']).then_some(text);
+        if let Some(path) = prefixed.or(bare).filter(|path| !path.is_empty()) {
             return Ok(Self::Unix(crate::base::files::absolute(path.as_ref())));
         }
         let (host, port) = text.rsplit_once(':').unwrap_or(("", text));

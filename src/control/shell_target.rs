@@ -14,7 +14,11 @@ pub const VARIABLE: &str = "ARGOTETHER_SHELL_TARGET";
 pub const NONE: &str = "none";
 
 pub fn value_for(target: &Snapshot) -> String {
-    format!("{}@{}", target.name, target.listen)
+    value(&target.name, &target.listen)
+}
+
+pub fn value(name: &str, address: &impl std::fmt::Display) -> String {
+    format!("{name}@{address}")
 }
 
 /// For the command under `exec --all`, which has no one target, and must not get the default one either.

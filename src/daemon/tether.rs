@@ -133,6 +133,7 @@ impl Tether {
             local: local.clone(),
             detour: Arc::default(),
             calls: calls.clone(),
+            in_progress: TaskTracker::new(),
             status_store: status_store.clone(),
         };
         let server = Arc::new(Server {
@@ -231,21 +232,18 @@ impl Tether {
     /// close on drop.
     pub async fn drain(&mut self) {
         let (server, limit) = (self.server.clone(), self.upstream.settings.drain);
-        let Router { calls, status_store, .. } = &server.router;
+        let Router { calls, in_progress, status_store, .. } = &server.router;
         calls.drain();
         status_store.update(|status| status.is_draining = true);
         let mut finished = async || {
             // The CLI opens new connections to read the result of its sync.
-            while calls.has_sync_callers() {
-                sleep(Duration::from_millis(10)).await;
-            }
+            calls.until_no_sync_callers().await;
             server.closing.cancel();
             self.release_socket().await;
-            while status_store.calls.get() > 0 {
-                sleep(Duration::from_millis(10)).await;
-            }
+            in_progress.close();
+            in_progress.wait().await;
         };
-        let unfinished = || match (calls.has_sync_callers(), status_store.calls.get()) {
+        let unfinished = || match (calls.has_sync_callers(), in_progress.len()) {
             (true, count) => format!("{count} calls, and for a running sync to be read"),
             (false, count) => format!("{count} calls"),
         };

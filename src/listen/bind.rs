@@ -9,7 +9,7 @@ use std::{
 use tokio::net::{TcpListener, TcpSocket};
 
 use crate::{
-    base::{BoxIo, Fault, platform::LocalListener},
+    base::{BoxIo, Fault, limits, platform::LocalListener},
     config::Address,
     route::Arrival,
 };
@@ -68,7 +68,7 @@ impl Listener {
         let is_remote = !peer.ip().to_canonical().is_loopback();
         if is_remote {
             // A client on another machine can vanish without closing.
-            let keepalive = socket2::TcpKeepalive::new().with_time(std::time::Duration::from_secs(60));
+            let keepalive = socket2::TcpKeepalive::new().with_time(limits::HOLD);
             let _ = socket2::SockRef::from(&stream).set_tcp_keepalive(&keepalive);
         }
         let local = stream.local_addr().map_or(IpAddr::from(Ipv4Addr::LOCALHOST), |address| address.ip());

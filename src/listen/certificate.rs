@@ -81,12 +81,8 @@ fn usual(allowed_hosts: &[String]) -> Result<CertifiedKey, Fault> {
         allowed_hosts.iter().filter_map(host).chain(["localhost", "127.0.0.1", "::1"].map(str::to_owned)).collect();
     names.sort();
     names.dedup();
-    let file_name = if names.len() == 3 {
-        "localhost.pem".to_owned()
-    } else {
-        format!("localhost-{}.pem", text::digest(&names.join(" ")))
-    };
-    self_signed(names, &file_name)
+    let suffix = if names.len() == 3 { String::new() } else { format!("-{}", text::digest(&names.join(" "))) };
+    self_signed(names, &format!("localhost{suffix}.pem"))
 }
 
 fn self_signed(names: Vec<String>, file_name: &str) -> Result<CertifiedKey, Fault> {

@@ -10,9 +10,9 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::BoxFuture;
-use http::{Request, Response};
-use hyper::{body::Incoming, service::Service};
+use futures_util::{FutureExt, future::BoxFuture};
+use http::Request;
+use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     server::conn::auto::Builder,
@@ -27,15 +27,13 @@ use tracing::{Instrument, Span, debug};
 
 pub use self::bind::Listener;
 use crate::{
-    base::{BoxError, BoxIo, accepted, body, lock},
-    route::{Arrival, CountedBody, HEADER_LIMIT, Router},
+    base::{BoxError, BoxIo, accepted, body, limits, lock},
+    route::{Arrival, HEADER_LIMIT, Router},
 };
 
 const CLIENT_LIMIT: usize = 8192;
 /// One HTTP/2 client cannot use up the calls that all share. Its further ones wait on its own side.
 const STREAMS_PER_CLIENT: u32 = 2048;
-/// From connecting to a finished handshake. After that a client may idle for ever: current ones never redial.
-const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(60);
 const TLS_HANDSHAKE: u8 = 0x16;
 const TOO_MANY_CLIENTS: &[u8] = b"HTTP/1.1 429 Too Many Requests\r\nConnection: close\r\n\r\nargotether: 8192 clients are already connected; close some\n";
 
@@ -53,10 +51,11 @@ impl Server {
     pub async fn accept_all(self: &Arc<Self>, listener: &Listener) {
         loop {
             let (mut io, arrival) = accepted(|| listener.accept()).await;
-            let Some(counted) = self.router.status_store.clients.enter_below(CLIENT_LIMIT) else {
+            if self.clients.len() >= CLIENT_LIMIT {
                 let _ = timeout(Duration::from_millis(10), io.write_all(TOO_MANY_CLIENTS)).await;
                 continue;
-            };
+            }
+            let counted = self.router.status_store.clients.enter();
             let server = self.clone();
             let serve = async move {
                 match server.serve(io, arrival).await {
@@ -71,12 +70,12 @@ impl Server {
 
     async fn serve(self: &Arc<Self>, io: BoxIo, mut arrival: Arrival) -> Result<(), BoxError> {
         let _on_close = arrival.connection.close_on_drop();
-        let handshake = Box::pin(timeout(HANDSHAKE_DEADLINE, unwrap_tls(io, || lock(&self.tls).clone())));
+        // Only the handshake has a deadline. After it a client may idle for ever, since current ones never redial.
+        let handshake = Box::pin(timeout(limits::HOLD, unwrap_tls(io, || lock(&self.tls).clone())));
         let Some(opened) = self.closing.run_until_cancelled(handshake).await else { return Ok(()) };
         let (io, is_tls) = opened??;
         arrival.is_tls = is_tls;
-        let service = Client { server: self.clone(), arrival: Arc::new(arrival), span: Span::current() };
-        speak_http(io, service).await
+        speak_http(io, self.clone(), Arc::new(arrival)).await
     }
 }
 
@@ -102,29 +101,19 @@ fn is_disconnect(error: &(dyn std::error::Error + 'static)) -> bool {
     })
 }
 
-/// One connection's requests.
-struct Client {
-    server: Arc<Server>,
-    arrival: Arc<Arrival>,
-    span: Span,
-}
-
-impl Service<Request<Incoming>> for Client {
-    type Response = Response<CountedBody>;
-    type Error = Infallible;
-    type Future = BoxFuture<'static, Result<Response<CountedBody>, Infallible>>;
-
-    fn call(&self, request: Request<Incoming>) -> Self::Future {
-        let (server, arrival, request) = (self.server.clone(), self.arrival.clone(), request.map(body::boxed));
-        Box::pin(async move { Ok(server.router.route(request, &arrival).await) }.instrument(self.span.clone()))
-    }
-}
-
 /// Not an `async fn`: the compiler cannot prove hyper's connection `Send` inside one.
-fn speak_http(io: BoxIo, client: Client) -> BoxFuture<'static, Result<(), BoxError>> {
-    let mut closing = Some(Box::pin(client.server.closing.clone().cancelled_owned()));
-    let mut connection =
-        Box::pin(http_settings().serve_connection_with_upgrades(TokioIo::new(io), client).into_owned());
+fn speak_http(io: BoxIo, server: Arc<Server>, arrival: Arc<Arrival>) -> BoxFuture<'static, Result<(), BoxError>> {
+    let mut closing = Some(Box::pin(server.closing.clone().cancelled_owned()));
+    let span = Span::current();
+    let service = service_fn(move |request: Request<Incoming>| {
+        let server = server.clone();
+        let arrival = arrival.clone();
+        let request = request.map(body::boxed);
+        let answer = async move { Ok::<_, Infallible>(server.router.route(request, &arrival).await) };
+        answer.instrument(span.clone()).boxed()
+    });
+    let connection = http_settings().serve_connection_with_upgrades(TokioIo::new(io), service).into_owned();
+    let mut connection = Box::pin(connection);
     Box::pin(std::future::poll_fn(move |cx| {
         if closing.take_if(|closing| closing.as_mut().poll(cx).is_ready()).is_some() {
             connection.as_mut().graceful_shutdown();
@@ -137,12 +126,8 @@ fn http_settings() -> Builder<TokioExecutor> {
     // Past twice the limit, hyper refuses by itself, with a bare 431.
     let hard_header_limit = 2 * HEADER_LIMIT;
     let mut builder = Builder::new(TokioExecutor::new());
-    builder
-        .http1()
-        .title_case_headers(true)
-        .auto_date_header(false)
-        .header_read_timeout(None)
-        .max_buf_size(hard_header_limit);
+    builder.http1().title_case_headers(true).auto_date_header(false);
+    builder.http1().header_read_timeout(None).max_buf_size(hard_header_limit);
     builder
         .http2()
         .auto_date_header(false)

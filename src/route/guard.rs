@@ -43,32 +43,15 @@ impl Guard {
 
     pub fn admit(&self, head: &Parts, arrival: &Arrival, root_path: &str) -> Result<(), Status> {
         let text = |value: &http::HeaderValue| String::from_utf8_lossy(value.as_bytes()).into_owned();
-        let refusal = |what: &str, name: &str| {
-            Status::ours(
-                Code::PermissionDenied,
-                format!("the {what} {name:?} is not this machine; if you trust it, start argotether with --allow-host"),
-            )
-        };
-        let hosts = head
-            .uri
-            .authority()
-            .map(Authority::to_string)
-            .into_iter()
-            .chain(head.headers.get_all(header::HOST).iter().map(text));
+        let in_uri = head.uri.authority().map(Authority::to_string);
+        let hosts = in_uri.into_iter().chain(head.headers.get_all(header::HOST).iter().map(text));
         let mut own = None;
         for host in hosts {
             let parsed = host.parse::<Authority>().ok();
+            let is_trusted = |host, local| is_local(host, local) || self.is_own(host) || self.is_allowed(host);
             // No browser can open a Unix socket, and gRPC clients put its path where the host goes.
-            if arrival.local.is_some_and(|local| {
-                !parsed.as_ref().is_some_and(|host| is_local(host, local) || self.is_own(host) || self.is_allowed(host))
-            }) {
-                return Err(match self.own_host.as_ref().filter(|_| host.contains(".localhost")) {
-                    Some(own) => Status::ours(
-                        Code::PermissionDenied,
-                        format!("this port has the target at {own}, not {host:?}; see `argotether status`"),
-                    ),
-                    None => refusal("Host", &host),
-                });
+            if arrival.local.is_some_and(|local| !parsed.as_ref().is_some_and(|host| is_trusted(host, local))) {
+                return Err(self.wrong_host(&host));
             }
             own = own.or(parsed);
         }
@@ -79,10 +62,18 @@ impl Guard {
             // Another port of localhost is another site: it may be any dev server, showing anyone's code.
             let site = origin.split_once("://").and_then(|(_, site)| site.parse::<Authority>().ok());
             if !site.is_some_and(|site| Some(&site) == own.as_ref() || self.is_allowed(&site)) {
-                return Err(refusal("Origin", &origin));
+                return Err(foreign("Origin", &origin));
             }
         }
         Ok(())
+    }
+
+    fn wrong_host(&self, host: &str) -> Status {
+        let Some(own) = self.own_host.as_ref().filter(|_| host.contains(".localhost")) else {
+            return foreign("Host", host);
+        };
+        let cause = format!("this port has the target at {own}, not {host:?}");
+        Status::explained(Code::PermissionDenied, cause, "see `argotether status`")
     }
 
     fn is_own(&self, host: &Authority) -> bool {
@@ -90,10 +81,14 @@ impl Guard {
     }
 
     fn is_allowed(&self, host: &Authority) -> bool {
-        self.allowed
-            .iter()
-            .any(|allowed| host.host().eq_ignore_ascii_case(allowed) || host.as_str().eq_ignore_ascii_case(allowed))
+        let mut allowed = self.allowed.iter();
+        allowed.any(|name| host.host().eq_ignore_ascii_case(name) || host.as_str().eq_ignore_ascii_case(name))
     }
+}
+
+fn foreign(header: &str, name: &str) -> Status {
+    let cause = format!("the {header} {name:?} is not this machine");
+    Status::explained(Code::PermissionDenied, cause, "if you trust it, start argotether with --allow-host")
 }
 
 /// An identity provider's page may post a form there. Argo CD and Dex check the login's state themselves.

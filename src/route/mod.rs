@@ -2,31 +2,24 @@
 
 pub mod detour;
 pub mod guard;
+mod headers;
 pub mod local_auth;
 pub mod pages;
 
-use std::{
-    pin::Pin,
-    sync::{Arc, Mutex},
-    task::{Context, Poll},
-};
+use std::sync::{Arc, Mutex};
 
-use bytes::Bytes;
-
-use http::{
-    HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri, Version, header, request::Parts, uri::Authority,
-};
-use http_body::{Frame, SizeHint};
+use http::{Method, Request, Response, StatusCode, Uri, header, request::Parts, uri::Authority};
 use hyper::upgrade::OnUpgrade;
+use tokio_util::task::TaskTracker;
 
 pub use self::guard::Arrival;
 use self::{detour::Detour, guard::Guard, local_auth::LocalAuth, pages::BrowserRequest};
 use crate::{
     argo::{Code, Protocol, Status, caller},
     auth::{DEX_PATH, LocalAccess},
-    base::{Body, BoxError, lock},
+    base::{Body, body, lock},
     calls::{Call, Calls},
-    telemetry::{Count, StatusStore},
+    telemetry::StatusStore,
 };
 
 /// Calls in progress, whether held, streaming or being answered.
@@ -40,6 +33,8 @@ pub struct Router {
     pub local: Arc<LocalAccess>,
     pub detour: Arc<Detour>,
     pub calls: Arc<Calls>,
+    /// Counts each call until its reply's body is dropped.
+    pub in_progress: TaskTracker,
     pub status_store: Arc<StatusStore>,
 }
 
@@ -54,39 +49,16 @@ pub struct ListenerInfo {
     pub offers_tls: bool,
 }
 
-/// A reply's body. Its call counts as in progress until it is dropped.
-pub struct CountedBody {
-    body: Body,
-    _count: Option<Count>,
-}
-
-impl http_body::Body for CountedBody {
-    type Data = Bytes;
-    type Error = BoxError;
-
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        Pin::new(&mut self.body).poll_frame(cx)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
-    }
-}
-
 impl Router {
-    pub async fn route(&self, request: Request<Body>, arrival: &Arrival) -> Response<CountedBody> {
+    pub async fn route(&self, request: Request<Body>, arrival: &Arrival) -> Response<Body> {
         let protocol = Protocol::of(request.version(), request.headers());
-        let Some(counted) = self.status_store.calls.enter_below(CALL_LIMIT) else {
-            let refusal = format!("{CALL_LIMIT} calls are already in progress; wait for some to finish");
-            return Status::ours(Code::ResourceExhausted, refusal)
-                .to_response(protocol)
-                .map(|body| CountedBody { body, _count: None });
-        };
-        let ((head, content), front) = (request.into_parts(), lock(&self.front).clone());
+        if self.in_progress.len() >= CALL_LIMIT {
+            let cause = format!("{CALL_LIMIT} calls are already in progress");
+            return Status::explained(Code::ResourceExhausted, cause, "wait for some to finish").to_response(protocol);
+        }
+        let counted = (self.in_progress.token(), self.status_store.calls.enter());
+        let (head, content) = request.into_parts();
+        let front = lock(&self.front).clone();
         let browser = (protocol == Protocol::Rest).then(|| BrowserRequest::of(&head)).flatten();
         let is_at_own_host = browser.is_some() && host_of(&head) == front.own_address.as_deref();
         let borrowers = LocalAuth {
@@ -107,9 +79,9 @@ impl Router {
             };
         }
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-            remove_hop_headers(response.headers_mut());
+            headers::remove_hop_headers(response.headers_mut());
         }
-        response.map(|body| CountedBody { body, _count: Some(counted) })
+        response.map(|content| body::holding(content, counted))
     }
 
     async fn pass(
@@ -125,16 +97,12 @@ impl Router {
         lock(&self.guard).admit(&head, arrival, &known.root_path)?;
         let size: usize = head.headers.iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
         if size > HEADER_LIMIT {
-            return Err(Status::ours(
-                Code::OutOfRange,
-                "the request's headers are larger than 128 KiB; clear your cookies for localhost",
-            ));
+            let cause = "the request's headers are larger than 128 KiB";
+            return Err(Status::explained(Code::OutOfRange, cause, "clear your cookies for localhost"));
         }
         if head.method == Method::CONNECT {
-            return Err(Status::ours(
-                Code::InvalidArgument,
-                "this is not a forward proxy; use it as Argo CD's own address",
-            ));
+            let remedy = "use it as Argo CD's own address";
+            return Err(Status::explained(Code::InvalidArgument, "this is not a forward proxy", remedy));
         }
         if let Some(redirect) = self.detour.redirect(&head) {
             return Ok(redirect);
@@ -147,16 +115,15 @@ impl Router {
         {
             return Ok(pages::redirect(StatusCode::TEMPORARY_REDIRECT, &location));
         }
-        let upgrade = head.extensions.remove::<OnUpgrade>().filter(|_| wants_upgrade(&head.headers));
+        let upgrade = head.extensions.remove::<OnUpgrade>().filter(|_| headers::wants_upgrade(&head.headers));
         if protocol != Protocol::Grpc {
-            adapt_for_http1(&mut head, upgrade.is_some());
+            headers::adapt_for_http1(&mut head, upgrade.is_some());
             if let Some(redirect) = self.remove_root_path(&mut head).await? {
                 return Ok(redirect);
             }
         }
-        let call = Call::receive(head, content, arrival.connection.next_call()).await;
-        let call = call
-            .map_err(|error| Status::ours(Code::InvalidArgument, format!("the request's body broke off: {error}")))?;
+        let broke_off = |error| Status::ours(Code::InvalidArgument, format!("the request's body broke off: {error}"));
+        let call = Call::receive(head, content, arrival.connection.next_call()).await.map_err(broke_off)?;
         Ok(self.calls.handle(call, upgrade).await)
     }
 
@@ -190,7 +157,8 @@ impl ListenerInfo {
         if is_at_own_host {
             return browser.sso_at(&format!("{scheme}://{}", self.address));
         }
-        let (flags, address) = (&self.flags, self.own_address.as_ref().unwrap_or(&self.address));
+        let flags = &self.flags;
+        let address = self.own_address.as_ref().unwrap_or(&self.address);
         let message = format!(
             "Argo CD does not list this address for SSO. Run `argotether login{flags}` and then `argotether open{flags}`, \
              or add `{scheme}://{address}` to `additionalUrls` in argocd-cm."
@@ -208,38 +176,8 @@ fn host_of(head: &Parts) -> Option<&str> {
 fn https_location(head: &Parts, arrival: &Arrival) -> Option<String> {
     let is_secure = arrival.is_tls || head.headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
     let is_page = head.method == Method::GET && caller::wants_page(&head.headers);
-    (!is_secure && is_page && arrival.local.is_some() && !head.uri.path().contains(DEX_PATH)).then_some(())?;
+    if is_secure || !is_page || arrival.local.is_none() || head.uri.path().contains(DEX_PATH) {
+        return None;
+    }
     Some(format!("https://{}{}", host_of(head)?, head.uri.path_and_query()?))
-}
-
-/// `h2c` is an offer to us, which we may decline; anything else is meant for argocd-server.
-fn wants_upgrade(headers: &HeaderMap) -> bool {
-    headers.get(header::UPGRADE).is_some_and(|name| !name.as_bytes().eq_ignore_ascii_case(b"h2c"))
-}
-
-fn adapt_for_http1(head: &mut Parts, is_upgrade: bool) {
-    if !is_upgrade {
-        remove_hop_headers(&mut head.headers);
-    }
-    head.headers.remove(header::EXPECT);
-    // HTTP/2 lets a browser send each cookie on its own.
-    if head.version == Version::HTTP_2 && head.headers.contains_key(header::COOKIE) {
-        let cookies: Vec<_> = head.headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
-        if let Ok(joined) = HeaderValue::from_bytes(&cookies.join(&b"; "[..])) {
-            head.headers.insert(header::COOKIE, joined);
-        }
-    }
-}
-
-/// Those that describe one connection rather than the message.
-fn remove_hop_headers(headers: &mut HeaderMap) {
-    if let Some(listed) = headers.remove(header::CONNECTION) {
-        for name in listed.to_str().unwrap_or_default().split(',') {
-            headers.remove(name.trim());
-        }
-    }
-    for name in [header::TRANSFER_ENCODING, header::UPGRADE, header::PROXY_AUTHORIZATION] {
-        headers.remove(name);
-    }
-    headers.remove("keep-alive");
 }

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::{
     argo::{Code, Status, caller},
-    base::{Body, body},
+    base::{Body, body, text},
 };
 
 const TEMPLATE: &str = include_str!("page.html");
@@ -78,7 +78,7 @@ pub fn redirect(status: StatusCode, location: &str) -> Response<Body> {
 
 /// A short page. What stands between backticks in the message is set as code.
 pub fn page(status: StatusCode, title: &'static str, message: &str) -> Response<Body> {
-    let escaped = message.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+    let escaped = text::escape_markup(message);
     let mut letters = escaped.chars();
     let sentence: String = letters.next().map(|first| first.to_ascii_uppercase()).into_iter().chain(letters).collect();
     let part = |(place, part): (usize, &str)| match place % 2 {

@@ -95,7 +95,7 @@ mod tests {
     async fn a_reply_is_the_same_however_it_is_split_and_one_that_is_cut_short_is_an_error() {
         let messages =
             [framing::grpc_frame(b"\x80one"), framing::grpc_frame(b""), framing::grpc_frame(b"two")].concat();
-        let status = Status::ours(Code::Aborted, "100% late");
+        let status = Status::new(Code::Aborted, "100% late");
         let wire = [&messages[..], &status.to_web_trailer()].concat();
         for piece in 1..=wire.len() {
             let (data, trailers) = translated(&wire, piece).await.unwrap();

@@ -3,29 +3,35 @@
 use std::{
     future::poll_fn,
     io,
-    pin::Pin,
     sync::{Arc, Mutex},
     task::{Context, Poll, Waker, ready},
     time::Duration,
 };
 
 use bytes::Bytes;
+use futures_util::stream;
 use http::HeaderMap;
 use http_body::Frame;
-use tokio::time::{Instant, sleep, sleep_until};
-use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep, sleep_until},
+};
+use tokio_util::sync::CancellationToken;
 
 use super::{Spool, stall_limit};
-use crate::base::{Body, BoxError, body, lock};
+use crate::base::{Body, body, lock};
 
+/// hyper drops what it has not written when a body fails, and does not tell when it has written it.
 const WRITE_OUT: Duration = Duration::from_millis(50);
 
 struct Pipe {
     spool: Spool,
     /// What follows the spooled bytes, once that is known.
-    ending: Option<Result<Option<HeaderMap>, String>>,
+    ending: Option<Result<Option<HeaderMap>, &'static str>>,
     reader: Option<Waker>,
     progress_at: Instant,
+    /// Dropped as soon as the reader has emptied the spool.
+    until_read: Option<oneshot::Sender<()>>,
 }
 
 /// The filling end. Dropping it without [`BodySender::finish`] breaks the body off.
@@ -34,16 +40,16 @@ pub struct BodySender {
     reader_gone: CancellationToken,
 }
 
-struct BodyReader {
-    pipe: Arc<Mutex<Pipe>>,
-    _on_drop: DropGuard,
-}
-
 pub fn body_channel(spool: Spool) -> (BodySender, Body) {
-    let pipe = Arc::new(Mutex::new(Pipe { spool, ending: None, reader: None, progress_at: Instant::now() }));
-    let reader_gone = CancellationToken::new();
-    let reader = BodyReader { pipe: pipe.clone(), _on_drop: reader_gone.clone().drop_guard() };
-    (BodySender { pipe, reader_gone }, body::boxed(reader))
+    let pipe = Pipe { spool, ending: None, reader: None, progress_at: Instant::now(), until_read: None };
+    let pipe = Arc::new(Mutex::new(pipe));
+    let sender = BodySender { pipe: pipe.clone(), reader_gone: CancellationToken::new() };
+    let on_drop = sender.reader_gone.clone().drop_guard();
+    let frames = stream::poll_fn(move |cx| {
+        let _on_drop = &on_drop;
+        lock(&pipe).poll_frame(cx)
+    });
+    (sender, body::from_frames(frames))
 }
 
 impl BodySender {
@@ -75,10 +81,9 @@ impl BodySender {
     pub async fn abort(self) {
         let taken = async {
             let _ = self.flush().await;
-            // hyper drops what it has not written when a body fails, so there is one more pause after the last read.
-            while self.waiting_since().is_some() {
-                sleep(WRITE_OUT).await;
-            }
+            let (until_read, read) = oneshot::channel();
+            self.change(|pipe| pipe.until_read = (!pipe.spool.is_empty()).then_some(until_read));
+            let _ = read.await;
             sleep(WRITE_OUT).await;
         };
         tokio::select! {
@@ -95,9 +100,7 @@ impl BodySender {
             let waiting_since = self.waiting_since();
             if waiting_since.is_some_and(|since| since.elapsed() >= stall_limit()) {
                 tracing::warn!("a client stopped reading its reply, which has been dropped");
-                return self.change(|pipe| {
-                    (pipe.spool, pipe.ending) = (Spool::default(), Some(Err("it was not read".into())))
-                });
+                return self.change(|pipe| pipe.break_off("it was not read"));
             }
             let check_at = waiting_since.unwrap_or_else(Instant::now) + stall_limit();
             if self.reader_gone.run_until_cancelled(sleep_until(check_at)).await.is_none() {
@@ -123,28 +126,31 @@ impl BodySender {
 
 impl Drop for BodySender {
     fn drop(&mut self) {
-        self.change(|pipe| {
-            if pipe.ending.is_none() {
-                (pipe.spool, pipe.ending) = (Spool::default(), Some(Err("the reply broke off".into())));
-            }
-        });
+        if lock(&self.pipe).ending.is_none() {
+            self.change(|pipe| pipe.break_off("the reply broke off"));
+        }
     }
 }
 
-impl http_body::Body for BodyReader {
-    type Data = Bytes;
-    type Error = BoxError;
+impl Pipe {
+    fn break_off(&mut self, reason: &'static str) {
+        self.spool = Spool::default();
+        self.ending = Some(Err(reason));
+    }
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let mut pipe = lock(&self.pipe);
-        pipe.reader = Some(cx.waker().clone());
-        if let Some(bytes) = ready!(pipe.spool.poll_pop(cx))? {
-            pipe.progress_at = Instant::now();
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<body::NextFrame>> {
+        self.reader = Some(cx.waker().clone());
+        let popped = ready!(self.spool.poll_pop(cx))?;
+        if self.spool.is_empty() {
+            self.until_read = None;
+        }
+        if let Some(bytes) = popped {
+            self.progress_at = Instant::now();
             return Poll::Ready(Some(Ok(Frame::data(bytes))));
         }
-        match &mut pipe.ending {
+        match &mut self.ending {
             Some(Ok(trailers)) => Poll::Ready(trailers.take().map(|trailers| Ok(Frame::trailers(trailers)))),
-            Some(Err(reason)) => Poll::Ready(Some(Err(reason.clone().into()))),
+            Some(Err(reason)) => Poll::Ready(Some(Err((*reason).into()))),
             None => Poll::Pending,
         }
     }

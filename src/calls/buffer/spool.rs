@@ -104,7 +104,8 @@ impl Spool {
     pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         loop {
             if let Some((write, count)) = &mut self.writing {
-                let (outcome, count) = (ready!(Pin::new(write).poll(cx)), *count);
+                let count = *count;
+                let outcome = ready!(Pin::new(write).poll(cx));
                 self.writing = None;
                 let file = outcome?.map_err(|error| unwritable(&error))?;
                 let written = self.unwritten.drain(..count).map(|chunk| chunk.len()).sum();
@@ -118,7 +119,8 @@ impl Spool {
                 return Poll::Ready(Ok(()));
             }
             let last = self.files.back().filter(|last| last.written < FILE_SIZE);
-            let (end, chunks) = (last.map(|last| (last.file.clone(), last.written)), self.unwritten.clone());
+            let end = last.map(|last| (last.file.clone(), last.written));
+            let chunks = self.unwritten.clone();
             self.writing = Some((spawn_blocking(move || append(end, chunks)), self.unwritten.len()));
         }
     }
@@ -139,8 +141,9 @@ impl Spool {
             self.release_read_file();
             match self.files.front_mut().filter(|first| first.read < first.written) {
                 Some(first) => {
-                    let (file, from, length) =
-                        (first.file.clone(), first.read, (first.written - first.read).min(BLOCK));
+                    let file = first.file.clone();
+                    let from = first.read;
+                    let length = (first.written - from).min(BLOCK);
                     first.read += length;
                     self.reading = Some(spawn_blocking(move || read_at(&file, from, length)));
                 }
@@ -148,10 +151,10 @@ impl Spool {
                 None => break,
             }
         }
-        Poll::Ready(Ok(self.unwritten.pop_front().inspect(|bytes| {
-            self.unwritten_size -= bytes.len();
-            self.disk.shrink(bytes.len());
-        })))
+        let Some(bytes) = self.unwritten.pop_front() else { return Poll::Ready(Ok(None)) };
+        self.unwritten_size -= bytes.len();
+        self.disk.shrink(bytes.len());
+        Poll::Ready(Ok(Some(bytes)))
     }
 
     /// The last file stays while a write may be adding to it.
@@ -164,15 +167,17 @@ impl Spool {
 
     /// Everything, if it is all in memory and no more than `limit`.
     pub fn take_small(&mut self, limit: usize) -> Option<Bytes> {
-        (self.disk.bytes == 0 && self.memory.bytes <= limit).then(|| {
-            self.memory.shrink(self.memory.bytes);
-            joined(std::mem::take(&mut self.in_memory).into())
-        })
+        if self.disk.bytes > 0 || self.memory.bytes > limit {
+            return None;
+        }
+        self.memory.shrink(self.memory.bytes);
+        Some(joined(std::mem::take(&mut self.in_memory).into()))
     }
 
     pub async fn take_all(&mut self) -> io::Result<Bytes> {
         poll_fn(|cx| self.poll_flush(cx)).await?;
-        let (size, mut chunks) = (self.size(), Vec::new());
+        let size = self.size();
+        let mut chunks = Vec::new();
         while let Some(chunk) = poll_fn(|cx| self.poll_pop(cx)).await? {
             chunks.push(chunk);
         }
@@ -185,31 +190,28 @@ fn joined(mut chunks: Vec<Bytes>) -> Bytes {
 }
 
 /// Writes at the end of the given file, or into a new one.
-fn append(end: Option<(SharedFile, usize)>, mut chunks: VecDeque<Bytes>) -> io::Result<SharedFile> {
+fn append(end: Option<(SharedFile, usize)>, chunks: VecDeque<Bytes>) -> io::Result<SharedFile> {
     let (shared, offset) = match end {
         Some(end) => end,
         None => (Arc::new(Mutex::new(tempfile::tempfile()?)), 0),
     };
     let mut file = lock(&shared);
     file.seek(SeekFrom::Start(offset as u64))?;
-    chunks.drain(..).try_for_each(|chunk| file.write_all(&chunk))?;
-    drop(file);
-    Ok(shared)
+    chunks.into_iter().try_for_each(|chunk| file.write_all(&chunk))?;
+    Ok(shared.clone())
 }
 
 fn read_at(file: &Mutex<File>, offset: usize, length: usize) -> io::Result<Bytes> {
-    let (mut file, mut block) = (lock(file), vec![0; length]);
+    let mut file = lock(file);
+    let mut block = vec![0; length];
     file.seek(SeekFrom::Start(offset as u64))?;
     file.read_exact(&mut block)?;
     Ok(block.into())
 }
 
 fn unwritable(error: &io::Error) -> io::Error {
-    let folder = std::env::temp_dir();
-    io::Error::other(format!(
-        "a large reply cannot be kept in {}: {error}; set TMPDIR to a writable folder",
-        folder.display()
-    ))
+    let folder = std::env::temp_dir().display().to_string();
+    io::Error::other(format!("a large reply cannot be kept in {folder}: {error}; set TMPDIR to a writable folder"))
 }
 
 #[cfg(test)]

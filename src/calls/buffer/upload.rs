@@ -7,6 +7,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use futures_util::stream;
 use http_body::{Body as _, Frame};
 use http_body_util::BodyExt;
 use tokio::time::timeout;
@@ -22,25 +23,35 @@ const REPLAY_EACH: usize = 16 << 20;
 const REPLAY_GUARANTEED: usize = 16 << 10;
 
 #[derive(Clone)]
-pub struct Upload(Form);
-
-#[derive(Clone)]
-enum Form {
+pub enum Upload {
     Whole(Bytes),
     /// Too large to wait for, or not meant to end before the reply begins. It is recorded while it is sent.
     Streamed(Arc<Mutex<Recording>>),
 }
 
-struct Recording {
-    source: Body,
+impl Default for Upload {
+    fn default() -> Self {
+        Self::Whole(Bytes::new())
+    }
+}
+
+pub struct Recording {
+    /// Absent once it has ended.
+    source: Option<Body>,
     chunks: Vec<Bytes>,
     share: Share,
-    is_complete: bool,
-    /// Past the limit, `chunks` is not added to, and what has gone by cannot be had again.
-    is_overfull: bool,
-    has_lost_bytes: bool,
+    kept: Kept,
     /// Only the newest reader may go on.
     readers: u64,
+}
+
+#[derive(PartialEq)]
+enum Kept {
+    All,
+    /// The limit is reached, so the next chunk will be lost.
+    AllSoFar,
+    /// What has gone by cannot be had again.
+    Nothing,
 }
 
 /// Counts against the budget for as long as the bytes live.
@@ -56,105 +67,79 @@ impl AsRef<[u8]> for BudgetedBytes {
 }
 
 impl Upload {
-    pub fn whole(bytes: Bytes) -> Self {
-        Self(Form::Whole(bytes))
-    }
-
     /// With `wait`, reads as much of the body as may be kept before anything is sent.
-    pub async fn receive(source: Body, wait: bool) -> Result<Self, BoxError> {
+    pub async fn receive(mut source: Body, wait: bool) -> Result<Self, BoxError> {
         if source.is_end_stream() {
-            return Ok(Self::whole(Bytes::new()));
+            return Ok(Self::default());
         }
-        let share = REPLAY.share();
-        let mut recording = Recording {
-            source,
-            chunks: Vec::new(),
-            share,
-            is_complete: false,
-            is_overfull: false,
-            has_lost_bytes: false,
-            readers: 0,
-        };
-        while wait && !recording.is_overfull {
-            let Some(frame) = timeout(stall_limit(), recording.source.frame()).await? else {
+        let mut recording =
+            Recording { source: None, chunks: Vec::new(), share: REPLAY.share(), kept: Kept::All, readers: 0 };
+        while wait && recording.kept == Kept::All {
+            let Some(frame) = timeout(stall_limit(), source.frame()).await? else {
                 let counted = BudgetedBytes { bytes: recording.chunks.concat(), _share: recording.share };
-                return Ok(Self::whole(Bytes::from_owner(counted)));
+                return Ok(Self::Whole(Bytes::from_owner(counted)));
             };
             if let Ok(chunk) = frame?.into_data() {
-                recording.count(&chunk);
+                if !recording.make_room(&chunk) {
+                    recording.kept = Kept::AllSoFar;
+                }
                 recording.chunks.push(chunk);
             }
         }
-        Ok(Self(Form::Streamed(Arc::new(Mutex::new(recording)))))
+        recording.source = Some(source);
+        Ok(Self::Streamed(Arc::new(Mutex::new(recording))))
     }
 
     pub fn bytes(&self) -> Option<&Bytes> {
-        match &self.0 {
-            Form::Whole(bytes) => Some(bytes),
-            Form::Streamed(_) => None,
-        }
+        if let Self::Whole(bytes) = self { Some(bytes) } else { None }
     }
 
     /// The body from its start, unless more of it has been sent than was kept.
     pub fn replay(&self) -> Option<Payload> {
-        match &self.0 {
-            Form::Whole(bytes) => Some(Payload::Whole(bytes.clone())),
-            Form::Streamed(shared) => {
-                let mut recording = lock(shared);
-                recording.readers += 1;
-                let replay = Replay { recording: shared.clone(), reader: recording.readers, next: 0 };
-                (!recording.has_lost_bytes).then(|| Payload::Stream(body::boxed(replay)))
-            }
-        }
+        let shared = match self {
+            Self::Whole(bytes) => return Some(Payload::Whole(bytes.clone())),
+            Self::Streamed(shared) => shared.clone(),
+        };
+        let reader = lock(&shared).new_reader()?;
+        let mut next = 0;
+        let frames = stream::poll_fn(move |cx| lock(&shared).poll_frame(reader, &mut next, cx));
+        Some(Payload::Stream(body::from_frames(frames)))
     }
 }
 
 impl Recording {
-    fn count(&mut self, chunk: &Bytes) {
-        self.is_overfull |=
-            self.share.bytes + chunk.len() > REPLAY_EACH || !self.share.grow(chunk.len(), REPLAY_GUARANTEED);
+    fn make_room(&mut self, chunk: &Bytes) -> bool {
+        self.share.bytes + chunk.len() <= REPLAY_EACH && self.share.grow(chunk.len(), REPLAY_GUARANTEED)
     }
-}
 
-struct Replay {
-    recording: Arc<Mutex<Recording>>,
-    reader: u64,
-    next: usize,
-}
+    fn new_reader(&mut self) -> Option<u64> {
+        self.readers += 1;
+        (self.kept != Kept::Nothing).then_some(self.readers)
+    }
 
-impl http_body::Body for Replay {
-    type Data = Bytes;
-    type Error = BoxError;
-
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let Self { recording, reader, next } = &mut *self;
-        let mut recording = lock(recording);
-        if recording.readers != *reader {
+    /// `next` is this reader's place among the chunks.
+    fn poll_frame(&mut self, reader: u64, next: &mut usize, cx: &mut Context<'_>) -> Poll<Option<body::NextFrame>> {
+        if self.readers != reader {
             return Poll::Ready(Some(Err("the request is being sent again".into())));
         }
-        if let Some(chunk) = recording.chunks.get(*next) {
+        if let Some(chunk) = self.chunks.get(*next) {
             *next += 1;
             return Poll::Ready(Some(Ok(Frame::data(chunk.clone()))));
         }
-        if recording.is_complete {
-            return Poll::Ready(None);
-        }
-        let frame = ready!(Pin::new(&mut recording.source).poll_frame(cx));
+        let Some(source) = &mut self.source else { return Poll::Ready(None) };
+        let frame = ready!(Pin::new(source).poll_frame(cx));
         match frame.as_ref().map(|frame| frame.as_ref().map(Frame::data_ref)) {
-            None => recording.is_complete = true,
-            Some(Ok(Some(chunk))) => {
-                recording.count(chunk);
-                if recording.is_overfull {
-                    let held = recording.share.bytes;
-                    recording.share.shrink(held);
-                    (recording.chunks, recording.has_lost_bytes) = (Vec::new(), true);
-                } else {
-                    recording.chunks.push(chunk.clone());
-                    *next += 1;
-                }
-            }
+            None => self.source = None,
             Some(Ok(None)) => {}
-            Some(Err(_)) => recording.has_lost_bytes = true,
+            Some(Ok(Some(chunk))) if self.kept == Kept::All && self.make_room(chunk) => {
+                self.chunks.push(chunk.clone());
+                *next += 1;
+            }
+            Some(_) => {
+                self.share.shrink(self.share.bytes);
+                self.chunks = Vec::new();
+                self.kept = Kept::Nothing;
+            }
         }
         Poll::Ready(frame)
     }

@@ -1,22 +1,15 @@
 //! The layer that asks for compressed replies on a slow link, and hands them on as if it had not.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    task::{Context, Poll},
-};
+use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::{StreamExt, future::BoxFuture, stream};
+use futures_util::stream;
 use http::{
     HeaderName, HeaderValue, Method, Request, Response, Uri,
     header::{ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH},
 };
-use http_body_util::{BodyExt, BodyStream};
+use http_body_util::BodyExt;
 use tokio::time::Instant;
-use tower::{Service, ServiceExt};
 
 use super::{Attempt, inflate};
 use crate::{
@@ -36,25 +29,8 @@ const UNCHUNKED_LIMIT: usize = 2048;
 /// The format of gzip allows no more.
 const LARGEST_RATIO: usize = 1032;
 
-#[derive(Clone)]
-pub struct Compress<S>(pub S);
-
-impl<S> Service<Attempt> for Compress<S>
-where
-    S: Service<Attempt, Response = Response<Body>, Error = Undelivered, Future: Send> + Clone + Send + 'static,
-{
-    type Response = Response<Body>;
-    type Error = Undelivered;
-    type Future = BoxFuture<'static, Result<Response<Body>, Undelivered>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Undelivered>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, attempt: Attempt) -> Self::Future {
-        let inner = self.0.clone();
-        if can_compress(&attempt.call) { Box::pin(send(inner, attempt)) } else { Box::pin(inner.oneshot(attempt)) }
-    }
+pub async fn send(attempt: Attempt) -> Result<Response<Body>, Undelivered> {
+    if can_compress(&attempt.call) { Box::pin(send_compressed(attempt)).await } else { attempt.send().await }
 }
 
 /// Only reads, since a write could not be sent again to a server that refuses. A client that has asked for
@@ -74,12 +50,11 @@ fn can_compress(call: &Call) -> bool {
         }
 }
 
-async fn send<S>(inner: S, mut attempt: Attempt) -> Result<Response<Body>, Undelivered>
-where
-    S: Service<Attempt, Response = Response<Body>, Error = Undelivered>,
-{
-    let (connection, is_rest) = (attempt.connection.clone(), attempt.call.protocol == Protocol::Rest);
-    let (speed, is_stream) = (connection.speed(), matches!(attempt.call.rpc, Rpc::Stream(_)));
+async fn send_compressed(mut attempt: Attempt) -> Result<Response<Body>, Undelivered> {
+    let connection = attempt.connection.clone();
+    let speed = connection.speed();
+    let is_rest = attempt.call.protocol == Protocol::Rest;
+    let is_stream = matches!(attempt.call.rpc, Rpc::Stream(_));
     // grpc-go answers in the encoding that a request names, even if the request's own message is not compressed.
     let (asking, answering) =
         if is_rest { (ACCEPT_ENCODING, CONTENT_ENCODING) } else { (GRPC_ENCODING, GRPC_ENCODING) };
@@ -87,7 +62,7 @@ where
     if asks {
         attempt.request.headers_mut().insert(asking, GZIP);
     }
-    let (mut head, mut content) = inner.oneshot(attempt).await?.into_parts();
+    let (mut head, mut content) = attempt.send().await?.into_parts();
     let is_refusal = |status: Status| status.code == Code::Unimplemented && status.message.contains("grpc-encoding");
     if asks && Status::from_headers(&head.headers).is_some_and(is_refusal) {
         speed.note_lack_of_grpc_gzip();
@@ -130,32 +105,35 @@ fn followed_by_trial(content: Body, connection: Arc<dyn Connection>) -> Body {
     let began = Instant::now();
     at_end(content, move |size| {
         if connection.speed().starts_trial(size, began) {
-            tokio::spawn(async move {
-                let mut request = Request::new(Payload::Whole(Bytes::new()));
-                *request.uri_mut() = Uri::from_static(TRIAL_PATH);
-                request.extensions_mut().insert(MayBeLarge);
-                let trial = async {
-                    let response = connection.send(Protocol::Rest, request, true).await.ok()?;
-                    body::read(timed(response.into_body(), connection.clone()), TRIAL_SIZE_LIMIT).await.ok()
-                };
-                tokio::select! {
-                    biased;
-                    _ = trial => {}
-                    _ = connection.lifecycle().retired() => {}
-                }
-            });
+            tokio::spawn(trial(connection));
         }
     })
 }
 
+async fn trial(connection: Arc<dyn Connection>) {
+    let mut request = Request::new(Payload::Whole(Bytes::new()));
+    *request.uri_mut() = Uri::from_static(TRIAL_PATH);
+    request.extensions_mut().insert(MayBeLarge);
+    let download = async {
+        let response = connection.send(Protocol::Rest, request, true).await.ok()?;
+        body::read(timed(response.into_body(), connection.clone()), TRIAL_SIZE_LIMIT).await.ok()
+    };
+    tokio::select! {
+        biased;
+        _ = download => {}
+        _ = connection.lifecycle().retired() => {}
+    }
+}
+
 /// Calls `ended` with the body's size, if it is read to its end.
-fn at_end(content: Body, ended: impl FnOnce(usize) + Send + 'static) -> Body {
-    let size = Arc::new(AtomicUsize::new(0));
-    let counter = size.clone();
-    let counted = content.map_frame(move |frame| {
-        counter.fetch_add(frame.data_ref().map_or(0, Bytes::len), Relaxed);
-        frame
-    });
-    let end = stream::once(async move { ended(size.load(Relaxed)) }).filter_map(|()| std::future::ready(None));
-    body::from_frames(BodyStream::new(counted).chain(end))
+fn at_end<F: FnOnce(usize) + Send + 'static>(content: Body, ended: F) -> Body {
+    let next = |(mut content, size, ended): (Body, usize, F)| async move {
+        let Some(frame) = content.frame().await.transpose()? else {
+            ended(size);
+            return Ok(None);
+        };
+        let size = size + frame.data_ref().map_or(0, Bytes::len);
+        Ok(Some((frame, (content, size, ended))))
+    };
+    body::from_frames(stream::try_unfold((content, 0, ended), next))
 }

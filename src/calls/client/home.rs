@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{ArgoClient, ReadError};
+use super::{ArgoClient, ReadFailure};
 use crate::{
     argo::{
-        Key,
-        keys::{METADATA, meta},
+        Key, Status,
+        keys::{METADATA, meta, query},
+        methods::{Change, Rpc, Stream},
     },
     base::Fault,
     calls::{
@@ -16,31 +17,46 @@ use crate::{
 };
 
 impl ArgoClient {
-    /// Empty until there has been a connection, or until it has been learned.
+    /// The namespace is empty until there has been a connection, or until it has been learned.
     pub fn home_namespace(&self) -> Arc<str> {
-        self.learned_home.get().cloned().unwrap_or_else(|| self.backend().site().unwrap_or_default().namespace)
+        self.learned.home.get().cloned().unwrap_or_else(|| self.backend().site().unwrap_or_default().namespace)
     }
 
-    /// Whether only [`Self::learn_home`] can tell it.
+    /// Whether only [`Self::learn_home`] can tell the namespace.
     pub fn lacks_home(&self) -> bool {
-        self.learned_home.get().is_none() && self.backend().site().is_some_and(|site| site.namespace.is_empty())
+        self.learned.home.get().is_none() && self.backend().site().is_some_and(|site| site.namespace.is_empty())
+    }
+
+    /// Plain reads do not need the namespace, and so are spared the round trip.
+    pub async fn learn_home_for(&self, call: &Call) -> Result<(), Status> {
+        let is_write = matches!(call.rpc, Rpc::Sync | Rpc::Rollback | Rpc::Change(..) | Rpc::PatchApplication);
+        let is_watch = matches!(call.rpc, Rpc::Stream(Stream::Applications | Stream::ApplicationSets));
+        if !(is_write || is_watch) || !self.lacks_home() {
+            return Ok(());
+        }
+        // In a create or an update, the field of the name holds the whole object.
+        let name = match call.rpc {
+            Rpc::Change(_, Change::Create | Change::Update) => String::new(),
+            _ => call.argument().map(|argument| argument.text(query::NAME)).unwrap_or_default(),
+        };
+        Box::pin(self.learn_home(call, &name)).await.map_err(|fault| call.undelivered(&fault))
     }
 
     /// Argo CD tells it to anyone who is logged in (`Get` in server/settings/settings.go). Others can see it in an
     /// application that they get without naming a namespace. It stays unknown if the caller may do neither.
     pub async fn learn_home(&self, caller: &Call, application: &str) -> Result<(), Fault> {
         let read = async |request| match self.read(caller, &request).await {
-            Err(ReadError::Undelivered(fault)) => Err(fault),
+            Err(ReadFailure::Undelivered(fault)) => Err(fault),
             answer => Ok(answer.ok()),
         };
         let settings = read(ReadRequest::settings()).await?;
         let mut home = settings.map(|it| it.text(Key(23, "controllerNamespace"))).unwrap_or_default();
         if home.is_empty() && !application.is_empty() {
-            let bare = AppRef { name: application.into(), namespace: String::new(), project: String::new() };
+            let bare = AppRef::named((String::new(), application.into()));
             home = read(bare.get()).await?.map(|it| it.at(&[METADATA]).text(meta::NAMESPACE)).unwrap_or_default();
         }
         if !home.is_empty() {
-            let _ = self.learned_home.set(home.into());
+            let _ = self.learned.home.set(home.into());
         }
         Ok(())
     }

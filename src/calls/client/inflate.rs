@@ -102,7 +102,8 @@ impl Gzip {
             let used = usize::try_from(self.decoder.total_in() - before)?;
             input.bytes.advance(used);
             self.input_left -= used;
-            (self.has_backlog, self.is_done) = (block.len() == block.capacity(), status == flate2::Status::StreamEnd);
+            self.has_backlog = block.len() == block.capacity();
+            self.is_done = status == flate2::Status::StreamEnd;
             self.since_turn += block.len() + used;
             if !block.is_empty() {
                 // A spool counts a block by its length.
@@ -147,7 +148,8 @@ impl GrpcMessages {
     }
 
     async fn inflate(&mut self, length: usize) -> Result<usize, BoxError> {
-        let (mut gzip, mut size) = (Gzip::new(length), 0);
+        let mut gzip = Gzip::new(length);
+        let mut size = 0;
         while let Some(block) = gzip.next(&mut self.input).await? {
             size += block.len();
             if size > MESSAGE_LIMIT {

@@ -1,7 +1,7 @@
 //! The one client through which every call reaches a [`Backend`], as a stack of tower layers.
 //!
 //! ```text
-//! Hold ─▶ WholeReply ─▶ Authorize ─▶ Compress ─▶ Connection::send
+//! Hold ─▶ whole_reply ─▶ Authorize ─▶ compress ─▶ Connection::send
 //! ```
 //!
 //! A stream chooses its own connection and is never read whole, so it enters at `Authorize`.
@@ -16,15 +16,16 @@ mod whole_reply;
 mod window;
 
 use std::{
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, atomic::AtomicBool},
     time::Duration,
 };
 
+use futures_util::FutureExt;
 use http::{Request, Response};
 use tokio::time::{Instant, sleep, timeout};
-use tower::{ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
+use tower::{ServiceExt, service_fn, util::BoxCloneSyncService};
 
-use self::{compress::Compress, credentials::Authorize, hold::Hold, whole_reply::WholeReply};
+use self::{credentials::Authorize, hold::Hold};
 pub use self::{
     credentials::CredentialSet,
     hold::{HoldDeadline, HoldPolicy, WriteFence},
@@ -38,10 +39,9 @@ use super::{
 use crate::{
     argo::{Code, Doc, Encoding, Key, Status, caller, unary},
     backend::{Backend, Connection, Payload, Undelivered},
-    base::{Body, Fault},
+    base::{Body, Fault, limits},
+    telemetry::StatusStore,
 };
-
-const PROOF_EVERY: Duration = Duration::from_secs(1);
 
 /// One try of a call, on one connection.
 struct Attempt {
@@ -50,18 +50,31 @@ struct Attempt {
     request: Request<Payload>,
 }
 
+impl Attempt {
+    async fn send(self) -> Result<Response<Body>, Undelivered> {
+        self.connection.send(self.call.protocol, self.request, self.call.rpc.is_safe_to_repeat()).await
+    }
+}
+
 #[derive(Clone)]
 pub struct ArgoClient {
     policy: Arc<HoldPolicy>,
-    /// Argo CD's namespace, where the backend does not know it.
-    learned_home: Arc<OnceLock<Arc<str>>>,
+    learned: Arc<Learned>,
     calls: BoxCloneSyncService<Arc<Call>, Reply, Undelivered>,
     streams: BoxCloneSyncService<Attempt, Response<Body>, Undelivered>,
 }
 
+/// What calls have found out about the target.
+#[derive(Default)]
+struct Learned {
+    /// Argo CD's namespace, where the backend does not know it.
+    home: OnceLock<Arc<str>>,
+    buffers_streams: AtomicBool,
+}
+
 /// Why a read of ours gave no message.
 #[derive(Clone, Debug)]
-pub enum ReadError {
+pub enum ReadFailure {
     /// Argo CD did not answer.
     Undelivered(Fault),
     /// This is Argo CD's answer.
@@ -70,26 +83,23 @@ pub enum ReadError {
 
 impl ArgoClient {
     pub fn new(policy: Arc<HoldPolicy>, credentials: &Arc<CredentialSet>) -> Self {
-        let streams = ServiceBuilder::new()
-            .layer_fn(|inner| Authorize::new(inner, credentials.clone()))
-            .layer_fn(Compress)
-            .service_fn(|Attempt { connection, call, request }: Attempt| async move {
-                connection.send(call.protocol, request, call.rpc.is_safe_to_repeat()).await
-            });
-        let calls = ServiceBuilder::new()
-            .layer_fn(|inner| Hold::new(inner, policy.clone()))
-            .layer_fn(|inner| WholeReply::new(inner, policy.backend.clone()))
-            .service(streams.clone());
-        Self {
-            calls: BoxCloneSyncService::new(calls),
-            streams: BoxCloneSyncService::new(streams),
-            policy,
-            learned_home: Arc::default(),
-        }
+        let streams = Authorize::new(service_fn(compress::send), credentials.clone());
+        let whole = {
+            let streams = streams.clone();
+            let backend = policy.backend.clone();
+            service_fn(move |attempt| whole_reply::send(streams.clone(), backend.clone(), attempt).boxed())
+        };
+        let calls = BoxCloneSyncService::new(Hold::new(whole, policy.clone()));
+        Self { policy, learned: Arc::default(), calls, streams: BoxCloneSyncService::new(streams) }
     }
 
     pub fn backend(&self) -> &dyn Backend {
         &*self.policy.backend
+    }
+
+    /// Only to be written.
+    pub fn status_store(&self) -> &StatusStore {
+        &self.policy.status_store
     }
 
     pub fn hold(&self) -> Duration {
@@ -111,28 +121,33 @@ impl ArgoClient {
         self.send(call).await?.into_answer().await
     }
 
+    /// Like [`Self::fetch`], for a read whose error goes to its client.
+    pub async fn answer(&self, call: &Arc<Call>) -> Result<Answer, Status> {
+        self.fetch(call.clone()).await.map_err(|failure| call.undelivered(&failure.fault))
+    }
+
     /// A read with a caller's credentials, encoding and deadline. It is held and repeated like any other.
-    pub async fn read(&self, caller: &Call, request: &ReadRequest) -> Result<Doc, ReadError> {
+    pub async fn read(&self, caller: &Call, request: &ReadRequest) -> Result<Doc, ReadFailure> {
         let call = Arc::new(caller.reading(request));
-        let answer = self.fetch(call.clone()).await.map_err(|failure| ReadError::Undelivered(failure.fault))?;
-        answer.message(call.protocol).map_err(ReadError::Refused)
+        let answer = self.fetch(call.clone()).await.map_err(|failure| ReadFailure::Undelivered(failure.fault))?;
+        answer.message(call.protocol).map_err(ReadFailure::Refused)
     }
 
     /// With anonymous access on, a dead token is not refused: its Lists just lack what nobody may see (`Authenticate`
     /// in server/server.go). So this has to pass before anything is taken to be gone.
-    pub async fn confirm_login(&self, call: &Call) -> Result<(), ReadError> {
+    pub async fn confirm_login(&self, call: &Call) -> Result<(), ReadFailure> {
         if !caller::has_token(&call.headers)
             || self.read(call, &ReadRequest::user_info()).await?.flag(Key(1, "loggedIn"))
         {
             return Ok(());
         }
-        Err(ReadError::Refused(Status::ours(Code::Unauthenticated, "the token has expired or been revoked")))
+        Err(ReadFailure::Refused(Status::ours(Code::Unauthenticated, "the token has expired or been revoked")))
     }
 
     /// One stream on one connection. Nothing is sent until it is first read.
     pub fn open(&self, connection: Arc<dyn Connection>, call: Arc<Call>) -> ServerStream {
-        let (client, used, opened) = (self.clone(), connection.clone(), call.clone());
-        ServerStream::open(self, connection, call, async move { window::window_for(&client, &used, &opened).await })
+        let window = window::window_for(self.clone(), connection.clone(), call.clone());
+        ServerStream::open(self, connection, call, window)
     }
 
     /// Returns once calls could have got through for this long in all. Each step counts only when a real call has
@@ -140,11 +155,13 @@ impl ArgoClient {
     pub async fn worked_for(&self, duration: Duration) {
         let mut left = duration;
         loop {
-            let (connection, step) = (self.backend().ready().await, left.min(PROOF_EVERY));
+            let connection = self.backend().ready().await;
+            let step = left.min(limits::POLL);
             if timeout(step, connection.lifecycle().retired()).await.is_ok() {
                 continue;
             }
-            let (asked, nothing) = (Instant::now(), Doc::empty(Encoding::Protobuf));
+            let asked = Instant::now();
+            let nothing = Doc::empty(Encoding::Protobuf);
             let version = connection.call(unary::VERSION.0, http::HeaderMap::new(), &nothing);
             let has_answered = connection.while_alive(version).await.is_ok();
             // Whatever was held up along with the probe gets as long again to go on.

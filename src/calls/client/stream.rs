@@ -14,16 +14,13 @@ use super::{ArgoClient, Attempt};
 use crate::{
     argo::{Code, Protocol, Status},
     backend::{Connection, server_fault},
-    base::{Body, Fault, Kind, body, clock},
+    base::{Body, Fault, Kind, body, clock, limits},
     calls::{Call, reply::Answer},
 };
 
 const ERROR_BODY_LIMIT: usize = 1 << 20;
 /// A gateway may drop the header that sets a stream's window. It is then closed from our side, this much later.
 const OVERDUE_AFTER: Duration = Duration::from_secs(3);
-
-/// Where probes may reach another replica than a stream, only opening it anew shows that its own has not hung.
-const LONGEST_QUIET: Duration = Duration::from_secs(60);
 
 fn expired() -> Fault {
     Fault::new(Kind::Timeout, "the gateway buffers streams, so this one was ended", "turn its buffering off")
@@ -75,8 +72,10 @@ impl ServerStream {
         mut call: Arc<Call>,
         window: impl Future<Output = Option<Duration>> + Send + 'static,
     ) -> Self {
-        let (service, protocol, used) = (client.streams.clone(), call.protocol, connection.clone());
-        let (closes_at, heard_at) = (watch::Sender::new(None), Instant::now());
+        let service = client.streams.clone();
+        let protocol = call.protocol;
+        let used = connection.clone();
+        let closes_at = watch::Sender::new(None);
         let closing = closes_at.clone();
         let opening = async move {
             let end = window.await.map(|window| Instant::now() + window);
@@ -92,20 +91,13 @@ impl ServerStream {
             }
             let (head, content) = response.into_parts();
             let body = body::read(content, ERROR_BODY_LIMIT).await;
-            let whole =
-                Answer { head, body: body.map_err(|error| StreamEvent::Lost(used.explain(&*error)))?, trailers: None };
-            let status = Status::from_headers(&whole.head.headers)
-                .unwrap_or_else(|| Status::from_http(whole.head.status, &whole.body));
-            Err(StreamEvent::End(StreamEnd { whole: Some(Box::new(whole)), ..status.into() }))
+            let body = body.map_err(|error| StreamEvent::Lost(used.explain(&*error)))?;
+            let status = Status::from_headers(&head.headers).unwrap_or_else(|| Status::from_http(head.status, &body));
+            let whole = Some(Box::new(Answer { head, body, trailers: None }));
+            Err(StreamEvent::End(StreamEnd { whole, ..status.into() }))
         };
-        Self {
-            connection,
-            protocol,
-            closes_at,
-            heard_at,
-            is_overdue: false,
-            source: StreamSource::Opening(Box::pin(opening)),
-        }
+        let source = StreamSource::Opening(Box::pin(opening));
+        Self { connection, protocol, closes_at, heard_at: Instant::now(), is_overdue: false, source }
     }
 
     /// Whether the server will end it by itself, and so make a gateway let go of it.
@@ -123,13 +115,15 @@ impl ServerStream {
     /// The stream is lost the moment that its connection is retired: argocd-server does not listen again while any
     /// stream is open. Cancel safe. Must not be called again after an `End` or a `Lost`.
     pub async fn next(&mut self) -> StreamEvent {
-        let (connection, mut closes_at, heard_at) =
-            (self.connection.clone(), self.closes_at.subscribe(), self.heard_at);
+        let connection = self.connection.clone();
+        let mut closes_at = self.closes_at.subscribe();
+        let heard_at = self.heard_at;
         let overdue = async {
             let at = closes_at.wait_for(Option::is_some).await.ok().and_then(|at| *at);
             clock::until(at.map(|at| at.max(heard_at) + OVERDUE_AFTER + connection.round_trip() * 4)).await;
         };
-        let quiet_until = connection.spans_replicas().then(|| heard_at + clock::scaled(LONGEST_QUIET));
+        // Where probes may reach another replica than the stream, only opening it anew shows that its own has not hung.
+        let quiet_until = connection.spans_replicas().then(|| heard_at + clock::scaled(limits::HOLD));
         let event = tokio::select! {
             biased;
             fault = connection.lifecycle().retired() => StreamEvent::Lost(fault),
@@ -153,25 +147,24 @@ impl ServerStream {
         let body = match &mut self.source {
             StreamSource::Open(body) => body,
             StreamSource::Opening(opening) => {
-                return opening.await.map_or_else(std::convert::identity, |response| {
-                    let (head, body) = response.into_parts();
-                    self.source = StreamSource::Open(body);
-                    StreamEvent::Head(head)
-                });
+                let (head, body) = match opening.await {
+                    Ok(response) => response.into_parts(),
+                    Err(event) => return event,
+                };
+                self.source = StreamSource::Open(body);
+                return StreamEvent::Head(head);
             }
         };
         let ended = |trailers: Option<HeaderMap>| match trailers.as_ref().and_then(Status::from_headers) {
-            Some(status) => StreamEvent::End(StreamEnd { trailers, ..status.into() }),
-            None if self.protocol == Protocol::Rest => StreamEvent::End(Status::OK.into()),
-            None => StreamEvent::End(
-                Status::ours(Code::Unavailable, "argocd-server ended the stream with no status").into(),
-            ),
+            Some(status) => StreamEnd { trailers, ..status.into() },
+            None if self.protocol == Protocol::Rest => Status::OK.into(),
+            None => Status::ours(Code::Unavailable, "argocd-server ended the stream with no status").into(),
         };
         match body.frame().await.map(|frame| frame.map(Frame::into_data)) {
             Some(Ok(Ok(bytes))) => StreamEvent::Data(bytes),
-            Some(Ok(Err(frame))) => ended(frame.into_trailers().ok()),
+            Some(Ok(Err(frame))) => StreamEvent::End(ended(frame.into_trailers().ok())),
             Some(Err(error)) => StreamEvent::Lost(self.connection.explain(&*error)),
-            None => ended(None),
+            None => StreamEvent::End(ended(None)),
         }
     }
 }

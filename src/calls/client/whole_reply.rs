@@ -1,13 +1,8 @@
 //! The layer that withholds a reply until it is whole, so that a fault in the middle of it can still be mended.
 
-use std::{
-    sync::Arc,
-    task::{Context, Poll},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use futures_util::future::BoxFuture;
-use http::{Response, header::CONTENT_TYPE};
+use http::Response;
 use tokio::time::{sleep, timeout};
 use tower::{Service, ServiceExt};
 
@@ -16,80 +11,51 @@ use crate::{
     argo::{Code, Protocol, Status, methods::Rpc},
     backend::{Backend, Connection, Undelivered},
     base::{Body, Fault},
-    calls::reply::Reply,
+    calls::{Call, reply::Reply},
 };
 
 /// How long a read may go on waiting for a pod that is leaving, once another could answer it.
 const LEAVING_GRACE: Duration = Duration::from_millis(400);
-/// The UI's files usually arrive whole within these, and can then be fetched again after a fault.
-const BRIEFLY: (Duration, usize) = (Duration::from_millis(500), 4 << 20);
+/// The UI's files usually arrive whole within this time and size, and can then be fetched again after a fault.
+const FILE_TIME: Duration = Duration::from_millis(500);
+const FILE_SIZE: usize = 4 << 20;
 
-#[derive(Clone)]
-pub struct WholeReply<S> {
-    inner: S,
-    backend: Arc<dyn Backend>,
-}
-
-impl<S> WholeReply<S>
+pub async fn send<S>(inner: S, backend: Arc<dyn Backend>, attempt: Attempt) -> Result<Reply, Undelivered>
 where
-    S: Service<Attempt, Response = Response<Body>, Error = Undelivered, Future: Send> + Clone + Send + 'static,
+    S: Service<Attempt, Response = Response<Body>, Error = Undelivered>,
 {
-    pub fn new(inner: S, backend: Arc<dyn Backend>) -> Self {
-        Self { inner, backend }
-    }
-
-    async fn attempt(self, attempt: Attempt) -> Result<Reply, Undelivered> {
-        let (connection, protocol, rpc) = (attempt.connection.clone(), attempt.call.protocol, attempt.call.rpc);
-        let is_safe = rpc.is_safe_to_repeat();
-        let is_unary = !matches!(rpc, Rpc::OpenRead | Rpc::Stream(_) | Rpc::Unknown);
-        let Self { inner, backend } = self;
-        let exchange = async {
-            let response = tokio::select! {
-                biased;
-                response = inner.oneshot(attempt) => response?,
-                fault = superseded(&connection, &*backend), if is_safe => return Err(Undelivered::lost(fault)),
-            };
-            let mut reply = Reply::new(response, connection.clone());
-            let is_events = reply.head.headers.get(CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream");
-            if is_unary {
-                reply.read(usize::MAX).await?;
-            } else if is_safe && protocol == Protocol::Rest && !is_events {
-                timeout(BRIEFLY.0, reply.read(BRIEFLY.1)).await.unwrap_or(Ok(()))?;
-            }
-            Ok(reply)
-        };
-        let mut reply = tokio::select! {
+    let connection = attempt.connection.clone();
+    let Call { protocol, rpc, .. } = *attempt.call;
+    let is_safe = rpc.is_safe_to_repeat();
+    let is_unary = !matches!(rpc, Rpc::OpenRead | Rpc::Stream(_) | Rpc::Unknown);
+    let exchange = async {
+        let response = tokio::select! {
             biased;
-            reply = connection.probing(exchange) => reply?,
-            fault = connection.lifecycle().dead(), if is_safe => return Err(Undelivered::lost(fault)),
+            response = inner.oneshot(attempt) => response?,
+            fault = superseded(&connection, &*backend), if is_safe => return Err(Undelivered::lost(fault)),
         };
-        if is_unary
-            && let Some(status) = reply.failure(protocol)
-            && is_shutdown_error(&connection, &status, is_safe).await
-        {
-            // The REST gateway reaches its own gRPC port over loopback. If that dial failed, no handler ran.
-            let fault = connection.lifecycle().retired().await;
-            return Err(Undelivered { fault, may_have_arrived: !status.is_dial_failure() });
+        let mut reply = Reply::new(response, connection.clone());
+        if is_unary {
+            reply.read(usize::MAX).await?;
+        } else if is_safe && protocol == Protocol::Rest && !reply.is_event_stream() {
+            timeout(FILE_TIME, reply.read(FILE_SIZE)).await.unwrap_or(Ok(()))?;
         }
         Ok(reply)
+    };
+    let mut reply = tokio::select! {
+        biased;
+        reply = connection.probing(exchange) => reply?,
+        fault = connection.lifecycle().dead(), if is_safe => return Err(Undelivered::lost(fault)),
+    };
+    if is_unary
+        && let Some(status) = reply.failure(protocol)
+        && is_shutdown_error(&connection, &status, is_safe).await
+    {
+        // The REST gateway reaches its own gRPC port over loopback. If that dial failed, no handler ran.
+        let fault = connection.lifecycle().retired().await;
+        return Err(Undelivered { fault, may_have_arrived: !status.is_dial_failure() });
     }
-}
-
-impl<S> Service<Attempt> for WholeReply<S>
-where
-    S: Service<Attempt, Response = Response<Body>, Error = Undelivered, Future: Send> + Clone + Send + 'static,
-{
-    type Response = Reply;
-    type Error = Undelivered;
-    type Future = BoxFuture<'static, Result<Reply, Undelivered>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Undelivered>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, attempt: Attempt) -> Self::Future {
-        Box::pin(self.clone().attempt(attempt))
-    }
+    Ok(reply)
 }
 
 async fn superseded(connection: &Arc<dyn Connection>, backend: &dyn Backend) -> Fault {

@@ -3,7 +3,10 @@
 //! Such a gateway lets go of a reply when it ends. argocd-server ends a stream at its `grpc-timeout`, in every
 //! protocol, so each upstream stream is given a short one, its window, and is then resumed like any other.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use http::header::{ACCEPT, CONTENT_TYPE, TE};
 use tokio::time::Instant;
@@ -17,52 +20,61 @@ use crate::{
         methods::{Rpc, Stream},
     },
     backend::Connection,
+    base::limits,
     calls::{
         Call,
         read_request::{AppRef, ReadRequest},
     },
 };
 
-const WINDOW: Duration = Duration::from_secs(1);
+const WINDOW: Duration = limits::POLL;
 /// For logs, and for a snapshot of many whole applications in JSON.
-const LONG_WINDOW: Duration = Duration::from_secs(5);
+const LONG_WINDOW: Duration = WINDOW.saturating_mul(5);
 
 /// How long this stream may stay open, if it has to end to be heard.
-pub async fn window_for(client: &ArgoClient, connection: &Arc<dyn Connection>, call: &Call) -> Option<Duration> {
+pub async fn window_for(client: ArgoClient, connection: Arc<dyn Connection>, call: Arc<Call>) -> Option<Duration> {
     let buffering = connection.buffering(call.protocol)?;
     let ends_by_itself = call.rpc == Rpc::Stream(Stream::Logs) && !call.argument()?.flag(FOLLOW);
     let is_brief = call.rpc != Rpc::Stream(Stream::Logs)
         && (call.framing() == Framing::Grpc || call.parameter("fields").is_some());
     let window = if call.may_be_large() && !is_brief { LONG_WINDOW } else { WINDOW } + connection.round_trip() * 4;
     let judged = async {
-        let subject = subject(client, call).await?;
-        let (began, list) = (Instant::now(), ReadRequest::list_applications(vec![(query::NAME, subject.name.clone())]));
-        let soon = WINDOW / 2 + connection.round_trip() * 4;
-        let is_prompt = async { client.read(call, &list).await.is_ok() && began.elapsed() < soon };
-        let (is_late, is_prompt) = tokio::join!(trial(client, connection, call, &subject), is_prompt);
-        // A server that is merely slow is late with a List too.
-        let (is_buffered, status_store) =
-            (is_late.filter(|is_late| !is_late || is_prompt)?, &client.policy.status_store);
-        if is_buffered && status_store.read(|status| status.buffers_streams) != Some(true) {
+        let is_buffered = is_buffered(&client, &connection, &call).await?;
+        let buffers_any = buffering.note(call.framing(), is_buffered);
+        let was_known = client.learned.buffers_streams.swap(buffers_any, Relaxed);
+        if is_buffered && !was_known {
             tracing::info!("the gateway buffers streams, so they are polled, and news comes a second or more late");
         }
-        status_store.update(|status| status.buffers_streams = Some(buffering.note(call.framing(), is_buffered)));
+        client.status_store().update(|status| status.buffers_streams = Some(buffers_any));
         Some(is_buffered)
     };
     (!ends_by_itself && buffering.judge(call.framing(), Box::pin(judged)).await).then_some(window)
+}
+
+/// `None` if the trial cannot tell.
+async fn is_buffered(client: &ArgoClient, connection: &Arc<dyn Connection>, call: &Call) -> Option<bool> {
+    let subject = subject(client, call).await?;
+    let list = ReadRequest::list_applications(vec![(query::NAME, subject.name.clone())]);
+    let soon = Instant::now() + WINDOW / 2 + connection.round_trip() * 4;
+    let is_prompt = async { client.read(call, &list).await.is_ok() && Instant::now() < soon };
+    let (is_late, is_prompt) = tokio::join!(trial(client, connection, call, &subject), is_prompt);
+    // A server that is merely slow is late with a List too.
+    is_late.filter(|is_late| !is_late || is_prompt)
 }
 
 /// Whether a watch's first message is late. If it comes before the window has closed, and nothing of another is left
 /// over, nothing has kept it back.
 async fn trial(client: &ArgoClient, connection: &Arc<dyn Connection>, call: &Call, subject: &AppRef) -> Option<bool> {
     let mut watch = call.reading(&subject.watch());
-    (watch.protocol, watch.deadline) = (call.protocol, None);
+    watch.protocol = call.protocol;
+    watch.deadline = None;
     // A gateway may route by these, and the trial has to take the stream's own way.
     for name in [ACCEPT, CONTENT_TYPE, TE] {
         watch.headers.remove(&name);
         watch.headers.extend(call.headers.get(&name).map(|value| (name, value.clone())));
     }
-    let (window, mut splitter) = (WINDOW + connection.round_trip() * 4, Splitter::new(call.framing()));
+    let window = WINDOW + connection.round_trip() * 4;
+    let mut splitter = Splitter::new(call.framing());
     let closes_at = Instant::now() + window;
     let mut stream = ServerStream::open(client, connection.clone(), Arc::new(watch), async move { Some(window) });
     let mut has_message = false;
@@ -90,11 +102,11 @@ async fn subject(client: &ArgoClient, call: &Call) -> Option<AppRef> {
     }
     let mut caller = call.clone();
     if let Some(headers) = caller::portable_credentials(call.protocol, &call.headers) {
-        (caller.protocol, caller.headers) = (Protocol::Rest, headers);
+        caller.protocol = Protocol::Rest;
+        caller.headers = headers;
     }
     let fields = (caller.protocol == Protocol::Rest)
         .then(|| (Key(0, "fields"), "items.metadata.name,items.metadata.namespace".into()));
     let list = client.read(&caller, &ReadRequest::list_applications(fields.into_iter().collect())).await.ok()?;
-    let (namespace, name) = event::name_of(&list.all(ITEMS).first()?.at(&[METADATA]));
-    Some(AppRef { name, namespace, project: String::new() })
+    Some(AppRef::named(event::name_of(&list.all(ITEMS).first()?.at(&[METADATA]))))
 }

@@ -2,7 +2,7 @@
 //!
 //! One task sees it through, and never abandons a write: one that was on its way could land after the clean-up.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use k8s_openapi::{
     api::coordination::v1::{Lease as KubeLease, LeaseSpec},
@@ -13,19 +13,20 @@ use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
 
 use super::{
-    ArrivalTime, LIFETIME, Lease, Leases, Renewal, Rival, Standing, holder_of,
+    ArrivalTime, LIFETIME, Lease, Leases, RenewedAt, Rival, Standing, holder_of,
     tickets::{self, Rank, Sightings, name_of},
 };
 use crate::{
     backend::{LeaseList, LeaseStore},
-    base::{Fault, Observable, clock, lock, text},
+    base::{Fault, Observable, clock, limits, limits::GRACE, lock, text},
 };
 
-const POLL: Duration = Duration::from_millis(400);
+/// A Lease that changes hands stands idle for about half of this.
+const RETRY_EVERY: Duration = Duration::from_millis(400);
 /// What a killed daemon left, and nobody has wanted since, is deleted once it is this old.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 /// The longest wait that could be a deadlock: one for a name before that of a lock which is held.
-const CIRCLE_LIMIT: Duration = Duration::from_secs(60);
+const CIRCLE_LIMIT: Duration = limits::HOLD;
 const SWEEP_LIMIT: u32 = 20;
 /// With more waiting, they still take turns, but not in order.
 const TICKET_LIMIT: u32 = 500;
@@ -42,8 +43,8 @@ pub struct Claim {
 }
 
 /// What a claim remembers while it waits.
+#[derive(Default)]
 struct Wait {
-    arrival: ArrivalTime,
     previous: Option<Lease>,
     sightings: Sightings,
     ticket_written_at: Option<Instant>,
@@ -70,15 +71,8 @@ impl Claim {
     }
 
     pub async fn run(self, arrival: ArrivalTime, previous: Option<Lease>) {
-        let mut wait = Wait {
-            arrival,
-            previous,
-            sightings: Sightings::default(),
-            ticket_written_at: None,
-            may_hold: false,
-            is_held_outside: false,
-        };
-        let outcome = self.acquire(&mut wait).await;
+        let mut wait = Wait { previous, ..Wait::default() };
+        let outcome = self.acquire(&mut wait, &arrival).await;
         let is_held = matches!(outcome, Some(Standing::Held(_)));
         if let Some(standing) = outcome {
             self.report(standing);
@@ -109,43 +103,36 @@ impl Claim {
     }
 
     /// `None` if the claim was given up.
-    async fn acquire(&self, wait: &mut Wait) -> Option<Standing> {
-        let (selector, mut denied_since, began) = (tickets::selector(&self.subject), None, Instant::now());
+    async fn acquire(&self, wait: &mut Wait, arrival: &ArrivalTime) -> Option<Standing> {
+        let selector = tickets::selector(&self.subject);
+        let mut denied_since = None;
+        let began = Instant::now();
         loop {
             let reads =
                 async { tokio::join!(biased; self.store.get(&self.name), self.store.list(&selector, TICKET_LIMIT)) };
             let attempt = match self.unwanted.run_until_cancelled(reads).await? {
-                (Ok(found), Ok(listed)) => self.attempt(wait, found, Some(listed)).await,
+                (Ok(found), Ok(listed)) => self.attempt(wait, arrival, found, Some(listed)).await,
                 // A Role without `list` has always been enough to take turns, though in no order.
-                (Ok(found), Err(fault)) if fault.is_lasting() => self.attempt(wait, found, None).await,
+                (Ok(found), Err(fault)) if fault.is_lasting() => self.attempt(wait, arrival, found, None).await,
                 (Err(fault), _) | (_, Err(fault)) => Err(fault),
             };
-            let mut pause = POLL;
+            let mut pause = RETRY_EVERY;
             match attempt {
                 Ok(Standing::Behind(rival)) => {
-                    if let Some(held) =
-                        self.leases.lock_after(&self.subject).filter(|_| began.elapsed() > clock::scaled(CIRCLE_LIMIT))
+                    if let Some(fault) = self.deadlock(&rival).filter(|_| began.elapsed() > clock::scaled(CIRCLE_LIMIT))
                     {
-                        let (name, rival) = (&self.subject, rival.describe());
-                        let cause =
-                            format!("{name} is behind {rival}, which may in turn be waiting for our lock on {held}");
-                        return Some(Standing::Failed(Fault::config(
-                            cause,
-                            format!("add --lock {name} beside that lock"),
-                        )));
+                        return Some(Standing::Failed(fault));
                     }
                     // Those further back have time, and so cost the API server less.
-                    let further_back = POLL * u32::try_from(rival.place / 2).unwrap_or(TICKET_LIMIT);
-                    pause = further_back.min(renewal_interval() / 2).max(POLL);
+                    let further_back = RETRY_EVERY * u32::try_from(rival.place / 2).unwrap_or(TICKET_LIMIT);
+                    pause = further_back.min(renewal_interval() / 2).max(RETRY_EVERY);
                     denied_since = None;
                     self.report(Standing::Behind(rival));
                 }
                 Ok(Standing::Asking) => denied_since = None,
                 Ok(standing) => return Some(standing),
                 // An API server that has just restarted denies everything for a moment.
-                Err(fault)
-                    if fault.is_lasting() && denied_since.get_or_insert_with(Instant::now).elapsed() > POLL * 5 =>
-                {
+                Err(fault) if fault.is_lasting() && denied_since.get_or_insert_with(Instant::now).elapsed() > GRACE => {
                     return Some(Standing::Failed(fault));
                 }
                 // While we cannot see the Leases, their holders may not be able to renew them.
@@ -155,23 +142,32 @@ impl Claim {
         }
     }
 
+    /// The fault to give up with, if this wait could be part of a circle.
+    fn deadlock(&self, rival: &Rival) -> Option<Fault> {
+        let name = &self.subject;
+        let held = self.leases.lock_after(name)?;
+        let cause =
+            format!("{name} is behind {}, which may in turn be waiting for our lock on {held}", rival.describe());
+        Some(Fault::config(cause, format!("add --lock {name} beside that lock")))
+    }
+
     /// Takes the Lease if it is free and nobody came first, and otherwise keeps a ticket.
     async fn attempt(
         &self,
         wait: &mut Wait,
+        arrival: &ArrivalTime,
         found: Option<KubeLease>,
         listed: Option<LeaseList>,
     ) -> Result<Standing, Fault> {
         if found.as_ref().is_some_and(|found| self.leases.is_held_outside(&self.subject, found)) {
             wait.is_held_outside = true;
-            return Ok(Standing::Held(Renewal::now()));
+            return Ok(Standing::Held(RenewedAt::now()));
         }
-        let rank =
-            listed.as_ref().map(|listed| (*wait.arrival.version.get_or_init(|| listed.version), wait.arrival.at));
+        let rank = listed.as_ref().map(|listed| (*arrival.version.get_or_init(|| listed.version), arrival.at));
         let mut others = listed.map(|listed| listed.items).unwrap_or_default();
         let own_ticket = others.extract_if(.., |ticket| name_of(ticket) == self.ticket_name).next();
         others.extend(found.clone());
-        let (alive, expired) = wait.sightings.judge(others, clock::scaled(LIFETIME), Instant::now());
+        let (alive, expired) = wait.sightings.judge(others, Instant::now());
         let holder = alive.iter().find(|lease| name_of(lease) == self.name).and_then(holder_of);
         let holder = holder.filter(|holder| *holder != self.leases.holder).map(str::to_owned);
         let is_ahead =
@@ -183,7 +179,7 @@ impl Claim {
 
         let is_next = holder.is_none() && ahead == 0;
         if is_next && wait.previous.is_none() {
-            let renewal = Renewal::now();
+            let renewal = RenewedAt::now();
             wait.may_hold = true;
             if self.write(found, None).await? {
                 return Ok(Standing::Held(renewal));
@@ -203,27 +199,29 @@ impl Claim {
 
     /// Writes the Lease as ours, or with a rank our ticket, unless it has changed since it was read.
     async fn write(&self, found: Option<KubeLease>, rank: Option<Rank>) -> Result<bool, Fault> {
-        let blank = || {
-            let waits_for = rank.map(|_| (tickets::LABEL.into(), text::digest(&self.subject)));
-            let arrival = rank.map(|rank| (tickets::ARRIVAL_ANNOTATION.into(), tickets::spell(rank)));
-            ObjectMeta {
-                name: Some(if rank.is_some() { &self.ticket_name } else { &self.name }.clone()),
-                labels: Some(waits_for.into_iter().chain([(LABEL.0.into(), LABEL.1.into())]).collect()),
-                annotations: Some(
-                    arrival.into_iter().chain([("argotether/application".into(), self.subject.clone())]).collect(),
-                ),
-                ..ObjectMeta::default()
-            }
-        };
+        let metadata = found.map_or_else(|| self.new_metadata(rank), |found| found.metadata);
         let spec = LeaseSpec {
             holder_identity: Some(self.leases.holder.clone()),
             lease_duration_seconds: LIFETIME.as_secs().try_into().ok(),
             renew_time: Some(MicroTime(clock::now())),
             ..LeaseSpec::default()
         };
-        self.store
-            .put(&KubeLease { metadata: found.map_or_else(blank, |found| found.metadata), spec: Some(spec) })
-            .await
+        self.store.put(&KubeLease { metadata, spec: Some(spec) }).await
+    }
+
+    fn new_metadata(&self, rank: Option<Rank>) -> ObjectMeta {
+        let mut labels = BTreeMap::from([(LABEL.0.into(), LABEL.1.into())]);
+        let mut annotations = BTreeMap::from([("argotether/application".into(), self.subject.clone())]);
+        if let Some(rank) = rank {
+            labels.insert(tickets::LABEL.into(), text::digest(&self.subject));
+            annotations.insert(tickets::ARRIVAL_ANNOTATION.into(), tickets::spell(rank));
+        }
+        let name = Some(if rank.is_some() { &self.ticket_name } else { &self.name }.clone());
+        ObjectMeta { name, labels: Some(labels), annotations: Some(annotations), ..ObjectMeta::default() }
+    }
+
+    fn report_loss(&self, found: Option<&KubeLease>) {
+        self.report(Standing::Lost(found.and_then(holder_of).map(text::one_line)));
     }
 
     fn is_ours(&self, lease: &KubeLease) -> bool {
@@ -238,21 +236,21 @@ impl Claim {
             let _ = self.unwanted.run_until_cancelled(timeout(renewal_interval(), self.sweep())).await?;
         }
         loop {
-            self.unwanted.run_until_cancelled(clock::until(Some(next))).await?;
-            let renewal = Renewal::now();
+            self.unwanted.run_until_cancelled(tokio::time::sleep_until(next)).await?;
+            let renewal = RenewedAt::now();
             let renewed = match self.unwanted.run_until_cancelled(self.store.get(&self.name)).await? {
                 Ok(Some(found)) if self.is_ours(&found) => self.write(Some(found), None).await,
                 Ok(found) => {
                     warn!("the lease on {} expired or was deleted before it could be renewed", self.subject);
-                    self.report(Standing::Lost(found.as_ref().and_then(holder_of).map(text::one_line)));
+                    self.report_loss(found.as_ref());
                     return None;
                 }
                 Err(fault) => Err(fault),
             };
-            next = Instant::now() + POLL;
+            next = Instant::now() + RETRY_EVERY;
             match renewed {
                 Ok(true) => {
-                    next = renewal.0 + renewal_interval();
+                    next = renewal.monotonic + renewal_interval();
                     self.report(Standing::Held(renewal));
                 }
                 Ok(false) => {}
@@ -265,19 +263,17 @@ impl Claim {
     async fn follow_outer(&self) {
         let mut last = None;
         loop {
-            let asked = Renewal::now();
+            let asked = RenewedAt::now();
             match self.store.get(&self.name).await {
                 Ok(Some(found)) if self.leases.is_held_outside(&self.subject, &found) => {
                     // A version that is new was written after our last read.
                     let version = found.metadata.resource_version;
-                    if let Some((_, before)) = last.replace((version.clone(), asked)).filter(|(old, _)| *old != version)
-                    {
+                    let previous = last.replace((version.clone(), asked));
+                    if let Some((_, before)) = previous.filter(|(old, _)| *old != version) {
                         self.report(Standing::Held(before));
                     }
                 }
-                Ok(found) => {
-                    return self.report(Standing::Lost(found.as_ref().and_then(holder_of).map(text::one_line)));
-                }
+                Ok(found) => return self.report_loss(found.as_ref()),
                 Err(_) => {}
             }
             sleep(renewal_interval() / 3).await;
@@ -296,7 +292,7 @@ impl Claim {
                 Ok(true) => return,
                 Err(fault) if fault.is_lasting() => return warn!("the lease {name} is left to expire: {fault}"),
                 _ if began.elapsed() > clock::scaled(LIFETIME) => return warn!("the lease {name} is left to expire"),
-                _ => sleep(POLL).await,
+                _ => sleep(RETRY_EVERY).await,
             }
         }
     }

@@ -48,23 +48,26 @@ pub struct Lease {
 pub enum Standing {
     Asking,
     Behind(Rival),
-    Held(Renewal),
+    Held(RenewedAt),
     Failed(Fault),
-    /// With whoever has it now.
+    /// The Lease has gone, or belongs to this holder now.
     Lost(Option<String>),
 }
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct Rival {
-    /// Absent between two holders.
+    /// There is none between two holders.
     pub holder: Option<String>,
-    /// Ours among those who wait, from 1.
+    /// Our place among those who wait, from 1.
     pub place: usize,
 }
 
 /// When the last write that succeeded was sent, by both clocks: the monotonic one stands still while a laptop sleeps.
 #[derive(Clone, Copy)]
-pub struct Renewal(Instant, Timestamp);
+pub struct RenewedAt {
+    monotonic: Instant,
+    wall: Timestamp,
+}
 
 /// The moment at which a request came that cannot claim the Lease yet. It keeps its place by that.
 #[derive(Clone)]
@@ -128,9 +131,13 @@ impl Leases {
 
     /// `previous` is our last claim to the same Lease. It is given back once this one has its ticket.
     pub fn claim(&self, client: &ArgoClient, subject: &str, arrival: ArrivalTime, previous: Option<Lease>) -> Lease {
-        let (standing, unwanted) = (Arc::new(Observable::new(Standing::Asking)), CancellationToken::new());
-        let (report, wanted) = (standing.clone(), unwanted.clone().drop_guard());
-        let (client, subject, leases) = (client.clone(), subject.to_owned(), self.clone());
+        let standing = Arc::new(Observable::new(Standing::Asking));
+        let unwanted = CancellationToken::new();
+        let wanted = unwanted.clone().drop_guard();
+        let report = standing.clone();
+        let client = client.clone();
+        let subject = subject.to_owned();
+        let leases = self.clone();
         let run = async move {
             match unwanted.run_until_cancelled(store_of(&client)).await {
                 Some(Ok(store)) => {
@@ -155,7 +162,9 @@ impl ArrivalTime {
 
     /// For a claim that is made later.
     pub fn noted(client: &ArgoClient, subject: &str) -> Self {
-        let (arrival, client, selector) = (Self::now(), client.clone(), tickets::selector(subject));
+        let arrival = Self::now();
+        let client = client.clone();
+        let selector = tickets::selector(subject);
         let version = arrival.version.clone();
         let asking = base::spawn(async move {
             if let Ok(store) = store_of(&client).await
@@ -168,14 +177,14 @@ impl ArrivalTime {
     }
 }
 
-impl Renewal {
+impl RenewedAt {
     fn now() -> Self {
-        Self(Instant::now(), clock::now())
+        Self { monotonic: Instant::now(), wall: clock::now() }
     }
 
     /// How much longer a write may be sent. The last third of the Lease's life is left for it to arrive.
     pub fn time_left(self) -> Duration {
-        let age = self.0.elapsed().max(self.1.duration_until(clock::now()).try_into().unwrap_or_default());
+        let age = self.monotonic.elapsed().max(self.wall.duration_until(clock::now()).try_into().unwrap_or_default());
         (clock::scaled(LIFETIME) * 2 / 3).saturating_sub(age)
     }
 }
@@ -201,9 +210,13 @@ impl Standing {
 }
 
 impl Lease {
-    /// Returns the next [`Standing::news`]. Cancel safe.
-    pub async fn next_rival(&self, known: Option<&Rival>) -> Result<Option<Rival>, Fault> {
-        self.standing.wait_for(|standing| standing.news(known)).await
+    /// Returns once it has been held, and meanwhile reports each rival that is in the way. Cancel safe.
+    pub async fn until_held(&self, on_rival: impl Fn(&Rival)) -> Result<(), Fault> {
+        let mut known = None;
+        while let Some(rival) = self.standing.wait_for(|standing| standing.news(known.as_ref())).await? {
+            on_rival(known.insert(rival));
+        }
+        Ok(())
     }
 
     /// Returns once it has been given back.

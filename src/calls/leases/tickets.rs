@@ -1,12 +1,13 @@
 //! Whose turn is next, judging by the tickets. It does no I/O and reads no clock.
 
-use std::{collections::HashMap, time::Duration};
+use std::collections::HashMap;
 
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease as KubeLease;
 use tokio::time::Instant;
 
-use crate::base::text;
+use super::LIFETIME;
+use crate::base::{clock, text};
 
 pub const LABEL: &str = "argotether/waits-for";
 pub const ARRIVAL_ANNOTATION: &str = "argotether/arrival";
@@ -41,12 +42,8 @@ pub struct Sightings(HashMap<(String, Option<String>), Instant>);
 
 impl Sightings {
     /// Takes all that there are now. Returns those that are alive, and those that have expired.
-    pub fn judge(
-        &mut self,
-        leases: Vec<KubeLease>,
-        lifetime: Duration,
-        now: Instant,
-    ) -> (Vec<KubeLease>, Vec<KubeLease>) {
+    pub fn judge(&mut self, leases: Vec<KubeLease>, now: Instant) -> (Vec<KubeLease>, Vec<KubeLease>) {
+        let lifetime = clock::scaled(LIFETIME);
         let key = |lease: &KubeLease| (name_of(lease).to_owned(), lease.metadata.resource_version.clone());
         self.0 = leases.iter().map(|lease| (key(lease), self.0.get(&key(lease)).copied().unwrap_or(now))).collect();
         leases.into_iter().partition(|lease| self.0.get(&key(lease)).is_some_and(|since| now - *since < lifetime))

@@ -13,7 +13,7 @@ use crate::{
     base::KeyedMutex,
     calls::{
         Call,
-        client::{ArgoClient, ReadError},
+        client::{ArgoClient, ReadFailure},
         read_request::{AppRef, ReadRequest},
         reply::Answer,
     },
@@ -21,14 +21,14 @@ use crate::{
 
 #[derive(Default)]
 pub struct Admission {
-    /// By application name, while calls for it are being checked.
+    /// One for each application's name, while calls for it are being checked.
     gates: KeyedMutex,
 }
 
 pub enum Admitted {
-    /// With the application as it is now. Later callers wait until the guard is dropped.
+    /// The caller gets a place. This is the application as it is now. Later callers wait until the guard is dropped.
     Yes(Doc, OwnedMutexGuard<()>),
-    /// With Argo CD's answer.
+    /// The caller gets this answer of Argo CD's.
     Refused(Answer),
     /// Only the call itself can tell.
     Unconfirmed,
@@ -47,10 +47,8 @@ impl Admission {
         let Some(deadline) = call.answer_by() else { return checked.await };
         timeout_at(deadline, checked).await.unwrap_or_else(|_| {
             let cause = format!("this {} was not run: Argo CD did not answer in time", super::noun(call.rpc));
-            Err(Status::ours(
-                Code::DeadlineExceeded,
-                format!("{cause}; allow the call more time, or see `argotether status`"),
-            ))
+            let remedy = "allow the call more time, or see `argotether status`";
+            Err(Status::explained(Code::DeadlineExceeded, cause, remedy))
         })
     }
 }
@@ -65,14 +63,15 @@ async fn permitted(client: &ArgoClient, call: &Call, application: &AppRef) -> Re
         (_, Protocol::GrpcWeb) => Err(status),
         _ => Ok(Admitted::Refused(answer.clone())),
     })?;
-    let (metadata, project) = (found.at(&[METADATA]), found.at(&[SPEC]).text(PROJECT));
+    let metadata = found.at(&[METADATA]);
+    let project = found.at(&[SPEC]).text(PROJECT);
     let namespace = Some(metadata.text(meta::NAMESPACE)).filter(|namespace| **namespace != *client.home_namespace());
     let project = if project.is_empty() { "default".into() } else { project };
     let subject: Vec<_> = [Some(project), namespace, Some(metadata.text(meta::NAME))].into_iter().flatten().collect();
     match client.read(call, &ReadRequest::can_sync(subject.join("/"))).await {
         Ok(verdict) if verdict.text(Key(1, "value")) != "yes" => Err(Ok(Admitted::Unconfirmed)),
         // A caller that may see the application learns nothing from its queue, and its turn will tell the rest.
-        Ok(_) | Err(ReadError::Refused(_)) => Ok(found),
-        Err(ReadError::Undelivered(fault)) => Err(Err(call.undelivered(&fault))),
+        Ok(_) | Err(ReadFailure::Refused(_)) => Ok(found),
+        Err(ReadFailure::Undelivered(fault)) => Err(Err(call.undelivered(&fault))),
     }
 }

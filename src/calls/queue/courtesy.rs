@@ -5,14 +5,17 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use crate::argo::{
-    Doc,
-    operation::{self, Operation, OperationState},
+use crate::{
+    argo::{
+        Doc,
+        operation::{self, Operation, OperationState},
+    },
+    base::limits,
 };
 
 /// What a caller from outside gets to read its result. It halves each time that another gets in before us, so that
 /// an outside loop cannot keep us waiting for ever.
-const COURTESY: Duration = Duration::from_secs(2);
+const COURTESY: Duration = limits::GRACE;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Availability {
@@ -24,7 +27,8 @@ pub enum Availability {
 pub struct Courtesy {
     overtaken: u32,
     was_running: bool,
-    is_owed: bool,
+    /// The last operation may have a caller that has yet to read its result.
+    has_reader: bool,
     free_at: Option<Instant>,
 }
 
@@ -33,10 +37,11 @@ impl Courtesy {
     pub fn begin(&mut self, application: &Doc, now: Timestamp) {
         let finished = OperationState::of(application).and_then(|state| state.finished_at());
         let last = Operation::latest_in(application);
-        self.is_owed = finished.is_some_and(|at| (0..2).contains(&(now.as_second() - at)))
+        self.has_reader = finished.is_some_and(|at| (0..2).contains(&(now.as_second() - at)))
             && last.tag().is_none()
             && !last.is_automated();
-        (self.was_running, self.free_at) = (false, None);
+        self.was_running = false;
+        self.free_at = None;
     }
 
     pub fn judge(&mut self, application: &Doc, now: Instant) -> Availability {
@@ -44,12 +49,13 @@ impl Courtesy {
         let was_running = std::mem::replace(&mut self.was_running, running.is_some());
         if let Some(running) = running {
             if !was_running {
-                (self.is_owed, self.free_at) = (!running.is_automated(), None);
+                self.has_reader = !running.is_automated();
+                self.free_at = None;
                 self.overtaken += 1;
             }
             return Availability::Busy { is_news: !was_running };
         }
-        if !self.is_owed {
+        if !self.has_reader {
             return Availability::IdleAt(now);
         }
         let courtesy = COURTESY / (1 << self.overtaken.saturating_sub(1).min(8));

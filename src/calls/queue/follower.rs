@@ -9,24 +9,24 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{sleep, timeout};
 
 use super::SyncRequest;
 use crate::{
     argo::{
-        Code, Doc, event,
+        Code, Doc, Status, event,
         framing::{Content, Splitter},
     },
-    base::{self, Kind, Observable, Task, clock, push_within},
+    base::{self, Fault, Kind, Observable, Task, clock, push_within},
     calls::{
-        client::{ArgoClient, ReadError, StreamEvent},
-        pacer::{self, Pacer},
+        client::{ArgoClient, ReadFailure, ServerStream, StreamEvent},
+        pacer::{self, Pacer, Permit},
         waits::Waits,
     },
 };
 
 /// A watch can lose an event between its snapshot and its subscription, so it is backed by a Get this often.
-const POLL: Duration = Duration::from_secs(3);
+const GET_EVERY: Duration = Duration::from_secs(3);
 /// The watch is never made to wait, since that would block its tunnel. Past this many, the oldest is dropped.
 const BACKLOG_LIMIT: usize = 64;
 
@@ -88,40 +88,41 @@ impl FollowerTask {
         let mut failures = 0;
         for number in 0..u32::MAX / 2 {
             let connection = self.client.backend().ready().await;
-            let mut permit = pacer.open(true, number > 0).await;
-            let (mut stream, mut splitter) =
-                (self.client.open(connection.clone(), call.clone()), Splitter::new(call.framing()));
-            let (permit_until, mut is_spent) = (Instant::now() + pacer::PERMIT_LIMIT, false);
-            'stream: loop {
-                let event = if permit.is_some() {
-                    timeout_at(permit_until, stream.next()).await.ok()
-                } else {
-                    Some(stream.next().await)
-                };
-                permit = None;
-                match event {
-                    Some(StreamEvent::Data(bytes)) => splitter.push(&bytes),
-                    Some(StreamEvent::End(_)) => break,
-                    Some(StreamEvent::Lost(fault)) => {
-                        is_spent = fault.kind == Kind::Timeout;
-                        break;
-                    }
-                    Some(StreamEvent::Head(_)) | None => {}
-                }
-                while let Some(piece) = splitter.next().transpose() {
-                    match piece.map(|piece| piece.content) {
-                        Ok(Content::Message(message)) => self.hear(&message, number),
-                        Ok(Content::Other) => {}
-                        Ok(Content::End(status)) if stream.expiry(&status).is_some() => {}
-                        Ok(Content::End(_)) | Err(_) => break 'stream,
-                    }
-                }
-            }
-            drop(stream);
+            let permit = pacer.open(true, number > 0).await;
+            let stream = self.client.open(connection.clone(), call.clone());
+            let loss = self.follow(stream, Splitter::new(call.framing()), permit, number).await;
             self.is_watching.store(false, Relaxed);
-            failures = if is_spent { 0 } else { failures + 1 };
+            failures = if loss.is_some_and(|fault| fault.kind == Kind::Timeout) { 0 } else { failures + 1 };
             if failures > 0 {
-                let _ = timeout(clock::backoff(failures + 3, POLL), connection.lifecycle().retired()).await;
+                let _ = timeout(clock::backoff(failures + 3, GET_EVERY), connection.lifecycle().retired()).await;
+            }
+        }
+    }
+
+    /// Reports what one upstream stream shows. Returns the fault, if one ended it.
+    async fn follow(
+        &self,
+        mut stream: ServerStream,
+        mut splitter: Splitter,
+        permit: Permit,
+        number: u32,
+    ) -> Option<Fault> {
+        let mut first = timeout(pacer::PERMIT_LIMIT, stream.next()).await.ok();
+        drop(permit);
+        loop {
+            let event = if let Some(first) = first.take() { first } else { stream.next().await };
+            match event {
+                StreamEvent::Head(_) => {}
+                StreamEvent::Data(bytes) => splitter.push(&bytes),
+                StreamEvent::End(_) => return None,
+                StreamEvent::Lost(fault) => return Some(fault),
+            }
+            while let Some(piece) = splitter.next().ok()? {
+                match piece.content {
+                    Content::Message(message) => self.hear(&message, number),
+                    Content::End(status) if stream.expiry(&status).is_none() => return None,
+                    Content::End(_) | Content::Other => {}
+                }
             }
         }
     }
@@ -137,19 +138,16 @@ impl FollowerTask {
     }
 
     async fn poll(&self) {
+        let is_expiry = |status: &Status| status.code == Code::Unauthenticated && self.is_watching.load(Relaxed);
         loop {
-            sleep(POLL).await;
+            sleep(GET_EVERY).await;
             self.client.backend().ready().await;
             self.report(match self.client.read(&self.request.call, &self.request.application.get()).await {
                 Ok(application) => Sighting::State { application, watch: None },
                 // A watch checks its token only when it opens (`Watch` in server/application/application.go).
-                Err(ReadError::Refused(status))
-                    if status.code == Code::Unauthenticated && self.is_watching.load(Relaxed) =>
-                {
-                    Sighting::Unchanged
-                }
-                Err(ReadError::Refused(_)) => Sighting::Refused,
-                Err(ReadError::Undelivered(_)) => continue,
+                Err(ReadFailure::Refused(status)) if is_expiry(&status) => Sighting::Unchanged,
+                Err(ReadFailure::Refused(_)) => Sighting::Refused,
+                Err(ReadFailure::Undelivered(_)) => continue,
             });
         }
     }

@@ -13,21 +13,21 @@ use crate::{
         keys::{METADATA, app::STATUS, meta},
         methods::Rpc,
     },
+    base::limits,
     calls::client::ArgoClient,
 };
 
 /// Most operations that end soon have ended by then.
-pub const AFTER: Duration = Duration::from_secs(2);
+pub const AFTER: Duration = limits::GRACE;
 
 pub async fn could_be_refused(client: &ArgoClient, request: &SyncRequest, application: &Doc) -> bool {
     let choices = [Key(2, "revision"), Key(8, "manifests"), Key(11, "syncOptions"), Key(15, "revisions")];
     let has_choices = choices.into_iter().flat_map(|key| request.argument.texts(key)).any(|value| !value.is_empty());
-    request.call.rpc == Rpc::Rollback
-        || has_choices
-        || application.at(&[METADATA]).time(meta::DELETED_AT).is_some()
-        || application.at(&[STATUS]).has(Key(5, "conditions"))
-        || client
-            .read(&request.call, &request.application.sync_windows())
-            .await
-            .is_ok_and(|it| !it.flag(Key(3, "canSync")))
+    let is_leaving = application.at(&[METADATA]).time(meta::DELETED_AT).is_some();
+    let has_conditions = application.at(&[STATUS]).has(Key(5, "conditions"));
+    if request.call.rpc == Rpc::Rollback || has_choices || is_leaving || has_conditions {
+        return true;
+    }
+    let windows = client.read(&request.call, &request.application.sync_windows()).await;
+    windows.is_ok_and(|it| !it.flag(Key(3, "canSync")))
 }

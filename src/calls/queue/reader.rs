@@ -12,13 +12,15 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     tracker::{self, Ending},
-    turn::Turn,
+    turn::{Attendance, ReadCount, Turn},
 };
 use crate::{
     argo::{
         Code, Doc, Status, event,
         framing::{Content, Framing, Splitter},
-        keys, operation,
+        keys,
+        methods::Rpc,
+        operation,
     },
     base::{Body, BoxError, Fault, Kind, body},
     calls::{Call, client::ArgoClient, reply::Answer, shutdown::Awaited},
@@ -27,11 +29,26 @@ use crate::{
 /// A Get or Watch that may be a caller's. Its turn counts it until it is dropped.
 pub struct Reader {
     turn: Arc<Turn>,
-    is_watch: bool,
-    /// A watch that has yet to show our ending.
-    is_unserved: bool,
+    role: ReaderRole,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ReaderRole {
+    Get,
     /// A Get whose first answer was premature.
-    has_asked_again: bool,
+    RepeatedGet,
+    /// A watch that has yet to show our ending.
+    UnservedWatch,
+    ServedWatch,
+}
+
+impl ReaderRole {
+    fn count_in(self, attendance: &mut Attendance) -> &mut ReadCount {
+        match self {
+            Self::Get | Self::RepeatedGet => &mut attendance.activity.gets,
+            Self::UnservedWatch | Self::ServedWatch => &mut attendance.activity.watches,
+        }
+    }
 }
 
 fn undecided() -> Fault {
@@ -40,13 +57,13 @@ fn undecided() -> Fault {
 }
 
 impl Reader {
-    pub(super) fn new(turn: Arc<Turn>, is_watch: bool) -> Self {
+    pub(super) fn new(turn: Arc<Turn>, rpc: Rpc) -> Self {
+        let role = if rpc == Rpc::GetApplication { ReaderRole::Get } else { ReaderRole::UnservedWatch };
         turn.state.update(|state| {
-            state.attendance.unserved_watches += usize::from(is_watch);
-            let activity = &mut state.attendance.activity;
-            *if is_watch { &mut activity.open_watches } else { &mut activity.open_gets } += 1;
+            state.attendance.unserved_watches += usize::from(role == ReaderRole::UnservedWatch);
+            role.count_in(&mut state.attendance).open += 1;
         });
-        Self { turn, is_watch, is_unserved: is_watch, has_asked_again: false }
+        Self { turn, role }
     }
 
     pub fn awaited(&self) -> Awaited {
@@ -54,7 +71,8 @@ impl Reader {
     }
 
     fn mark_served(&mut self) {
-        if std::mem::take(&mut self.is_unserved) {
+        if self.role == ReaderRole::UnservedWatch {
+            self.role = ReaderRole::ServedWatch;
             self.turn.state.update(|state| state.attendance.unserved_watches -= 1);
         }
     }
@@ -63,15 +81,15 @@ impl Reader {
         self.turn.state.update(|state| state.attendance.unserved_gets += 1);
     }
 
-    /// Our ending, if it is known, is from before this state, and is still owed to somebody.
+    /// Our ending, if it is known, is from before this state, and is still awaited by somebody.
     fn ending_before(&self, application: &Doc) -> Option<Ending> {
         let ending = self.turn.state.read(|state| state.ending.clone());
-        ending.filter(|ending| keys::version(application) >= ending.version && self.turn.is_owed())
+        ending.filter(|ending| keys::version(application) >= ending.version && self.turn.is_awaited())
     }
 
     /// Returns when our ending is known, or no longer matters. Cancel safe.
     async fn decided(&self) -> Result<(), Fault> {
-        let is_decided = self.turn.state.wait_until(|state| state.ending.is_some() || !state.attendance.is_owed());
+        let is_decided = self.turn.state.wait_until(|state| state.ending.is_some() || !state.attendance.is_awaited());
         tokio::select! {
             biased;
             () = is_decided => Ok(()),
@@ -94,7 +112,7 @@ impl Reader {
     pub async fn get(mut self, client: &ArgoClient, mut call: Call) -> Result<Answer, Status> {
         call.headers.remove(ACCEPT_ENCODING);
         let call = Arc::new(call);
-        let answer = client.fetch(call.clone()).await.map_err(|failure| call.undelivered(&failure.fault))?;
+        let answer = client.answer(&call).await?;
         let application = match answer.message(call.protocol) {
             Ok(application) => application,
             // A dead token will not read anything later either.
@@ -110,7 +128,8 @@ impl Reader {
                 timeout_at(call.answer_by().map_or(held_until, |at| at.min(held_until)), self.decided()).await;
             decided.unwrap_or_else(|_| Err(undecided())).map_err(|fault| call.undelivered(&fault))?;
         }
-        if self.is_premature(&application) && !std::mem::replace(&mut self.has_asked_again, true) {
+        if self.is_premature(&application) && self.role == ReaderRole::Get {
+            self.role = ReaderRole::RepeatedGet;
             return Box::pin(self.get(client, Call::clone(&call))).await;
         }
         let ending = self.ending_before(&application);
@@ -125,13 +144,12 @@ impl Reader {
         if response.body().is_end_stream() || response.status() != StatusCode::OK {
             return response;
         }
-        response.map(|events| {
-            let (splitter, ready) = (Splitter::new(framing), VecDeque::new());
-            let watch = ReaderWatch { reader: self, events, framing, splitter, ready, last: LastEvent::None };
-            body::from_frames(futures_util::stream::try_unfold(watch, |mut watch| async move {
-                Ok(watch.next().await?.map(|frame| (frame, watch)))
-            }))
-        })
+        let (head, events) = response.into_parts();
+        let splitter = Splitter::new(framing);
+        let watch =
+            ReaderWatch { reader: self, events, framing, splitter, ready: VecDeque::new(), last: LastEvent::None };
+        let next = |mut watch: ReaderWatch| async move { Ok(watch.next().await?.map(|frame| (frame, watch))) };
+        Response::from_parts(head, body::from_frames(futures_util::stream::try_unfold(watch, next)))
     }
 }
 
@@ -139,9 +157,9 @@ impl Drop for Reader {
     fn drop(&mut self) {
         self.mark_served();
         self.turn.state.update(|state| {
-            let activity = &mut state.attendance.activity;
-            *if self.is_watch { &mut activity.open_watches } else { &mut activity.open_gets } -= 1;
-            *if self.is_watch { &mut activity.finished_watches } else { &mut activity.finished_gets } += 1;
+            let count = self.role.count_in(&mut state.attendance);
+            count.open -= 1;
+            count.finished += 1;
         });
     }
 }
@@ -172,9 +190,13 @@ impl ReaderWatch {
             }
             if let Some(piece) = self.splitter.next()? {
                 match piece.content {
-                    Content::Message(event) if self.reader.is_unserved && !event::is_deletion(&event) => {
+                    Content::Message(_) if self.reader.role == ReaderRole::ServedWatch => {
+                        self.ready.push_back(piece.raw)
+                    }
+                    Content::Message(event) if event::is_deletion(&event) => self.show_deletion(&event, piece.raw),
+                    Content::Message(event) => {
                         let application = event.at(&[event::APPLICATION]);
-                        if self.reader.is_conclusive(&application) && self.reader.turn.is_owed() {
+                        if self.reader.is_conclusive(&application) && self.reader.turn.is_awaited() {
                             self.reader.decided().await?;
                         }
                         // A stream's first event has to pass, since it is the one that says ADDED.
@@ -182,7 +204,6 @@ impl ReaderWatch {
                             self.show(event, Some(piece.raw));
                         }
                     }
-                    Content::Message(event) if self.reader.is_unserved => self.show_deletion(&event, piece.raw),
                     _ => self.ready.push_back(piece.raw),
                 }
                 continue;
@@ -203,8 +224,9 @@ impl ReaderWatch {
 
     /// The CLI would go on waiting for an application that is gone, so the operation is shown as failed.
     fn show_deletion(&mut self, event: &Doc, raw: Bytes) {
-        let (application, turn) = (event.at(&[event::APPLICATION]), &self.reader.turn);
-        let is_ours = turn.is_owed() && keys::version(&application) >= turn.accepted_version;
+        let application = event.at(&[event::APPLICATION]);
+        let turn = &self.reader.turn;
+        let is_ours = turn.is_awaited() && keys::version(&application) >= turn.accepted_version;
         let failed =
             tracker::ending_by_deletion(&application).filter(|_| is_ours).and_then(|it| it.put_in(&application));
         self.ready.push_back(failed.map_or(raw, |it| self.framing.message(&event.with(event::APPLICATION, &it))));

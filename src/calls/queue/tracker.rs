@@ -14,13 +14,13 @@ use crate::{
         Doc, keys,
         operation::{self, Operation, OperationState},
     },
-    base::clock,
+    base::{clock, limits},
 };
 
 /// How far our watch may be behind a Get that already shows the next operation.
 const WATCH_LAG: Duration = Duration::from_secs(3);
 /// A controller that was in the middle of a step when `operation` was removed still records how that went.
-const REMOVAL_GRACE: Duration = Duration::from_secs(10);
+const REMOVAL_GRACE: Duration = limits::ANSWER;
 /// After this many refusals to list Events, between which the application could be read, we do without them.
 const EVENT_TRIES: u32 = 3;
 
@@ -54,7 +54,7 @@ pub struct Tracker {
     unbroken_watch: Option<u32>,
     started_at: Option<i64>,
     newest_version: u64,
-    /// When that was last seen to be the newest. Time in which nothing could be seen decides nothing.
+    /// When that version was last seen to be the newest. Time in which nothing could be seen decides nothing.
     confirmed_at: Instant,
     reconciled_at: Option<i64>,
     /// An ending that may be ours, and whether that is certain.
@@ -77,7 +77,8 @@ pub fn ending_by_deletion(application: &Doc) -> Option<OperationState> {
 impl Tracker {
     /// `accepted` is the reply to our request, or what was read back for it. `idle_version` is from before it was sent.
     pub fn new(accepted: &Doc, tag: Option<&str>, idle_version: u64, now: Instant) -> Self {
-        let (state, accepted_version) = (OperationState::of(accepted), keys::version(accepted));
+        let state = OperationState::of(accepted);
+        let accepted_version = keys::version(accepted);
         let requested = Operation::requested_in(accepted).filter(|operation| operation.tag().as_deref() == tag);
         let mut tracker = Self {
             first_version: if state.is_none() { accepted_version } else { idle_version + 1 },
@@ -112,7 +113,8 @@ impl Tracker {
         if version < self.first_version {
             return;
         }
-        let (requested, recorded) = (Operation::requested_in(application), OperationState::of(application));
+        let requested = Operation::requested_in(application);
+        let recorded = OperationState::of(application);
         let is_requested = requested.as_ref().is_some_and(|operation| operation.asks_the_same(&self.ours));
         let missing = match recorded.clone().filter(|state| self.could_be_ours(state)) {
             Some(state) if state.has_ended() => {
@@ -136,7 +138,8 @@ impl Tracker {
         };
         // The same version can be judged anew once the start time is known.
         if version >= self.newest_version.max(self.accepted_version) {
-            (self.newest_version, self.confirmed_at) = (version, now);
+            self.newest_version = version;
+            self.confirmed_at = now;
             let earlier = self.missing.map(|(_, until)| until);
             self.missing = missing.map(|(why, grace)| (why, earlier.unwrap_or(now + grace).min(now + grace)));
         }
@@ -157,14 +160,12 @@ impl Tracker {
     /// results have ended since ours began, the ending that we have cannot be trusted to be its own.
     pub fn check_events(&mut self, events: Option<&Doc>) {
         self.event_refusals += u32::from(events.is_none());
-        let Some((ending, _)) = self.ending.clone().filter(|_| events.is_some() || self.event_refusals >= EVENT_TRIES)
-        else {
-            return;
+        let can_decide = events.is_some() || self.event_refusals >= EVENT_TRIES;
+        let Some((ending, _)) = self.ending.clone().filter(|_| can_decide) else { return };
+        let disputes = |(version, is_success): (u64, bool)| {
+            (self.first_version..ending.version).contains(&version) && is_success != ending.state.has_succeeded()
         };
-        let is_disputed =
-            events.map(operation::completions).unwrap_or_default().into_iter().any(|(version, is_success)| {
-                (self.first_version..ending.version).contains(&version) && is_success != ending.state.has_succeeded()
-            });
+        let is_disputed = events.into_iter().flat_map(operation::completions).any(disputes);
         self.ending = Some((if is_disputed { self.unknown(DISPUTED) } else { ending }, true));
     }
 
@@ -177,17 +178,13 @@ impl Tracker {
         }
     }
 
-    /// It is dated after the last comparison that we saw. So `argocd app wait` goes on until there has been another,
-    /// and does not take the health from before the operation for its result.
+    /// The ending is dated after the last comparison that we saw. So `argocd app wait` goes on until there has been
+    /// another, and does not take the health from before the operation for its result.
     fn unknown(&self, why: &str) -> Ending {
         let finished_at =
             self.reconciled_at.map(|at| at + 1).max(self.started_at).unwrap_or_else(|| clock::now().as_second());
-        let state = OperationState::error(
-            &self.ours,
-            &unknown_because(why),
-            self.started_at.unwrap_or(finished_at),
-            finished_at,
-        );
+        let started_at = self.started_at.unwrap_or(finished_at);
+        let state = OperationState::error(&self.ours, &unknown_because(why), started_at, finished_at);
         Ending { state, version: self.accepted_version, is_unknown: true }
     }
 }

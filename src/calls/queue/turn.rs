@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::{SyncRequest, tracker::Ending};
 use crate::{
     argo::{Protocol, caller},
-    base::{Observable, clock},
+    base::{Observable, clock, limits},
     calls::{
         Call,
         client::ArgoClient,
@@ -25,7 +25,7 @@ use crate::{
 pub const QUIET: Duration = Duration::from_secs(3);
 /// A bystander's reads look like a caller's, so they prolong a turn only this long. So does a caller that is still
 /// connected after a success.
-const SHORT_LIMIT: Duration = Duration::from_secs(30);
+const SHORT_LIMIT: Duration = limits::SLOW_ANSWER;
 /// The longest that a turn waits for its callers. A failure that is taken for a success is the worst that can happen.
 pub const READING_LIMIT: Duration = Duration::from_secs(600);
 /// grpc-go closes a connection after 30 min without a call (`idleTimeout` in its dialoptions.go), and the CLI goes on.
@@ -67,10 +67,14 @@ pub struct Attendance {
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct ReadActivity {
-    pub open_gets: usize,
-    pub open_watches: usize,
-    pub finished_gets: usize,
-    pub finished_watches: usize,
+    pub gets: ReadCount,
+    pub watches: ReadCount,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct ReadCount {
+    pub open: usize,
+    pub finished: usize,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -96,7 +100,7 @@ impl Attendance {
         self.callers.iter().filter(|caller| **caller != (true, CallerPresence::Closed))
     }
 
-    pub fn is_owed(&self) -> bool {
+    pub fn is_awaited(&self) -> bool {
         self.remaining().next().is_some()
     }
 
@@ -104,12 +108,12 @@ impl Attendance {
         let is_connected = |(exits_with_connection, presence): &(bool, CallerPresence)| {
             *presence == CallerPresence::Idle && (!has_succeeded || (*exits_with_connection && !is_overdue))
         };
-        let ReadActivity { open_gets, open_watches, finished_watches, .. } = self.activity;
-        if !self.is_owed() {
+        let ReadActivity { gets, watches } = self.activity;
+        if !self.is_awaited() {
             ReadingNeed::Nothing
-        } else if self.unserved_watches > 0 || open_gets > 0 || self.remaining().any(is_connected) {
+        } else if self.unserved_watches > 0 || gets.open > 0 || self.remaining().any(is_connected) {
             ReadingNeed::Waiting
-        } else if has_succeeded && open_watches == 0 && finished_watches >= self.remaining().count() {
+        } else if has_succeeded && watches.open == 0 && watches.finished >= self.remaining().count() {
             ReadingNeed::ProbablyNothing
         } else {
             ReadingNeed::Unknown
@@ -120,15 +124,13 @@ impl Attendance {
 impl Turn {
     pub fn new(request: &SyncRequest, accepted_version: u64, callers: &[Caller]) -> Arc<Self> {
         let callers = callers.iter().map(|caller| (caller.exits_with_connection, CallerPresence::Idle)).collect();
+        let state = TurnState { ending: None, attendance: Attendance { callers, ..Attendance::default() } };
         Arc::new(Self {
             protocol: request.call.protocol,
             credentials: request.credentials.clone(),
             accepted_at: Instant::now(),
             accepted_version,
-            state: Observable::new(TurnState {
-                ending: None,
-                attendance: Attendance { callers, ..Attendance::default() },
-            }),
+            state: Observable::new(state),
             closed: CancellationToken::new(),
         })
     }
@@ -147,8 +149,8 @@ impl Turn {
     }
 
     /// Whether some caller may still want the result.
-    pub fn is_owed(&self) -> bool {
-        !self.closed.is_cancelled() && self.state.read(|state| state.attendance.is_owed())
+    pub fn is_awaited(&self) -> bool {
+        !self.closed.is_cancelled() && self.state.read(|state| state.attendance.is_awaited())
     }
 
     pub fn has_credentials_of(&self, call: &Call) -> bool {
@@ -156,7 +158,7 @@ impl Turn {
     }
 
     pub fn is_read_by(&self, call: &Call) -> bool {
-        call.protocol == self.protocol && self.has_credentials_of(call) && self.is_owed()
+        call.protocol == self.protocol && self.has_credentials_of(call) && self.is_awaited()
     }
 
     /// Returns when the callers are done with the result, or do not seem to want it.

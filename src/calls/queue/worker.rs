@@ -7,7 +7,8 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{Instrument, info, warn};
 
 use super::{
-    AllQueues, AppQueue, Blocker, SyncRequest, Waiter,
+    SyncQueue,
+    app_queue::{AppQueue, Blocker, SyncRequest, Waiter},
     courtesy::{Availability, Courtesy},
     follower::{Follower, Sighting},
     is_busy, noun,
@@ -15,16 +16,16 @@ use super::{
     probe,
     tracker::{Ending, OperationProgress, Tracker},
     turn::{self, Turn},
-    wait_list::{Ticket, WaitList},
+    wait_list::Ticket,
 };
 use crate::{
     argo::{
         Doc, Status, keys,
-        operation::{self, Operation},
+        operation::{self, Operation, OperationState},
     },
-    base::{self, Fault, Task, clock, lock},
+    base::{self, Fault, Task, clock, limits, lock},
     calls::{
-        client::ReadError,
+        client::{ArgoClient, ReadFailure},
         leases::Lease,
         reply::Answer,
         writes::{self, PreparedWrite},
@@ -34,18 +35,18 @@ use crate::{
 /// While we wait for an operation from outside, this many refused Gets in a row leave the verdict to the server.
 const REFUSAL_LIMIT: u32 = 3;
 /// An application that could not be read for this long no longer holds a turn by itself.
-const UNOBSERVED_AFTER: Duration = Duration::from_secs(30);
+const UNOBSERVED_AFTER: Duration = limits::SLOW_ANSWER;
 
-pub async fn run(all: Arc<AllQueues>, queue: Arc<AppQueue>, mut seen: Option<Doc>) {
-    // The last turn's, which is kept until the next has its place among the other machines'.
+pub async fn run(all: Arc<SyncQueue>, queue: Arc<AppQueue>, mut seen: Option<Doc>) {
+    // The last turn's Lease is kept until the next has its place among the other machines'.
     let mut lease = None::<Lease>;
     loop {
-        let Some((id, request)) = queue.wait_list.read(|list| list.first().map(|(id, request)| (id, request.clone())))
-        else {
+        let first = queue.wait_list.read(|list| list.first().map(|(id, request)| (id, request.clone())));
+        let Some((id, request)) = first else {
             if let Some(lease) = lease.take() {
                 lease.release().await;
             }
-            if all.by_application.remove_if(&queue.name, |_, it| it.wait_list.read(WaitList::callers) == 0).is_some() {
+            if all.by_application.remove_if(&queue.name, |_, it| it.waiting() == 0).is_some() {
                 return all.publish();
             }
             continue;
@@ -78,7 +79,7 @@ pub async fn run(all: Arc<AllQueues>, queue: Arc<AppQueue>, mut seen: Option<Doc
 }
 
 struct TurnWorker<'a> {
-    all: &'a AllQueues,
+    all: &'a SyncQueue,
     queue: &'a AppQueue,
     id: Ticket,
     request: SyncRequest,
@@ -101,12 +102,13 @@ struct AcceptedOperation {
 
 impl TurnWorker<'_> {
     async fn take_turn(&mut self) {
-        let (wait_list, id) = (&self.queue.wait_list, self.id);
+        let Self { queue, id, .. } = *self;
         while self.phase != TurnPhase::Done {
             let is_waited_for = self.accepted.is_none();
+            let callers_left = queue.wait_list.wait_until(|list| list.first().is_none_or(|(first, _)| first != id));
             let event = tokio::select! {
                 biased;
-                () = wait_list.wait_until(|list| list.first().is_none_or(|(first, _)| first != id)), if is_waited_for => Some(TurnEvent::CallersDone),
+                () = callers_left, if is_waited_for => None,
                 event = self.step() => event,
             };
             self.phase = self.phase.after(event.unwrap_or(TurnEvent::CallersDone));
@@ -126,18 +128,15 @@ impl TurnWorker<'_> {
     }
 
     async fn await_lease(&mut self) -> Result<TurnEvent, Status> {
-        let (all, previous) = (self.all, self.lease.take());
-        if all.needs_lease(&self.queue.name) {
-            self.lease =
-                Some(all.locks.leases.claim(&all.client, &self.queue.name, self.request.arrival.clone(), previous));
-            let mut known = None;
-            while let Some(lease) = &self.lease
-                && let Some(rival) =
-                    lease.next_rival(known.as_ref()).await.map_err(|fault| Status::undelivered(&fault))?
-            {
-                self.announce(rival.describe(), None, false, rival.place);
-                known = Some(rival);
-            }
+        let previous = self.lease.take();
+        let name = &self.queue.name;
+        if self.all.needs_lease(name) {
+            let arrival = self.request.arrival.clone();
+            self.lease = Some(self.all.locks.leases.claim(&self.all.client, name, arrival, previous));
+        }
+        if let Some(lease) = &self.lease {
+            let held = lease.until_held(|rival| self.announce(rival.describe(), None, false, rival.place));
+            held.await.map_err(|fault| Status::undelivered(&fault))?;
             self.seen = None;
         }
         Ok(TurnEvent::LeaseHeld)
@@ -149,18 +148,19 @@ impl TurnWorker<'_> {
             Follower::start(self.all.client.clone(), self.all.pacer.clone(), self.request.clone())
         });
         if self.busy_refusals > 0 {
-            sleep(clock::backoff(self.busy_refusals, Duration::from_secs(2))).await;
+            sleep(clock::backoff(self.busy_refusals, limits::GRACE)).await;
         }
         let mut state = match self.seen.take() {
             Some(state) => state,
             None => match self.all.client.read(&self.request.call, &self.request.application.get()).await {
                 Ok(state) => state,
-                Err(ReadError::Refused(_)) => return Ok(TurnEvent::Idle),
-                Err(ReadError::Undelivered(fault)) => return Err(Status::undelivered(&fault)),
+                Err(ReadFailure::Refused(_)) => return Ok(TurnEvent::Idle),
+                Err(ReadFailure::Undelivered(fault)) => return Err(Status::undelivered(&fault)),
             },
         };
         self.courtesy.begin(&state, clock::now());
-        let (mut refusals, probe_at) = (0, Instant::now() + probe::AFTER);
+        let mut refusals = 0;
+        let probe_at = Instant::now() + probe::AFTER;
         while let Some(follower) = self.follower.as_ref().filter(|_| refusals < REFUSAL_LIMIT) {
             let idle_at = match self.courtesy.judge(&state, Instant::now()) {
                 Availability::IdleAt(at) if at <= Instant::now() => break,
@@ -241,7 +241,8 @@ impl TurnWorker<'_> {
     }
 
     async fn observe(&mut self) -> Option<TurnEvent> {
-        let (all, is_observed) = (self.all, self.phase == TurnPhase::Running);
+        let all = self.all;
+        let is_observed = self.phase == TurnPhase::Running;
         let (follower, AcceptedOperation { turn, tracker, .. }) = self.follower.as_ref().zip(self.accepted.as_mut())?;
         let ending = {
             let mut callers_done = pin!(async {
@@ -252,15 +253,16 @@ impl TurnWorker<'_> {
                     let _ = timeout(clock::scaled(turn::READING_LIMIT), turn.until_read(&all.client)).await;
                 }
             });
-            let (mut seen_at, mut may_ask) = (Instant::now(), true);
+            let mut seen_at = Instant::now();
+            let mut may_ask = true;
             loop {
                 match tracker.progress() {
                     OperationProgress::Ended(ending) => break ending,
                     OperationProgress::NeedsEvents if std::mem::take(&mut may_ask) => {
                         match all.client.read(&self.request.call, &self.request.application.events()).await {
                             Ok(events) => tracker.check_events(Some(&events)),
-                            Err(ReadError::Refused(_)) => tracker.check_events(None),
-                            Err(ReadError::Undelivered(_)) => {}
+                            Err(ReadFailure::Refused(_)) => tracker.check_events(None),
+                            Err(ReadFailure::Undelivered(_)) => {}
                         }
                         continue;
                     }
@@ -278,7 +280,8 @@ impl TurnWorker<'_> {
                         if !is_observed {
                             return Some(TurnEvent::RegainedSight);
                         }
-                        (seen_at, may_ask) = (Instant::now(), true);
+                        seen_at = Instant::now();
+                        may_ask = true;
                     }
                     () = &mut callers_done => return Some(TurnEvent::CallersDone),
                     () = clock::until(is_observed.then(|| seen_at + UNOBSERVED_AFTER)) => return Some(TurnEvent::LostSight),
@@ -291,25 +294,15 @@ impl TurnWorker<'_> {
     fn publish_ending(&mut self, ending: Ending) -> Option<TurnEvent> {
         let accepted = self.accepted.as_mut()?;
         let result = if ending.state.has_succeeded() { "succeeded" } else { "failed" };
-        self.all
-            .status_store
-            .count(|traffic| traffic.note_sync_result(if ending.is_unknown { "unknown" } else { result }));
+        let result = if ending.is_unknown { "unknown" } else { result };
+        self.all.client.status_store().count(|traffic| traffic.note_sync_result(result));
         if ending.is_unknown {
             warn!("the outcome of a {} of {} is unknown", noun(self.request.call.rpc), self.queue.name);
         }
         // The CLI takes the ending only after another comparison, for which nothing else would ask. The asking
         // ends with the turn.
-        if ending.is_unknown && accepted.turn.is_owed() {
-            let (client, request, state) = (self.all.client.clone(), self.request.clone(), ending.state.clone());
-            let refresh = async move {
-                for failures in 5.. {
-                    let refreshed = client.read(&request.call, &request.application.refresh()).await;
-                    if refreshed.is_ok_and(|application| operation::is_compared_since(&application, &state)) {
-                        break;
-                    }
-                    sleep(clock::backoff(failures, Duration::from_secs(5))).await;
-                }
-            };
+        if ending.is_unknown && accepted.turn.is_awaited() {
+            let refresh = refresh_until_compared(self.all.client.clone(), self.request.clone(), ending.state.clone());
             accepted.tasks.push(base::spawn(refresh.in_current_span()));
         }
         accepted.turn.state.update(|state| state.ending = Some(ending));
@@ -338,11 +331,9 @@ impl TurnWorker<'_> {
     }
 
     fn abort(&self, fault: &Fault) {
-        let is_sent = self.phase == TurnPhase::Sending;
-        self.answer(&Err(if is_sent {
-            writes::unknown(&self.request.call, fault)
-        } else {
-            Status::undelivered(fault)
+        self.answer(&Err(match self.phase {
+            TurnPhase::Sending => writes::unknown(&self.request.call, fault),
+            _ => Status::undelivered(fault),
         }));
     }
 
@@ -353,7 +344,16 @@ impl TurnWorker<'_> {
 
     fn announce(&self, what: String, since: Option<Timestamp>, is_operation: bool, place: usize) {
         self.block_on(what, since, is_operation);
-        let what = noun(self.request.call.rpc);
-        info!("a {what} of {} waits for {}, in place {place}", self.queue.name, self.queue.blocker());
+        self.queue.log_wait(self.request.call.rpc, place);
+    }
+}
+
+async fn refresh_until_compared(client: ArgoClient, request: SyncRequest, ending: OperationState) {
+    for failures in 5.. {
+        let refreshed = client.read(&request.call, &request.application.refresh()).await;
+        if refreshed.is_ok_and(|application| operation::is_compared_since(&application, &ending)) {
+            break;
+        }
+        sleep(clock::backoff(failures, limits::PING)).await;
     }
 }

@@ -117,10 +117,14 @@ async fn a_drain_refuses_syncs_that_have_not_started_and_lets_the_running_one_be
     while bystander.next().await.is_ok_and(|event| event.is_some()) {}
     sleep(HOLD).await;
     assert!(path.calls.has_sync_callers());
+    let mut callers_done = Box::pin(path.calls.until_no_sync_callers());
+    assert!(tokio::time::timeout(HOLD, &mut callers_done).await.is_err());
 
     rig.pause(false);
     while events.next().await.unwrap().unwrap().application.phase() != "Succeeded" {}
     drop((caller, events));
+    tokio::time::timeout(HOLD, callers_done).await.unwrap();
+    assert!(!path.calls.has_sync_callers());
     until("nobody waits", || !path.calls.has_sync_callers() && path.is_idle()).await;
     assert_eq!(rig.operations(), ["running"]);
 }

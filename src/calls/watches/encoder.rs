@@ -1,4 +1,4 @@
-//! Turns the pieces of upstream streams into the bytes that the client is owed, with the fields that it asked for.
+//! Turns the pieces of upstream streams into the bytes for the client, with the fields that it asked for.
 
 use std::{
     collections::HashMap,
@@ -7,7 +7,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{ResumeState, catch_up::Finding};
+use super::{ResumeState, catch_up::ReadResult};
 use crate::{
     argo::{
         Doc, Encoding, Protocol, event,
@@ -57,8 +57,8 @@ impl StreamEncoder {
         }
     }
 
-    pub fn catch_up(&mut self, finding: &Finding, home_namespace: &str) -> Vec<Bytes> {
-        let messages = self.state.catch_up(finding, home_namespace);
+    pub fn catch_up(&mut self, result: &ReadResult, home_namespace: &str) -> Vec<Bytes> {
+        let messages = self.state.catch_up(result, home_namespace);
         self.frame(&messages)
     }
 
@@ -67,7 +67,8 @@ impl StreamEncoder {
             let Some(selection) = &self.selection else { return Some(self.framing.message(message)) };
             let line = selection.apply(&Doc::empty(Encoding::Json).with(RESULT, message));
             if let Some(object) = event::subject(message) {
-                let (object, content) = (self.hasher.hash_one(object), self.hasher.hash_one(&line));
+                let object = self.hasher.hash_one(object);
+                let content = self.hasher.hash_one(&line);
                 if event::is_deletion(message) {
                     self.last_by_object.remove(&object);
                 } else if self.last_by_object.insert(object, content) == Some(content) {

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::ResumeState;
 use crate::{
     argo::{Doc, Key, Protocol, keys::FOLLOW},
-    base::clock,
+    base::{clock, limits},
     calls::Call,
 };
 
@@ -26,7 +26,7 @@ const POD: Key = Key(5, "podName");
 /// How far the clocks of two nodes, or a node's and ours, may differ.
 const CLOCK_SKEW: Duration = Duration::from_secs(300);
 /// A stream that stayed empty this long had no backlog to send.
-const BACKLOG_WITHIN: Duration = Duration::from_secs(2);
+const BACKLOG_WITHIN: Duration = limits::GRACE;
 
 struct Cursor {
     time: Timestamp,
@@ -48,8 +48,14 @@ struct LogTime {
 struct PodRead {
     pod: String,
     covers: LogTime,
-    has_lines: bool,
-    has_last: bool,
+    seen: PodLines,
+}
+
+#[derive(PartialEq, Eq)]
+enum PodLines {
+    None,
+    Some,
+    All,
 }
 
 #[expect(clippy::struct_excessive_bools, reason = "they do not depend on each other")]
@@ -104,23 +110,22 @@ impl ResumeState for Logs {
             return;
         };
         let before_newest = |span| newest.time.saturating_sub(span).unwrap_or(Timestamp::MIN);
-        self.pod_read = (oldest.time < before_newest(CLOCK_SKEW * 2)).then(|| {
+        self.pod_read = None;
+        if oldest.time < before_newest(CLOCK_SKEW * 2) {
             request.set_text_argument(POD_NAME, pod);
             request.set_argument(FOLLOW, None);
             request.set_argument(GROUP, None);
             let covers = LogTime { time: before_newest(CLOCK_SKEW), ..newest };
-            PodRead { pod: pod.clone(), covers, has_lines: false, has_last: false }
-        });
+            self.pod_read = Some(PodRead { pod: pod.clone(), covers, seen: PodLines::None });
+        }
         self.resumed_from = Some(oldest.time);
         for key in [SINCE_SECONDS, SINCE_TIME, TAIL_LINES] {
             request.set_argument(key, None);
         }
         if request.protocol == Protocol::Rest {
             let by_our_clock = u64::try_from(oldest.time.duration_until(clock::now()).as_secs()).unwrap_or(0);
-            request.set_argument(
-                SINCE_SECONDS,
-                Some(by_our_clock.max(oldest.received.elapsed().as_secs()) + CLOCK_SKEW.as_secs()),
-            );
+            let age = by_our_clock.max(oldest.received.elapsed().as_secs());
+            request.set_argument(SINCE_SECONDS, Some(age + CLOCK_SKEW.as_secs()));
         } else if let Some(message) = request.body() {
             request.set_body(&message.with_time(SINCE_TIME, oldest.time.as_second()));
         }
@@ -128,8 +133,8 @@ impl ResumeState for Logs {
 
     fn filter(&mut self, entry: &Doc) -> Option<Vec<Doc>> {
         if let Some(read) = &mut self.pod_read {
-            (read.has_lines, read.has_last) = (true, entry.flag(IS_LAST));
-            if read.has_last {
+            read.seen = if entry.flag(IS_LAST) { PodLines::All } else { PodLines::Some };
+            if read.seen == PodLines::All {
                 return Some(Vec::new());
             }
         }
@@ -158,14 +163,14 @@ impl ResumeState for Logs {
         self.lacks_backlog |= self.follows && duration > BACKLOG_WITHIN;
     }
 
-    fn owes_more(&self, was_kept_back: bool) -> bool {
-        was_kept_back || !self.follows || self.pod_read.is_some()
+    fn expects_more(&self, was_buffered: bool) -> bool {
+        was_buffered || !self.follows || self.pod_read.is_some()
     }
 
     /// A pod that has left the application is not answered for at all.
     fn completes_part(&mut self) -> bool {
-        let Some(read) = self.pod_read.take_if(|read| read.has_last || !read.has_lines) else { return false };
-        if !read.has_lines {
+        let Some(read) = self.pod_read.take_if(|read| read.seen != PodLines::Some) else { return false };
+        if read.seen == PodLines::None {
             self.cursors.remove(&read.pod);
         } else if let Some(cursor) = self.cursors.get_mut(&read.pod) {
             cursor.complete_until = cursor.complete_until.max(read.covers);
@@ -225,7 +230,7 @@ mod tests {
             logs.note_open_for(Duration::from_secs(open_for));
             logs.reopen(&mut request);
             assert_eq!(request.parameter("tailLines").is_some(), keeps_tail, "{query} {open_for}");
-            assert_eq!(logs.owes_more(false), query == "follow=false");
+            assert_eq!(logs.expects_more(false), query == "follow=false");
         }
     }
 

@@ -15,7 +15,7 @@ use http::{Response, header::ACCEPT_ENCODING};
 use tracing::Instrument;
 
 use self::{
-    catch_up::{CatchUp, Finding, Listing, SharedReads},
+    catch_up::{CatchUp, Listing, ReadResult, SharedReads},
     encoder::StreamEncoder,
     relay::StreamRelay,
     sink::Sink,
@@ -30,7 +30,6 @@ use super::{
 use crate::{
     argo::{Code, Doc, Status, caller, methods::Stream},
     base::{Body, Fault},
-    telemetry::StatusStore,
 };
 
 /// What one kind of stream has to remember to carry on where it left off.
@@ -63,8 +62,8 @@ pub trait ResumeState: Send + Sync {
     fn note_open_for(&mut self, _duration: Duration) {}
 
     /// Whether an upstream stream that met a time limit with no news has failed, rather than had nothing to say.
-    /// With `was_kept_back`, a gateway may have swallowed what it said.
-    fn owes_more(&self, _was_kept_back: bool) -> bool {
+    /// With `was_buffered`, a gateway may have swallowed what it said.
+    fn expects_more(&self, _was_buffered: bool) -> bool {
         false
     }
 
@@ -76,12 +75,12 @@ pub trait ResumeState: Send + Sync {
         None
     }
 
-    /// The messages that one of the read's findings calls for.
-    fn catch_up(&mut self, _finding: &Finding, _home_namespace: &str) -> Vec<Doc> {
+    /// The messages that one of the read's results calls for.
+    fn catch_up(&mut self, _result: &ReadResult, _home_namespace: &str) -> Vec<Doc> {
         Vec::new()
     }
 
-    /// A read that the findings so far call for, to be made beside those under way.
+    /// A read that the results so far call for, to be made beside those under way.
     fn side_read(&mut self) -> Option<CatchUp> {
         None
     }
@@ -130,18 +129,19 @@ pub struct Watches {
     client: ArgoClient,
     pacer: Arc<Pacer>,
     reads: Arc<SharedReads>,
-    status_store: Arc<StatusStore>,
     shutdown: Shutdown,
 }
 
 impl Watches {
-    pub fn new(client: ArgoClient, pacer: Arc<Pacer>, status_store: Arc<StatusStore>, shutdown: Shutdown) -> Self {
-        Self { reads: SharedReads::new(client.clone(), pacer.clone()), client, pacer, status_store, shutdown }
+    pub fn new(client: ArgoClient, pacer: Arc<Pacer>, shutdown: Shutdown) -> Self {
+        Self { reads: SharedReads::new(client.clone(), pacer.clone()), client, pacer, shutdown }
     }
 
     /// Like argocd-server, returns only once there is a first message or an error.
     pub async fn serve(&self, mut call: Call, state: Box<dyn ResumeState>, awaited: Option<Awaited>) -> Response<Body> {
-        let (protocol, is_cli, shutdown) = (call.protocol, caller::is_cli(&call.headers), self.shutdown.clone());
+        let protocol = call.protocol;
+        let is_cli = caller::is_cli(&call.headers);
+        let shutdown = self.shutdown.clone();
         call.headers.remove(ACCEPT_ENCODING);
         let encoder = StreamEncoder::new(&mut call, state);
         let (sink, response) = Sink::new(&call);
@@ -158,7 +158,7 @@ impl Watches {
                 // On any other code the CLI would try again for ever (`WatchApplicationWithRetry` in
                 // pkg/apiclient/apiclient.go), and then take some later operation's result from the next daemon.
                 () = shutdown.stopped.cancelled(), if is_cli || awaited.is_some() => {
-                    Status::ours(Code::Cancelled, Fault::shutting_down()).into()
+                    Status::of_fault(Code::Cancelled, &Fault::shutting_down()).into()
                 }
                 () = not_awaited => Status::undelivered(&Fault::shutting_down()).into(),
                 () = sink.abandoned() => return,
@@ -168,8 +168,8 @@ impl Watches {
             sink.end(end).await;
         };
         tokio::spawn(run.in_current_span());
-        response.await.unwrap_or_else(|_| {
-            Status::ours(Code::Unavailable, "the stream was lost; start it again").to_response(protocol)
-        })
+        let lost =
+            |_| Status::explained(Code::Unavailable, "the stream was lost", "start it again").to_response(protocol);
+        response.await.unwrap_or_else(lost)
     }
 }

@@ -4,15 +4,13 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::base::clock;
+use crate::base::{clock, limits};
 
 /// A snapshot has no end marker, so a stream that has been quiet this long is taken to have sent its own.
 const QUIET: Duration = Duration::from_millis(250);
 /// A busy server is given this much longer to begin one, before it is given a List to answer as well.
-const SLOW_SNAPSHOT: Duration = Duration::from_secs(1);
-const CATCH_UP_AT_LATEST: Duration = Duration::from_secs(5);
-/// An upstream stream that lasted this long clears the count of failures.
-const STABLE_AFTER: Duration = Duration::from_secs(10);
+const SLOW_SNAPSHOT: Duration = limits::POLL;
+const CATCH_UP_AT_LATEST: Duration = limits::PING;
 /// Failures in a row on a healthy connection, after which the failure is the answer.
 const FAILURE_LIMIT: u32 = 6;
 /// The same for a gateway's failures, which one dead replica among several causes at random.
@@ -23,9 +21,10 @@ const READ_LIMIT: u32 = 18;
 /// Every phase with an upstream stream also leaves when that breaks: to `Connecting` if its connection went too,
 /// otherwise to `BackingOff`, or to `GivenUp` at the sixth time in a row or if its reads were given up. It leaves to
 /// `Connecting` when a part is done or its time is up. A real end of the stream needs no phase.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum StreamPhase {
     /// Waits for a connection, and for the pacer. Leaves to `Silent` by opening an upstream stream.
+    #[default]
     Connecting,
     /// No message has come yet. Leaves to `Snapshot` on the first, and to `CatchingUp` by starting a read.
     Silent { read_at: Option<Instant> },
@@ -76,15 +75,16 @@ pub enum StreamInput {
     },
     /// A gateway has failed it, or cut it off.
     Interrupted,
-    /// It has met a time limit, and its reads have been seen through. It was in vain if it owed more and gave nothing.
+    /// The upstream stream has met a time limit, and its reads are done. It was fruitless if news was due and none came.
     Expired {
-        is_vain: bool,
+        is_fruitless: bool,
     },
     /// The reads so far may have reached a replica that is behind.
     Doubted,
     PauseOver,
 }
 
+#[derive(Default)]
 pub struct StreamMachine {
     pub phase: StreamPhase,
     /// An upstream stream has broken, so the client may have missed something.
@@ -100,20 +100,6 @@ pub struct StreamMachine {
 }
 
 impl StreamMachine {
-    pub fn new() -> Self {
-        Self {
-            phase: StreamPhase::Connecting,
-            is_resumed: false,
-            is_blind: false,
-            failures: 0,
-            interruptions: 0,
-            has_read_failed: false,
-            reads: 0,
-            opened: None,
-            quiet: QUIET,
-        }
-    }
-
     pub fn read_at(&self) -> Option<Instant> {
         match self.phase {
             StreamPhase::Silent { read_at } | StreamPhase::Live { read_at } => read_at,
@@ -134,21 +120,25 @@ impl StreamMachine {
     }
 
     pub fn on(&mut self, input: StreamInput, now: Instant) {
+        use StreamInput::{Broken, Expired, Interrupted, ReadAnswered};
         use StreamPhase::{BackingOff, CatchingUp, Connecting, GivenUp, Live, Silent, Snapshot};
         let snapshot = |began: Instant, quiet| {
             let latest = began + CATCH_UP_AT_LATEST;
             Snapshot { read_at: latest.min(now + quiet), latest }
         };
         self.has_read_failed = match input {
-            StreamInput::ReadAnswered { is_ok } => !is_ok,
+            ReadAnswered { is_ok } => !is_ok,
             StreamInput::ReadInterrupted => true,
             _ => self.has_read_failed,
         };
-        let was_stable = self.opened.is_some_and(|opened| now - opened > STABLE_AFTER);
+        // An upstream stream that was stable clears the count of failures.
+        let was_stable = self.opened.is_some_and(|opened| now - opened > limits::ANSWER);
         self.phase = match (self.phase, input) {
             (GivenUp, _) => GivenUp,
             (Connecting, StreamInput::Opened { round_trip, awaits_snapshot, reads_at_once }) => {
-                (self.opened, self.reads, self.quiet) = (Some(now), 0, QUIET + round_trip * 2);
+                self.opened = Some(now);
+                self.reads = 0;
+                self.quiet = QUIET + round_trip * 2;
                 let wait = self.quiet + if awaits_snapshot { SLOW_SNAPSHOT } else { Duration::ZERO };
                 Silent { read_at: Some(if reads_at_once { now } else { now + wait }) }
             }
@@ -170,10 +160,8 @@ impl StreamMachine {
                 if self.is_silent() { Silent { read_at: None } } else { Live { read_at: None } }
             }
 
-            (_, StreamInput::ReadAnswered { is_ok: false }) if self.is_resumed && self.reads >= FAILURE_LIMIT => {
-                GivenUp
-            }
-            (CatchingUp(first), StreamInput::ReadAnswered { .. } | StreamInput::ReadInterrupted) => {
+            (_, ReadAnswered { is_ok: false }) if self.is_resumed && self.reads >= FAILURE_LIMIT => GivenUp,
+            (CatchingUp(first), ReadAnswered { .. } | StreamInput::ReadInterrupted) => {
                 let read_at = Some(now + clock::backoff(self.reads + 4, CATCH_UP_AT_LATEST));
                 match first {
                     FirstMessage::NotYet => Silent { read_at },
@@ -191,22 +179,19 @@ impl StreamMachine {
                 Live { read_at: Some(now) }
             }
 
-            (_, StreamInput::Broken { .. } | StreamInput::Interrupted | StreamInput::Expired { .. })
-                if self.is_blind =>
-            {
-                GivenUp
-            }
-            (_, StreamInput::Broken { is_connection_lost }) => {
+            (_, Broken { .. } | Interrupted | Expired { .. }) if self.is_blind => GivenUp,
+            (_, Broken { is_connection_lost }) => {
                 self.interruptions = if is_connection_lost { 0 } else { self.interruptions };
                 self.failures = if is_connection_lost || was_stable { 0 } else { self.failures + 1 };
                 self.resume(self.failures, FAILURE_LIMIT)
             }
-            (_, StreamInput::Interrupted) => {
+            (_, Interrupted) => {
                 self.interruptions = if was_stable { 0 } else { self.interruptions + 1 };
                 self.resume(self.interruptions, GATEWAY_FAILURE_LIMIT)
             }
-            (_, StreamInput::Expired { is_vain }) => {
-                (self.failures, self.interruptions) = (if is_vain { self.failures + 1 } else { 0 }, 0);
+            (_, Expired { is_fruitless }) => {
+                self.failures = if is_fruitless { self.failures + 1 } else { 0 };
+                self.interruptions = 0;
                 self.resume(self.failures, FAILURE_LIMIT)
             }
             (BackingOff(_), StreamInput::PauseOver) | (_, StreamInput::PartDone) => Connecting,
@@ -219,7 +204,7 @@ impl StreamMachine {
         match failures {
             0 => StreamPhase::Connecting,
             _ if failures >= limit => StreamPhase::GivenUp,
-            _ => StreamPhase::BackingOff(clock::backoff(failures + 1, Duration::from_secs(2))),
+            _ => StreamPhase::BackingOff(clock::backoff(failures + 1, limits::GRACE)),
         }
     }
 }
@@ -231,7 +216,7 @@ mod tests {
     const OPENED: StreamInput = Opened { round_trip: Duration::ZERO, awaits_snapshot: true, reads_at_once: false };
 
     fn after(inputs: &[StreamInput]) -> StreamPhase {
-        let (mut machine, now) = (StreamMachine::new(), Instant::now());
+        let (mut machine, now) = (StreamMachine::default(), Instant::now());
         for input in inputs {
             machine.on(*input, now);
         }
@@ -254,7 +239,7 @@ mod tests {
 
     #[test]
     fn time_limits_are_outlived_for_ever_unless_the_stream_never_gets_anywhere() {
-        let round = |is_ok: bool| [OPENED, Expired { is_vain: !is_ok }, PauseOver];
+        let round = |is_ok: bool| [OPENED, Expired { is_fruitless: !is_ok }, PauseOver];
         assert_eq!(after(&round(true).repeat(100)), StreamPhase::Connecting);
         assert_eq!(after(&round(false).repeat(6)), StreamPhase::GivenUp);
         assert_eq!(after(&[OPENED, Interrupted, PauseOver].repeat(29)), StreamPhase::Connecting);

@@ -5,7 +5,6 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream::SelectAll};
 use tokio::{
     sync::OwnedSemaphorePermit,
@@ -15,7 +14,7 @@ use tracing::{debug, warn};
 
 use super::{
     Absence, Watches,
-    catch_up::{CatchUp, Finding, Findings},
+    catch_up::{CatchUp, ReadResult, ReadResults},
     encoder::{Encoded, StreamEncoder},
     phase::{StreamInput, StreamMachine, StreamPhase},
     sink::Sink,
@@ -26,11 +25,12 @@ use crate::{
     base::{self, Kind, clock, lock},
     calls::{
         Call,
-        client::{ArgoClient, HoldDeadline, ReadError, ServerStream, StreamEnd, StreamEvent},
+        client::{ArgoClient, HoldDeadline, ReadFailure, ServerStream, StreamEnd, StreamEvent},
         pacer,
     },
 };
 
+const ENDS_EARLY: &str = "argocd-server keeps ending this stream early";
 const SLOW_TO_READ: usize = 4 << 10;
 /// Where a read may reach another replica than the stream, it is made again this many seconds after resuming. A replica
 /// that is behind can take a minute to watch Kubernetes again.
@@ -51,21 +51,21 @@ struct UpstreamLeg {
     stream: ServerStream,
     splitter: Splitter,
     dispatched: Dispatched,
-    reads: SelectAll<Findings>,
+    reads: SelectAll<ReadResults>,
     /// The pacer's permit, and when it has to be given back.
     permit: Option<(OwnedSemaphorePermit, Instant)>,
     probe_at: Option<Instant>,
     opened_at: Instant,
     /// It has shown the client something that it did not have.
     has_news: bool,
-    /// The last comes first.
+    /// When its reads are made again, the latest first.
     doubt_at: Vec<Instant>,
 }
 
 impl StreamRelay {
     pub fn new(watches: Watches, call: Call, encoder: StreamEncoder) -> Self {
-        let (encoder, machine) = (Arc::new(Mutex::new(encoder)), StreamMachine::new());
-        Self { watches, call, encoder, machine, last_failure: Status::OK }
+        let encoder = Arc::new(Mutex::new(encoder));
+        Self { watches, call, encoder, machine: StreamMachine::default(), last_failure: Status::OK }
     }
 
     pub async fn run(&mut self, sink: &Sink) -> StreamEnd {
@@ -101,7 +101,8 @@ impl StreamRelay {
     }
 
     async fn connect(&mut self) -> Result<UpstreamLeg, StreamEnd> {
-        let (mut request, is_resumed) = (self.call.clone(), self.machine.is_resumed);
+        let mut request = self.call.clone();
+        let is_resumed = self.machine.is_resumed;
         loop {
             let connection = self.watches.client.connect(&mut HoldDeadline::of(&self.call)).await;
             let connection = connection.map_err(|fault| self.call.undelivered(&fault))?;
@@ -191,23 +192,19 @@ impl StreamRelay {
             return Err(Status::OK.into());
         }
         debug!("resuming {}: {}", self.call.describe(), failure.message);
-        self.watches.status_store.update(|status| status.streams_resumed += 1);
+        self.watches.client.status_store().update(|status| status.streams_resumed += 1);
         if !self.machine.is_blind {
             self.last_failure = failure;
         }
-        if !matches!(kind, Some(Kind::Gateway)) && !leg.stream.is_overdue {
+        if kind != Some(Kind::Gateway) && !leg.stream.is_overdue {
             lock(&self.encoder).state.note_open_for(leg.opened_at.elapsed());
         }
         match kind.filter(|_| !is_connection_lost(leg)) {
             Some(Kind::Timeout) => {
-                let is_vain = !leg.has_news && lock(&self.encoder).state.owes_more(leg.stream.is_overdue);
+                let is_fruitless = !leg.has_news && lock(&self.encoder).state.expects_more(leg.stream.is_overdue);
                 self.finish_reads(leg, sink).await?;
-                let expired = StreamInput::Expired { is_vain };
-                self.on(if is_connection_lost(leg) {
-                    StreamInput::Broken { is_connection_lost: true }
-                } else {
-                    expired
-                });
+                let broken = StreamInput::Broken { is_connection_lost: true };
+                self.on(if is_connection_lost(leg) { broken } else { StreamInput::Expired { is_fruitless } });
             }
             Some(Kind::Gateway) => self.on(StreamInput::Interrupted),
             _ => self.on(StreamInput::Broken { is_connection_lost: is_connection_lost(leg) }),
@@ -217,7 +214,8 @@ impl StreamRelay {
 
     /// The next upstream stream will meet the same time limit, so its reads would never get any further than these.
     async fn finish_reads(&mut self, leg: &mut UpstreamLeg, sink: &Sink) -> Result<(), StreamEnd> {
-        (leg.permit, leg.probe_at) = (None, None);
+        leg.permit = None;
+        leg.probe_at = None;
         // If it never left, no read must wait for that.
         leg.dispatched.0.cancel();
         if self.machine.read_at().is_some() {
@@ -250,33 +248,36 @@ impl StreamRelay {
     }
 
     /// A List comes out only when what it lacks has been confirmed.
-    fn join(&self, read: CatchUp, leg: &UpstreamLeg) -> Findings {
-        let findings = self.watches.reads.join(&self.call, &leg.stream.connection, &leg.dispatched, read);
-        let (context, encoder) = (Arc::new((self.watches.client.clone(), self.call.clone())), self.encoder.clone());
-        let confirmed = move |finding: Finding| {
-            let absence = if let Finding::List(list) = &finding { lock(&encoder).state.absence_in(list) } else { None };
+    fn join(&self, read: CatchUp, leg: &UpstreamLeg) -> ReadResults {
+        let results = self.watches.reads.join(&self.call, &leg.stream.connection, &leg.dispatched, read);
+        let context = Arc::new((self.watches.client.clone(), self.call.clone()));
+        let encoder = self.encoder.clone();
+        let confirmed = move |result: ReadResult| {
+            let absence =
+                if let ReadResult::List(list) = &result { lock(&encoder).state.absence_in(list) } else { None };
             let context = context.clone();
             async move {
                 if let Some(absence) = absence {
                     Box::pin(confirm(&context.0, &context.1, absence)).await?;
                 }
-                Ok(finding)
+                Ok(result)
             }
         };
-        findings.and_then(confirmed).boxed()
+        results.and_then(confirmed).boxed()
     }
 
     async fn catch_up(
         &mut self,
-        found: Result<Option<Finding>, ReadError>,
+        found: Result<Option<ReadResult>, ReadFailure>,
         leg: &mut UpstreamLeg,
         sink: &Sink,
     ) -> Result<(), StreamEnd> {
         let failure = match found {
-            Ok(Some(finding)) => {
-                let (encoder, home, size) =
-                    (self.encoder.clone(), self.watches.client.home_namespace(), finding.size());
-                let pieces = base::offload(size, move || lock(&encoder).catch_up(&finding, &home)).await;
+            Ok(Some(result)) => {
+                let encoder = self.encoder.clone();
+                let home = self.watches.client.home_namespace();
+                let size = result.size();
+                let pieces = base::offload(size, move || lock(&encoder).catch_up(&result, &home)).await;
                 let size = if pieces.is_empty() { 0 } else { size };
                 sink.send(pieces).await?;
                 let side_read = lock(&self.encoder).state.side_read();
@@ -298,16 +299,18 @@ impl StreamRelay {
         leg.reads.clear();
         let failed = StreamInput::ReadAnswered { is_ok: false };
         let (input, cause) = match failure {
-            ReadError::Refused(status) if status.code == Code::Unauthenticated && self.machine.is_resumed => {
-                return Err(cannot_catch_up(status.code, &status.message).into());
+            ReadFailure::Refused(status) if status.code == Code::Unauthenticated && self.machine.is_resumed => {
+                return Err(cannot_catch_up(status.code, status.words()).into());
             }
-            ReadError::Refused(status) => (failed, status.message),
-            ReadError::Undelivered(fault) if fault.kind == Kind::Config => {
+            ReadFailure::Refused(status) => (failed, status.words().to_owned()),
+            ReadFailure::Undelivered(fault) if fault.kind == Kind::Config => {
                 warn!("{} cannot be resumed after a fault: {fault}", self.call.describe());
                 (StreamInput::ReadImpossible, fault.to_string())
             }
-            ReadError::Undelivered(fault) if fault.kind == Kind::Gateway => (StreamInput::ReadInterrupted, fault.cause),
-            ReadError::Undelivered(fault) => (failed, fault.cause),
+            ReadFailure::Undelivered(fault) if fault.kind == Kind::Gateway => {
+                (StreamInput::ReadInterrupted, fault.cause)
+            }
+            ReadFailure::Undelivered(fault) => (failed, fault.cause),
         };
         self.last_failure = cannot_catch_up(Code::Unavailable, &cause);
         self.on(input);
@@ -317,18 +320,19 @@ impl StreamRelay {
     /// Returns the end of the upstream stream, if that is among these bytes.
     async fn pass_on(
         &mut self,
-        bytes: &Bytes,
-        UpstreamLeg { splitter, has_news, .. }: &mut UpstreamLeg,
+        bytes: &[u8],
+        leg: &mut UpstreamLeg,
         sink: &Sink,
     ) -> Result<Option<StreamEnd>, StreamEnd> {
-        splitter.push(bytes);
-        while let Some(raw) = splitter.next_raw().map_err(|error| Status::ours(Code::Internal, error))? {
-            let (encoder, size) = (self.encoder.clone(), raw.len());
+        leg.splitter.push(bytes);
+        while let Some(raw) = leg.splitter.next_raw().map_err(Status::from)? {
+            let encoder = self.encoder.clone();
+            let size = raw.len();
             match base::offload(size, move || lock(&encoder).encode(raw)).await {
                 Encoded::End(end) => return Ok(Some(end)),
                 Encoded::Other(raw) => sink.send(vec![raw]).await?,
                 Encoded::Message(pieces) => {
-                    *has_news |= !pieces.is_empty();
+                    leg.has_news |= !pieces.is_empty();
                     self.on(StreamInput::Message);
                     sink.send(pieces).await?;
                     self.share_thread(size).await;
@@ -350,9 +354,7 @@ impl StreamRelay {
     fn unless_final(&self, end: StreamEnd) -> Result<Status, StreamEnd> {
         match end.status.code {
             Code::Ok if lock(&self.encoder).state.may_end() => Err(end),
-            Code::Ok => {
-                Ok(Status::ours(Code::Unavailable, "argocd-server keeps ending this stream early; read its log"))
-            }
+            Code::Ok => Ok(Status::explained(Code::Unavailable, ENDS_EARLY, "read its log")),
             Code::Unavailable | Code::Cancelled => Ok(end.status),
             Code::Unauthenticated | Code::DeadlineExceeded => Err(end),
             _ if self.machine.is_resumed && self.machine.is_silent() => Ok(end.status),
@@ -361,17 +363,18 @@ impl StreamRelay {
     }
 }
 
-async fn confirm(client: &ArgoClient, call: &Call, absence: Absence) -> Result<(), ReadError> {
+async fn confirm(client: &ArgoClient, call: &Call, absence: Absence) -> Result<(), ReadFailure> {
     client.confirm_login(call).await?;
     let Some(proof) = absence.proof else { return Ok(()) };
     match client.read(call, &proof).await {
-        Err(ReadError::Refused(status)) if status.code == Code::NotFound => Ok(()),
+        Err(ReadFailure::Refused(status)) if status.code == Code::NotFound => Ok(()),
         Err(error) => Err(error),
-        Ok(_) => Err(ReadError::Refused(Status::ours(Code::Unavailable, "the application exists, but is not listed"))),
+        Ok(_) => {
+            Err(ReadFailure::Refused(Status::ours(Code::Unavailable, "the application exists, but is not listed")))
+        }
     }
 }
 
 fn cannot_catch_up(code: Code, cause: &str) -> Status {
-    let cause = cause.trim_start_matches("argotether: ");
-    Status::ours(code, format!("cannot learn what this stream missed during a fault ({cause}); start it again"))
+    Status::explained(code, format!("cannot learn what this stream missed during a fault ({cause})"), "start it again")
 }

@@ -34,15 +34,11 @@ struct Unsent {
 
 impl Sink {
     pub fn new(call: &Call) -> (Self, oneshot::Receiver<Response<Body>>) {
-        let ((slot, response), (sender, body)) = (oneshot::channel(), body_channel(Spool::default()));
-        let sink = Self {
-            protocol: call.protocol,
-            framing: call.framing(),
-            is_go_client: caller::is_go_client(&call.headers),
-            sender,
-            unsent: Mutex::new(Some(Unsent { slot, head: None, body })),
-        };
-        (sink, response)
+        let (slot, response) = oneshot::channel();
+        let (sender, body) = body_channel(Spool::default());
+        let unsent = Mutex::new(Some(Unsent { slot, head: None, body }));
+        let is_go_client = caller::is_go_client(&call.headers);
+        (Self { protocol: call.protocol, framing: call.framing(), is_go_client, sender, unsent }, response)
     }
 
     pub fn offer_head(&self, head: Parts) {

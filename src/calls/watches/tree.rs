@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use super::{
     ResumeState,
-    catch_up::{CatchUp, Finding},
+    catch_up::{CatchUp, ReadResult},
 };
 use crate::{
     argo::{Doc, methods::Rpc},
@@ -17,19 +17,15 @@ use crate::{
 pub struct Tree {
     current: ReadRequest,
     is_stale: bool,
-    /// Of the tree that the client has.
+    /// A hash of the tree that the client has.
     shown: Option<u64>,
     hasher: RandomState,
 }
 
 impl Tree {
     pub fn new(rpc: Rpc, argument: &Doc) -> Self {
-        Self {
-            current: AppRef::in_argument(rpc, argument).resource_tree(),
-            is_stale: false,
-            shown: None,
-            hasher: RandomState::new(),
-        }
+        let current = AppRef::in_argument(rpc, argument).resource_tree();
+        Self { current, is_stale: false, shown: None, hasher: RandomState::new() }
     }
 }
 
@@ -43,7 +39,8 @@ impl ResumeState for Tree {
     }
 
     fn filter(&mut self, tree: &Doc) -> Option<Vec<Doc>> {
-        (self.is_stale, self.shown) = (false, Some(self.hasher.hash_one(tree)));
+        self.is_stale = false;
+        self.shown = Some(self.hasher.hash_one(tree));
         None
     }
 
@@ -52,13 +49,13 @@ impl ResumeState for Tree {
     }
 
     /// A tree that the stream delivered meanwhile may be newer than this one.
-    fn catch_up(&mut self, finding: &Finding, _: &str) -> Vec<Doc> {
-        match finding {
-            Finding::Message(tree) if std::mem::take(&mut self.is_stale) => {
-                let hash = self.hasher.hash_one(tree);
-                (self.shown.replace(hash) != Some(hash)).then(|| tree.clone()).into_iter().collect()
-            }
-            _ => Vec::new(),
+    fn catch_up(&mut self, result: &ReadResult, _: &str) -> Vec<Doc> {
+        let ReadResult::Message(tree) = result else { return Vec::new() };
+        let hash = Some(self.hasher.hash_one(tree));
+        if !std::mem::take(&mut self.is_stale) || self.shown == hash {
+            return Vec::new();
         }
+        self.shown = hash;
+        vec![tree.clone()]
     }
 }

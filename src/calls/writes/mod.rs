@@ -13,7 +13,7 @@ use self::change::Intent;
 pub use self::spec_guard::SpecGuard;
 use super::{
     Call,
-    client::{ArgoClient, HoldDeadline, ReadError},
+    client::{ArgoClient, HoldDeadline, ReadFailure},
     read_request::{AppRef, ReadRequest},
     reply::Answer,
 };
@@ -25,19 +25,13 @@ use crate::{
         operation::{self, Operation, OperationState},
     },
     backend::core::REPLY_LOST,
-    base::{self, Fault, Kind, clock},
-    telemetry::StatusStore,
+    base::{self, Fault, Kind, clock, limits},
 };
 
 /// The write may still be running in the server, so it is looked for after each of these pauses.
 const LOOK_AFTER_MS: [u64; 6] = [0, 200, 400, 800, 1600, 3200];
-const LOOK_DEADLINE: Duration = Duration::from_secs(10);
 
-#[derive(Clone)]
-pub struct Writes {
-    client: ArgoClient,
-    status_store: Arc<StatusStore>,
-}
+pub struct Writes(pub ArgoClient);
 
 /// A write that is ready to be sent.
 pub struct PreparedWrite {
@@ -64,11 +58,11 @@ impl PreparedWrite {
         }
         let tag = format!("{:016x}", fastrand::u64(..));
         base::offload(call.size(), move || {
-            let evidence = call.argument().zip(call.body()).map_or(WriteEvidence::None, |(argument, body)| {
-                call.set_body(&operation::tagged(&body, &tag));
-                WriteEvidence::Tag(tag, AppRef::in_argument(Rpc::Sync, &argument))
-            });
-            Self { call, evidence }
+            let Some((argument, body)) = call.argument().zip(call.body()) else {
+                return Self { call, evidence: WriteEvidence::None };
+            };
+            call.set_body(&operation::tagged(&body, &tag));
+            Self { call, evidence: WriteEvidence::Tag(tag, AppRef::in_argument(Rpc::Sync, &argument)) }
         })
         .await
     }
@@ -79,10 +73,6 @@ impl PreparedWrite {
 }
 
 impl Writes {
-    pub fn new(client: ArgoClient, status_store: Arc<StatusStore>) -> Self {
-        Self { client, status_store }
-    }
-
     pub async fn write(&self, call: Call) -> Result<Answer, Status> {
         let mut write = PreparedWrite::new(call).await;
         if let Some(intent) = self.read_before(&write.call).await? {
@@ -94,8 +84,9 @@ impl Writes {
     /// For a create, update or delete, notes how things stand before it.
     async fn read_before(&self, call: &Call) -> Result<Option<Intent>, Status> {
         let Rpc::Change(resource, change) = call.rpc else { return Ok(None) };
-        self.client.connect(&mut HoldDeadline::of(call)).await.map_err(|fault| call.undelivered(&fault))?;
-        let (home, copy) = (self.client.home_namespace(), call.clone());
+        self.0.connect(&mut HoldDeadline::of(call)).await.map_err(|fault| call.undelivered(&fault))?;
+        let home = self.0.home_namespace();
+        let copy = call.clone();
         let intent = base::offload(call.size(), move || Intent::new(resource, change, &copy.argument()?, &home)).await;
         let Some(intent) = intent else { return Ok(None) };
         let Some(answer) = self.look(call, &intent.read_before()).await else { return Ok(None) };
@@ -104,15 +95,15 @@ impl Writes {
 
     /// Argo CD's answer, if it gives one in time.
     async fn look(&self, call: &Call, request: &ReadRequest) -> Option<Result<Doc, Status>> {
-        match timeout(LOOK_DEADLINE, self.client.read(call, request)).await.ok()? {
+        match timeout(limits::ANSWER, self.0.read(call, request)).await.ok()? {
             Ok(message) => Some(Ok(message)),
-            Err(ReadError::Refused(status)) => Some(Err(status)),
-            Err(ReadError::Undelivered(_)) => None,
+            Err(ReadFailure::Refused(status)) => Some(Err(status)),
+            Err(ReadFailure::Undelivered(_)) => None,
         }
     }
 
     pub async fn send(&self, PreparedWrite { call, evidence }: &PreparedWrite) -> Result<Answer, Status> {
-        let fault = match self.client.fetch(Arc::new(call.clone())).await {
+        let fault = match self.0.fetch(Arc::new(call.clone())).await {
             Ok(answer) if was_lost_beyond_the_server(&answer, call) => {
                 Fault::new(Kind::Unreachable, "the connection to the API server broke", "check your network")
             }
@@ -128,11 +119,11 @@ impl Writes {
         };
         if let Some(message) = reply {
             info!("the reply to {} was lost, but reading back shows that it succeeded", call.describe());
-            self.status_store.update(|status| status.writes_read_back += 1);
+            self.0.status_store().update(|status| status.writes_read_back += 1);
             return Ok(Answer::success(call.protocol, &message));
         }
         let status = unknown(call, &fault);
-        self.status_store.update(|status| status.writes_unknown += 1);
+        self.0.status_store().update(|status| status.writes_unknown += 1);
         warn!("{}", status.words());
         Err(status)
     }
@@ -147,11 +138,12 @@ impl Writes {
         let mut deadline = HoldDeadline::of(call);
         for pause in LOOK_AFTER_MS {
             sleep(clock::scaled(Duration::from_millis(pause))).await;
-            self.client.connect(&mut deadline).await.ok()?;
-            let (Some(answer), evidence) = (self.look(call, &request).await, evidence.clone()) else { continue };
+            self.0.connect(&mut deadline).await.ok()?;
+            let Some(answer) = self.look(call, &request).await else { continue };
+            let evidence = evidence.clone();
             if let Some(reply) = base::offload(size_of(&answer), move || evidence.proof(answer)).await {
                 if matches!(call.rpc, Rpc::Change(_, Change::Delete)) {
-                    timeout(LOOK_DEADLINE, self.client.confirm_login(call)).await.ok()?.ok()?;
+                    timeout(limits::ANSWER, self.0.confirm_login(call)).await.ok()?.ok()?;
                 }
                 return Some(reply);
             }
@@ -166,10 +158,8 @@ impl WriteEvidence {
             // A later operation can inherit the tag, but only from ours.
             Self::Tag(tag, _) => answer.ok().filter(|application| {
                 let recorded = OperationState::of(application).map(|state| state.operation());
-                [Operation::requested_in(application), recorded]
-                    .iter()
-                    .flatten()
-                    .any(|it| it.tag().as_ref() == Some(tag))
+                let operations = [Operation::requested_in(application), recorded];
+                operations.iter().flatten().any(|it| it.tag().as_ref() == Some(tag))
             }),
             Self::State(intent) => intent.proof(&answer),
             Self::None => None,
@@ -181,7 +171,8 @@ fn size_of(answer: &Result<Doc, Status>) -> usize {
     answer.as_ref().map_or(0, |message| message.bytes.len())
 }
 
-/// In core mode, the network is between argocd-server and the cluster, and our proxy there marks what it lost.
+/// In core mode, the network is between argocd-server and the cluster, and our proxy there marks what it lost. The
+/// mark has to be in the message, since argocd-server passes on nothing else of an error of Kubernetes'.
 fn was_lost_beyond_the_server(answer: &Answer, call: &Call) -> bool {
     answer.message(call.protocol).is_err_and(|status| status.message.contains(REPLY_LOST))
 }
@@ -194,10 +185,7 @@ pub fn unknown(call: &Call, fault: &Fault) -> Status {
         Rpc::Change(resource, change) => change::how_to_check(resource, change, &argument),
         _ => "the `list` or `get` command for what it changes".to_owned(),
     };
-    let lost = format!(
-        "the outcome of {} is unknown: {} after it was sent, and it was not sent again",
-        call.describe(),
-        fault.cause
-    );
-    Status::ours(Code::Unknown, format!("{lost}; check with {check} before you repeat it"))
+    let lost = format!("{} after it was sent, and it was not sent again", fault.cause);
+    let cause = format!("the outcome of {} is unknown: {lost}", call.describe());
+    Status::explained(Code::Unknown, cause, format!("check with {check} before you repeat it"))
 }

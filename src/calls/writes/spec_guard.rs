@@ -16,15 +16,15 @@ use tokio::{
 
 use crate::{
     argo::{
-        Code, Doc, Key, Status, compare,
-        keys::{METADATA, SPEC, meta, query},
+        Code, Doc, Key, Status, StatusOrigin, compare, event,
+        keys::{METADATA, SPEC, query},
         methods::{Change, Resource, Rpc},
     },
-    base::{self, Fault, KeyedMutex, Kind, lock, text},
+    base::{self, Fault, KeyedMutex, Kind, limits, lock, text},
     calls::{
         Call,
         call::OBJECT,
-        client::{ArgoClient, ReadError, WriteFence},
+        client::{ArgoClient, ReadFailure, WriteFence},
         client_connection::CallOrigin,
         leases::{ArrivalTime, Lease, Leases},
         read_request::AppRef,
@@ -62,8 +62,7 @@ struct SpecCheck {
 }
 
 fn name_of(application: &Doc) -> AppRef {
-    let metadata = application.at(&[METADATA]);
-    AppRef { name: metadata.text(meta::NAME), namespace: metadata.text(meta::NAMESPACE), project: String::new() }
+    AppRef::named(event::name_of(&application.at(&[METADATA])))
 }
 
 /// The application that a call changes, and the whole spec that it puts in place of the present one.
@@ -73,13 +72,13 @@ fn change_in(call: &Call) -> Option<(AppRef, Option<Doc>)> {
         Rpc::PatchApplication => (None, call.argument()?),
         _ => return None,
     };
-    let named = |namespace| AppRef { name: argument.text(query::NAME), namespace, project: String::new() };
+    let named = |field| AppRef::named((argument.text(Key(field, "appNamespace")), argument.text(query::NAME)));
     Some(match change {
-        Some(Change::UpdateSpec) => (named(argument.text(Key(4, "appNamespace"))), argument.get(SPEC)),
+        Some(Change::UpdateSpec) => (named(4), argument.get(SPEC)),
         Some(Change::Update) => (name_of(&argument.at(&[OBJECT])), argument.at(&[OBJECT]).get(SPEC)),
         Some(Change::Create) => (name_of(&argument.at(&[OBJECT])), None),
-        Some(Change::Delete) => (named(argument.text(Key(4, "appNamespace"))), None),
-        None => (named(argument.text(Key(5, "appNamespace"))), None),
+        Some(Change::Delete) => (named(4), None),
+        None => (named(5), None),
     })
 }
 
@@ -111,31 +110,23 @@ impl SpecGuard {
         call.waits.note_queued();
         let wait = async {
             let gate = self.gates.lock(&application.name).await;
-            // It is not the turn's Lease, which a sync holds for minutes.
-            let claim =
-                || self.leases.as_new_holder().claim(&self.client, &format!("{name}/spec"), ArrivalTime::now(), None);
-            let (lease, mut known) = ((queue.uses_lease && wanted.is_some()).then(claim), None);
-            while let Some(lease) = &lease
-                && let Some(rival) = lease.next_rival(known.as_ref()).await.map_err(|fault| call.undelivered(&fault))?
-            {
-                known = Some(rival);
+            let mut lease = None;
+            if queue.uses_lease && wanted.is_some() {
+                // This is not the turn's Lease, which a sync holds for minutes.
+                let subject = format!("{name}/spec");
+                let claim = self.leases.as_new_holder().claim(&self.client, &subject, ArrivalTime::now(), None);
+                lease.insert(claim).until_held(|_| ()).await.map_err(|fault| call.undelivered(&fault))?;
             }
             Ok(ChangePermit { _gate: Some(gate), lease, reader: Some((call.origin.clone(), name.clone())) })
         };
         let limit = queue.wait + self.client.hold();
         let permit = timeout(limit, wait).await.unwrap_or_else(|_| {
             let cause = format!("this change to {name} was not sent: it waited {} for others", text::duration(limit));
-            Err(Status::ours(Code::Aborted, format!("{cause}; try again")))
+            Err(Status::explained(Code::Aborted, cause, "try again"))
         })?;
         let Some(wanted) = wanted else { return Ok(permit) };
-        let check = SpecCheck {
-            client: self.client.clone(),
-            call: call.clone(),
-            application,
-            name,
-            wanted,
-            passed_at: Mutex::default(),
-        };
+        let client = self.client.clone();
+        let check = SpecCheck { client, call: call.clone(), application, name, wanted, passed_at: Mutex::default() };
         if let Err(status) = check.run().await {
             permit.release().await;
             return Err(status);
@@ -151,8 +142,8 @@ impl SpecCheck {
         let present = match client.read(call, &application.get()).await {
             Ok(found) => found.at(&[SPEC]),
             // This connection could read it before, so the write would fail too, or else overwrite unchecked.
-            Err(ReadError::Refused(status)) => return Err(status),
-            Err(ReadError::Undelivered(fault)) => return Err(call.undelivered(&fault)),
+            Err(ReadFailure::Refused(status)) => return Err(status),
+            Err(ReadFailure::Undelivered(fault)) => return Err(call.undelivered(&fault)),
         };
         if call.origin.is_spec_as_read(name, &present) || compare::is_identical(&present, wanted) {
             *lock(passed_at) = Some(Instant::now());
@@ -161,7 +152,7 @@ impl SpecCheck {
         let cause = format!("{name} has changed since this client read it, and this write would undo that change");
         let remedy =
             format!("nothing was written; run it again, or take turns with `argotether exec --lock {name} -- COMMAND`");
-        Err(Status::ours(Code::Aborted, format!("{cause}; {remedy}")))
+        Err(Status::explained(Code::Aborted, cause, remedy))
     }
 }
 
@@ -172,10 +163,9 @@ impl WriteFence for SpecCheck {
             if lock(&self.passed_at).is_some_and(|at| at.elapsed() < CHECK_LASTS) {
                 return Ok(());
             }
-            self.run().await.map_err(|status| {
-                let words = status.words();
-                let (cause, remedy) = words.split_once("; ").unwrap_or((words, "nothing was written; run it again"));
-                Fault::new(Kind::Denied, cause, remedy)
+            self.run().await.map_err(|status| match status.origin {
+                StatusOrigin::Tether(Some(fault)) => Fault { kind: Kind::Denied, ..*fault },
+                _ => Fault::new(Kind::Denied, status.words(), "nothing was written; run it again"),
             })
         })
     }
@@ -192,7 +182,7 @@ impl ChangePermit {
     /// Returns once any Lease has been given back, so that a command which ends next leaves none behind.
     pub async fn release(self) {
         if let Some(lease) = self.lease {
-            let _ = timeout(Duration::from_secs(2), lease.release()).await;
+            let _ = timeout(limits::GRACE, lease.release()).await;
         }
     }
 }

@@ -25,7 +25,7 @@ use super::{
 use crate::{
     admin::Hub,
     base::{
-        Fault,
+        Fault, lock,
         platform::{self, Signal, Signals},
         text,
     },
@@ -70,14 +70,15 @@ pub struct ExecArguments {
     general: General,
 }
 
-pub async fn main(ExecArguments { command, all, locks, target, calls, general }: ExecArguments) -> Result<u8, Failure> {
+pub async fn main(arguments: ExecArguments) -> Result<u8, Failure> {
+    let ExecArguments { command, all, locks, target, calls, general } = &arguments;
     general.start_logs(Prefix::Name);
     // A signal that we were started ignoring, as under `nohup`, stays ignored for the command only if we have no
     // handler for it when the command starts.
     let mut signals = Signals::listen(&[Signal::Terminate]).map_err(|error| ours(super::no_signals(&error)))?;
-    let options = Options { target, calls, listener: ListenOptions::private() };
+    let options = Options { target: target.clone(), calls: calls.clone(), listener: ListenOptions::private() };
     let sources = general.sources(options);
-    let targets = if all { sources.load().map(|it| it.targets) } else { shell_target::load(&sources) };
+    let targets = if *all { sources.load().map(|it| it.targets) } else { shell_target::load(&sources) };
     let targets = targets.map_err(ours)?;
     if targets.len() > 1 && !all {
         return Err(ours(super::several_targets(&targets, "pass --all, or choose one")));
@@ -85,10 +86,11 @@ pub async fn main(ExecArguments { command, all, locks, target, calls, general }:
     if let Some(settings) = targets.iter().find(|settings| settings.gateway.is_some() && !locks.is_empty()) {
         settings.lease_namespace().map_err(ours)?;
     }
-    let limit = cli_timeout(&command).unwrap_or(Duration::MAX);
+    let limit = cli_timeout(command).unwrap_or(Duration::MAX);
     let targets: Vec<_> = targets.into_iter().map(|settings| settings.into_private().within(limit)).collect();
-    let fleet = Fleet::start(targets.clone(), Hub::new().0, Purpose::Private, false).map_err(ours)?;
-    let outcome = run(&fleet, &targets, (&command, all, &locks), &mut signals).await;
+    let is_alone = targets.len() == 1;
+    let fleet = Fleet::start(targets, Hub::new().0, Purpose::Private, false).map_err(ours)?;
+    let outcome = run(&fleet, &arguments, is_alone, &mut signals).await;
     join_all(fleet.tethers().map(Tether::stop)).await;
     outcome
 }
@@ -99,54 +101,36 @@ fn ours(fault: Fault) -> Failure {
 
 /// The CLI starts its `--timeout` only once its call has been answered, so our waits have to heed it too.
 fn cli_timeout(command: &[OsString]) -> Option<Duration> {
-    (Path::new(command.first()?).file_stem()? == "argocd").then_some(())?;
+    if Path::new(command.first()?).file_stem()? != "argocd" {
+        return None;
+    }
     let words: Vec<_> = command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
     text::option_value(&words, "--timeout")?.parse().ok().filter(|seconds| *seconds > 0).map(Duration::from_secs)
 }
 
-async fn run(
-    fleet: &Fleet,
-    targets: &[Settings],
-    (command, all, locks): (&[OsString], bool, &[AppName]),
-    signals: &mut Signals,
-) -> Result<u8, Failure> {
-    let locker = fleet.tethers().next().filter(|_| !locks.is_empty()).map(|tether| &tether.target.calls);
+async fn run(fleet: &Fleet, arguments: &ExecArguments, is_alone: bool, signals: &mut Signals) -> Result<u8, Failure> {
+    let locked = fleet.tethers().next().filter(|_| !arguments.locks.is_empty()).map(|tether| &tether.target);
     let prepare = async {
-        let search = |tether| found(tether, targets);
-        let (witness, _) = tokio::try_join!(Witness::start(), try_join_all(fleet.tethers().map(search)))?;
-        let token = locker.and(fleet.tethers().next()).and_then(|tether| tether.target.client_config().users_token());
-        let token = token.as_ref().map(|token| token.value.as_str());
-        let holders = OptionFuture::from(locker.map(|calls| calls.lock(locks, token))).await.transpose();
-        Ok((witness, holders.map_err(|(LockError::TimedOut(fault) | LockError::Failed(fault))| fault)?))
+        let searches = try_join_all(fleet.tethers().map(|tether| found(tether, is_alone)));
+        let (witness, _) = tokio::try_join!(Witness::start(), searches)?;
+        let Some(target) = locked else { return Ok((witness, None)) };
+        let token = target.client_config().users_token();
+        match target.calls.lock(&arguments.locks, token.as_ref().map(|token| token.value.as_str())).await {
+            Ok(holders) => Ok((witness, Some(holders))),
+            Err(LockError::TimedOut(fault) | LockError::Failed(fault)) => Err(fault),
+        }
     };
     let (mut witness, holders) = tokio::select! {
         prepared = prepare => prepared.map_err(ours)?,
         signal = signals.next() => return Ok(platform::exit_code_for(signal)),
     };
 
-    let scratch = tempfile::tempdir().map_err(|error| {
-        ours(Fault::config(format!("cannot make a folder: {error}"), "set TMPDIR to a writable one"))
-    })?;
-    let client_configs: Vec<_> = fleet
-        .tethers()
-        .map(|tether| (tether.target.status_store.snapshot().name, tether.target.client_config()))
-        .collect();
-    let variables = match client_configs.as_slice() {
-        [(_, only)] if !all => variables::for_clients(only, scratch.path()),
-        several => variables::for_terraform(several, scratch.path()),
-    };
-    if let ([_], Some(tether)) = (client_configs.as_slice(), fleet.tethers().next())
-        && other_context::may_follow_kubeconfig(command)
-        && let Some(warning) = other_context::warning(&tether.target.status_store.snapshot())
-    {
-        tracing::warn!("{warning}");
-    }
-    let mut variables = variables.map_err(ours)?;
+    let no_folder = |error| Fault::config(format!("cannot make a folder: {error}"), "set TMPDIR to a writable one");
+    let scratch = tempfile::tempdir().map_err(no_folder).map_err(ours)?;
+    let mut variables = variables_for(fleet, arguments, scratch.path()).map_err(ours)?;
     variables.extend(holders.map(|holders| (HOLDERS_VARIABLE, Some(holders))));
-    let only = fleet.tethers().next().filter(|_| !all).map(|tether| tether.target.status_store.snapshot());
-    let target = only.as_ref().map_or_else(shell_target::value_for_all, shell_target::value_for);
-    variables.push((shell_target::VARIABLE, Some(target)));
-    let mut child = start(command, fleet, variables)?;
+    let locker = locked.map(|target| &target.calls);
+    let mut child = start(&arguments.command, fleet, variables)?;
     signals.add(&Signal::ALL).map_err(|error| ours(super::no_signals(&error)))?;
     witness.watch_over(child.id()).await;
     let ended = tokio::select! {
@@ -155,8 +139,10 @@ async fn run(
     };
     if ended.is_err() {
         let below = child.id().map(platform::descendants).unwrap_or_default();
-        child.id().inspect(|id| platform::send_signal(*id, Signal::Terminate));
-        let drain = targets.iter().map(|settings| settings.drain).max().unwrap_or_default();
+        if let Some(id) = child.id() {
+            platform::send_signal(id, Signal::Terminate);
+        }
+        let drain = locked.map(|target| lock(&target.settings).drain).unwrap_or_default();
         if timeout(drain, wait(&mut child, &mut witness, signals)).await.is_err() {
             let _ = child.kill().await;
         }
@@ -173,9 +159,31 @@ async fn run(
     if let Some(calls) = locker.filter(|_| status.as_ref().is_ok_and(ExitStatus::success)) {
         calls.confirm_locks().await.map_err(ours)?;
     }
-    status
-        .map(platform::exit_code)
-        .map_err(|error| ours(Fault::config(format!("lost track of the command: {error}"), "run it again")))
+    let lost = |error| ours(Fault::config(format!("lost track of the command: {error}"), "run it again"));
+    status.map(platform::exit_code).map_err(lost)
+}
+
+fn variables_for(fleet: &Fleet, arguments: &ExecArguments, scratch: &Path) -> Result<Variables, Fault> {
+    let targets: Vec<_> = fleet.tethers().map(|tether| &tether.target).collect();
+    if let [only] = targets[..]
+        && other_context::may_follow_kubeconfig(&arguments.command)
+        && let Some(warning) = other_context::warning(&only.status_store.snapshot())
+    {
+        tracing::warn!("{warning}");
+    }
+    let mut configs = Vec::new();
+    for target in targets {
+        let name = lock(&target.settings).name.clone();
+        configs.push((name, target.client_config()));
+    }
+    let (mut variables, target) = match &configs[..] {
+        [(name, only)] if !arguments.all => {
+            (variables::for_clients(only, scratch)?, shell_target::value(name, &only.address))
+        }
+        several => (variables::for_terraform(several, scratch)?, shell_target::value_for_all()),
+    };
+    variables.push((shell_target::VARIABLE, Some(target)));
+    Ok(variables)
 }
 
 async fn wait(child: &mut Child, witness: &mut Witness, signals: &mut Signals) -> io::Result<ExitStatus> {
@@ -189,23 +197,18 @@ async fn wait(child: &mut Child, witness: &mut Witness, signals: &mut Signals) -
 
 /// The command need not wait for a pod, since its calls will. But its only target being wrong stops it from starting
 /// at all; among several, a broken one fails just its own calls.
-async fn found(tether: &Tether, targets: &[Settings]) -> Result<(), Fault> {
-    let name = tether.target.status_store.snapshot().name;
-    let Some(settings) = targets.iter().find(|settings| settings.name == name && !settings.is_lazy) else {
-        return Ok(());
-    };
-    let is_alone = targets.len() == 1;
-    match Progress::settled(tether.progress.clone(), if is_alone { settings.hold } else { Duration::ZERO }).await {
+async fn found(tether: &Tether, is_alone: bool) -> Result<(), Fault> {
+    let Settings { is_lazy: false, hold, .. } = *lock(&tether.target.settings) else { return Ok(()) };
+    match Progress::settled(tether.progress.clone(), if is_alone { hold } else { Duration::ZERO }).await {
         Progress::Looking(Some(fault)) if is_alone => Err(fault),
         _ => Ok(()),
     }
 }
 
 fn start(words: &[OsString], fleet: &Fleet, variables: Variables) -> Result<Child, Failure> {
-    let (program, arguments) =
-        words.split_first().map_or((OsString::new(), words), |(first, rest)| (first.clone(), rest));
+    let program = words.first().cloned().unwrap_or_default();
     let mut command = Command::new(&program);
-    command.args(arguments);
+    command.args(words.iter().skip(1));
     variables::apply(variables, command.as_std_mut());
     let sockets = std::env::join_paths(fleet.tethers().filter_map(|tether| tether.control_socket.as_ref()));
     command.envs(sockets.map(|paths| (control::VARIABLE, paths)));

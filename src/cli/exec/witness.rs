@@ -15,7 +15,7 @@ use tokio::{
 
 use crate::{
     base::{
-        Fault,
+        Fault, limits,
         platform::{self, Signal, Signals},
     },
     cli::Failure,
@@ -33,19 +33,16 @@ pub struct Witness {
 
 impl Witness {
     pub async fn start() -> Result<Self, Fault> {
-        let started = async {
-            let mut command = Command::new(platform::own_program()?);
-            let mut process =
-                command.arg("witness").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-            let mut reports = process.stdout.take();
-            if let Some(reports) = &mut reports {
-                reports.read_u8().await?;
-            }
-            Ok::<_, std::io::Error>(Self { process, reports, command: None })
-        };
-        started.await.map_err(|error| {
-            Fault::config(format!("cannot start a helper process: {error}"), "check the limit on processes")
-        })
+        let failed =
+            |error| Fault::config(format!("cannot start a helper process: {error}"), "check the limit on processes");
+        let mut command = Command::new(platform::own_program().map_err(failed)?);
+        command.arg("witness").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+        let mut process = command.spawn().map_err(failed)?;
+        let mut reports = process.stdout.take();
+        if let Some(reports) = &mut reports {
+            reports.read_u8().await.map_err(failed)?;
+        }
+        Ok(Self { process, reports, command: None })
     }
 
     pub async fn watch_over(&mut self, command: Option<u32>) {
@@ -57,7 +54,8 @@ impl Witness {
 
     /// Handles the next burst of signals.
     pub async fn pass_on(&mut self, signals: &mut Signals) {
-        let (mut ours, mut witnessed) = (Vec::new(), Vec::new());
+        let mut ours = Vec::new();
+        let mut witnessed = Vec::new();
         let mut deadline = None;
         loop {
             let next = async {
@@ -92,7 +90,7 @@ impl Witness {
     }
 
     pub async fn dismiss(mut self) {
-        let _ = timeout(Duration::from_secs(1), self.process.kill()).await;
+        let _ = timeout(limits::POLL, self.process.kill()).await;
     }
 }
 
@@ -100,7 +98,8 @@ impl Witness {
 pub async fn main() -> Result<u8, Failure> {
     let mut signals = Signals::listen(&Signal::ALL).map_err(|error| Failure(crate::cli::no_signals(&error), 1))?;
     let mut lines = BufReader::new(tokio::io::stdin()).lines();
-    let (mut command, mut report) = (None, Some(READY));
+    let mut command = None;
+    let mut report = Some(READY);
     loop {
         if let Some(byte) = report.take() {
             let mut output = std::io::stdout();

@@ -93,10 +93,9 @@ pub async fn main(arguments: &InitArguments) -> Result<u8, Failure> {
     let path = arguments.config.as_deref().map(files::absolute).or_else(config::default_file);
     let path = path.ok_or_else(|| Fault::config("there is no home folder", "name the file with --config"))?;
     let old = match files::read_text(&path) {
+        Ok(text) => Some(text),
         Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-        read => {
-            Some(read.map_err(|it| Fault::config(format!("cannot read {}: {it}", path.display()), "check --config"))?)
-        }
+        Err(error) => return Err(file::unreadable(&path, &error).into()),
     };
     let mut text = old.clone().unwrap_or(PREAMBLE.into());
     let before = file::parse(&path, &without_default(&text))?;
@@ -174,7 +173,8 @@ fn add_targets<'a>(
     let addresses = file.targets.iter().map(|(_, own)| listen(own).unwrap_or(Address::Localhost(FIRST_PORT)));
     let used: Vec<_> = addresses.chain(file.admin.clone()).filter_map(|address| address.localhost_port()).collect();
     let mut ports = (FIRST_PORT..u16::MAX).filter(|port| *port != CALLBACK_PORT && !used.contains(port));
-    let (mut names, mut added): (Vec<_>, _) = (file.targets.iter().map(|(name, _)| name.clone()).collect(), Vec::new());
+    let mut names: Vec<_> = file.targets.iter().map(|(name, _)| name.clone()).collect();
+    let mut added = Vec::new();
     for (candidate, survey) in found {
         let (note, keys) = match survey {
             Survey::Seen(Installed::Absent) => {
@@ -191,9 +191,11 @@ fn add_targets<'a>(
             Survey::Unknown(reason) => (format!("not known to have Argo CD: {reason}"), ""),
             Survey::NotLooked => ("not checked".into(), ""),
         };
-        let (name, port) = (names::name_for(candidate, all, &names), ports.next().unwrap_or_default());
+        let name = names::name_for(candidate, all, &names);
+        let port = ports.next().unwrap_or_default();
         let file = candidate.file.as_ref().map(|file| format!("kubeconfig = {}\n", quoted(&file.to_string_lossy())));
-        let (file, context) = (file.unwrap_or_default(), quoted(&candidate.context));
+        let file = file.unwrap_or_default();
+        let context = quoted(&candidate.context);
         let gap = if text.is_empty() || text.ends_with('\n') { "" } else { "\n" };
         let _ =
             write!(text, "{gap}\n[targets.{name}]\n{file}context = {context}\nlisten = \"localhost:{port}\"\n{keys}");
@@ -212,11 +214,8 @@ fn save(path: &Path, text: &str, exists: bool) -> Result<(), Fault> {
             files::write_private(&real, text.as_bytes()).and_then(|()| std::fs::set_permissions(&real, permissions))
         })
     } else {
-        path.parent()
-            .map_or(Ok(()), std::fs::create_dir_all)
-            .and_then(|()| files::create_private(path, text.as_bytes()))
+        let folder = path.parent().map_or(Ok(()), std::fs::create_dir_all);
+        folder.and_then(|()| files::create_private(path, text.as_bytes()))
     };
-    written.map_err(|error| {
-        Fault::config(format!("cannot write {}: {error}", path.display()), "see the text with --print")
-    })
+    written.map_err(|it| Fault::config(format!("cannot write {}: {it}", path.display()), "see the text with --print"))
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::base::Fault;
+use crate::base::{Fault, text};
 
 pub const SYSTEMD_UNIT: &str = "argotether.service";
 pub const LAUNCHD_LABEL: &str = "argotether";
@@ -22,12 +22,8 @@ impl Definition {
             self.command.iter().chain(self.variables.keys()).chain(self.variables.values()).chain([&self.folder]);
         let unfit =
             texts.find(|text| text.contains(char::is_control) || (**text == self.folder && text.ends_with('\\')));
-        unfit.map_or(Ok(()), |text| {
-            Err(Fault::config(
-                format!("{text:?} has a character that a service file cannot hold"),
-                "rename or unset it",
-            ))
-        })
+        let Some(text) = unfit else { return Ok(()) };
+        Err(Fault::config(format!("{text:?} has a character that a service file cannot hold"), "rename or unset it"))
     }
 
     pub fn systemd_unit(&self) -> String {
@@ -36,11 +32,8 @@ impl Definition {
         let word =
             |(place, word): (usize, &String)| if place == 0 { quoted(word) } else { quoted(word).replace('$', "$$") };
         let command = self.command.iter().enumerate().map(word).collect::<Vec<_>>().join(" ");
-        let variables: Vec<_> = self
-            .variables
-            .iter()
-            .map(|(name, value)| format!("Environment={}\n", quoted(&format!("{name}={value}"))))
-            .collect();
+        let assignment = |(name, value)| format!("Environment={}\n", quoted(&format!("{name}={value}")));
+        let variables: Vec<_> = self.variables.iter().map(assignment).collect();
         format!(
             "# Written by `argotether service install`.\n\
              [Unit]\nDescription=One address on localhost that always leads to Argo CD\n\n\
@@ -53,15 +46,11 @@ impl Definition {
     }
 
     pub fn launchd_plist(&self) -> String {
-        let element = |name: &str, text: &str| {
-            format!("<{name}>{}</{name}>", text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;"))
-        };
+        let element = |name: &str, content: &str| format!("<{name}>{}</{name}>", text::escape_markup(content));
         let command: Vec<_> = self.command.iter().map(|word| format!("    {}\n", element("string", word))).collect();
-        let variables: Vec<_> = self
-            .variables
-            .iter()
-            .map(|(name, value)| format!("    {}{}\n", element("key", name), element("string", value)))
-            .collect();
+        let entry =
+            |(name, value): (&String, &String)| format!("    {}{}\n", element("key", name), element("string", value));
+        let variables: Vec<_> = self.variables.iter().map(entry).collect();
         format!(
             r#"<?xml version="1.0" encoding="UTF-8"?>
 <!DOCTYPE plist PUBLIC "-//Apple//DTD PLIST 1.0//EN" "http://www.apple.com/DTDs/PropertyList-1.0.dtd">

@@ -3,10 +3,7 @@
 mod definition;
 mod variables;
 
-use std::{
-    path::PathBuf,
-    process::{Command, Output},
-};
+use std::{path::PathBuf, process::Stdio, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use etcetera::BaseStrategy;
@@ -14,19 +11,26 @@ use etcetera::BaseStrategy;
 use self::definition::{Definition, LAUNCHD_LABEL, SYSTEMD_UNIT};
 use super::{Failure, run};
 use crate::{
-    base::{Fault, files},
+    base::{
+        Fault, files, limits,
+        shell::{self, RunError},
+    },
     config::Settings,
     kube::kubeconfig::Pinned,
 };
 
+/// For a restart, systemd by default gives a service 90 s to stop and 90 s to start.
+const DEADLINE: Duration = limits::HOLD.saturating_mul(4);
+const OUTPUT_LIMIT: usize = 64 << 10;
+
 #[derive(Args)]
 pub struct ServiceArguments {
     #[command(subcommand)]
-    action: Action,
+    action: ServiceCommand,
 }
 
 #[derive(Subcommand)]
-enum Action {
+enum ServiceCommand {
     /// Run the daemon in the background, now and at every login
     #[command(
         after_help = "Examples:\n  argotether service install\n  argotether service install --context prod --listen localhost:9090"
@@ -68,37 +72,32 @@ struct RunFlags {
     run: run::RunArguments,
 }
 
-pub fn main(ServiceArguments { action }: ServiceArguments) -> Result<u8, Failure> {
-    let (Action::Install { manager, .. } | Action::Uninstall { manager }) = &action;
+pub async fn main(ServiceArguments { action }: ServiceArguments) -> Result<u8, Failure> {
+    let (ServiceCommand::Install { manager, .. } | ServiceCommand::Uninstall { manager }) = &action;
     let manager =
         manager.manager.unwrap_or(if cfg!(target_os = "macos") { Manager::Launchd } else { Manager::Systemd });
     let path = manager.file()?;
     let unwritable =
         |error| Fault::config(format!("cannot change {}: {error}", path.display()), "check its folder's permissions");
     let message = match action {
-        Action::Install { print: true, flags, .. } => manager.render(&define(flags)?),
-        Action::Install { flags, .. } => {
+        ServiceCommand::Install { print: true, flags, .. } => manager.render(&define(flags)?),
+        ServiceCommand::Install { flags, .. } => {
             let text = manager.render(&define(flags)?);
-            path.parent()
-                .map_or(Ok(()), std::fs::create_dir_all)
-                .and_then(|()| files::write_private(&path, text.as_bytes()))
-                .map_err(unwritable)?;
-            manager.start(&path.to_string_lossy()).map_err(|fault| Failure(fault, 1))?;
+            path.parent().map_or(Ok(()), std::fs::create_dir_all).map_err(unwritable)?;
+            files::write_private(&path, text.as_bytes()).map_err(unwritable)?;
+            manager.start(&path.to_string_lossy()).await.map_err(|fault| Failure(fault, 1))?;
             format!("Installed {} and started it. See `argotether status`.\n", path.display())
         }
-        Action::Uninstall { .. } if !path.exists() => format!("Nothing to do: there is no {}.\n", path.display()),
-        Action::Uninstall { .. } => {
-            let stopped = manager.stop(&path.to_string_lossy());
+        ServiceCommand::Uninstall { .. } if !path.exists() => {
+            format!("Nothing to do: there is no {}.\n", path.display())
+        }
+        ServiceCommand::Uninstall { .. } => {
+            let stopped = manager.stop(&path.to_string_lossy()).await;
             std::fs::remove_file(&path).map_err(unwritable)?;
-            stopped.map_err(|fault| {
-                Failure(
-                    Fault::config(
-                        format!("removed {}, but {}", path.display(), fault.cause),
-                        "see `argotether status`",
-                    ),
-                    1,
-                )
-            })?;
+            if let Err(fault) = stopped {
+                let cause = format!("removed {}, but {}", path.display(), fault.cause);
+                return Err(Failure(Fault::config(cause, "see `argotether status`"), 1));
+            }
             format!("Removed {}.\n", path.display())
         }
     };
@@ -124,10 +123,8 @@ fn define(mut flags: Vec<String>) -> Result<Definition, Fault> {
         if loaded.targets.len() == 1 && !target.is_lazy {
             flags.push(format!("--context={}", Pinned::load(&target.cluster)?.context));
         } else if target.cluster.kubeconfig.is_none() {
-            return Err(Fault::config(
-                format!("target {} would follow whichever context is current at login", target.name),
-                "give it a `context`",
-            ));
+            let cause = format!("target {} would follow whichever context is current at login", target.name);
+            return Err(Fault::config(cause, "give it a `context`"));
         }
     }
     let lost = |error| Fault::config(format!("cannot tell where this program is: {error}"), "run it by its full path");
@@ -181,37 +178,41 @@ impl Manager {
         }
     }
 
-    fn start(self, file: &str) -> Result<(), Fault> {
+    async fn start(self, file: &str) -> Result<(), Fault> {
         match self {
-            Self::Systemd => [&["daemon-reload"][..], &["enable", SYSTEMD_UNIT], &["restart", SYSTEMD_UNIT]]
-                .iter()
-                .try_for_each(|words| call("systemctl", &[&["--user"], *words].concat())),
+            Self::Systemd => {
+                call("systemctl", &["--user", "daemon-reload"]).await?;
+                call("systemctl", &["--user", "enable", SYSTEMD_UNIT]).await?;
+                call("systemctl", &["--user", "restart", SYSTEMD_UNIT]).await
+            }
             Self::Launchd => {
-                let _ = call("launchctl", &["unload", file]);
-                call("launchctl", &["load", "-w", file]).and_then(|()| call("launchctl", &["list", LAUNCHD_LABEL]))
+                let _ = call("launchctl", &["unload", file]).await;
+                call("launchctl", &["load", "-w", file]).await?;
+                call("launchctl", &["list", LAUNCHD_LABEL]).await
             }
         }
     }
 
-    fn stop(self, file: &str) -> Result<(), Fault> {
+    async fn stop(self, file: &str) -> Result<(), Fault> {
         match self {
-            Self::Systemd => call("systemctl", &["--user", "disable", "--now", SYSTEMD_UNIT]),
-            Self::Launchd if call("launchctl", &["list", LAUNCHD_LABEL]).is_err() => Ok(()),
-            Self::Launchd => call("launchctl", &["unload", file]),
+            Self::Systemd => call("systemctl", &["--user", "disable", "--now", SYSTEMD_UNIT]).await,
+            Self::Launchd if call("launchctl", &["list", LAUNCHD_LABEL]).await.is_err() => Ok(()),
+            Self::Launchd => call("launchctl", &["unload", file]).await,
         }
     }
 }
 
-fn call(program: &str, words: &[&str]) -> Result<(), Fault> {
-    // launchctl's `load` and `unload` exit 0 when they fail, and say so only on stderr.
-    let has_complained = |output: &Output| program == "launchctl" && !output.stderr.trim_ascii().is_empty();
-    let problem = match Command::new(program).args(words).output() {
-        Ok(output) if output.status.success() && !has_complained(&output) => return Ok(()),
-        Ok(output) => String::from_utf8_lossy(&output.stderr).into_owned(),
-        Err(error) => error.to_string(),
+async fn call(program: &str, words: &[&str]) -> Result<(), Fault> {
+    let mut command = shell::program(program);
+    command.args(words).stderr(Stdio::piped());
+    let mut stderr = Vec::new();
+    let keep = |piece: &[u8]| stderr.extend(piece.iter().take(OUTPUT_LIMIT - stderr.len()));
+    let problem = match shell::output_and_stderr(&mut command, DEADLINE, OUTPUT_LIMIT as u64, keep).await {
+        // launchctl's `load` and `unload` exit 0 when they fail, and say so only on stderr.
+        Ok(_) if program != "launchctl" || stderr.trim_ascii().is_empty() => return Ok(()),
+        Ok(_) | Err(RunError::Failed(_)) => String::from_utf8_lossy(&stderr).into_owned(),
+        Err(error) => format!("it {error}"),
     };
-    Err(Fault::config(
-        format!("`{program} {}` failed: {problem}", words.join(" ")),
-        "the service file is written, so run that again in a login session, or use `argotether run --detach`",
-    ))
+    let remedy = "the service file is written, so run that again in a login session, or use `argotether run --detach`";
+    Err(Fault::config(format!("`{program} {}` failed: {problem}", words.join(" ")), remedy))
 }

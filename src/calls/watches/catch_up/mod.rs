@@ -6,7 +6,7 @@ mod sweep;
 
 use std::{collections::HashSet, sync::Arc};
 
-pub use self::shared::{Findings, SharedReads};
+pub use self::shared::{ReadResults, SharedReads};
 use crate::{
     argo::{
         Doc, Key,
@@ -21,15 +21,15 @@ pub type Filters = Vec<(Key, String)>;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum CatchUp {
-    /// Finds one [`Finding::Message`].
+    /// Finds one [`ReadResult::Message`].
     Read(ReadRequest),
-    /// Finds a [`Finding::List`] of whole objects.
+    /// Finds a [`ReadResult::List`] of whole objects.
     List(ReadRequest),
-    /// Finds a [`Finding::List`] of applications with only their names and times of creation.
+    /// Finds a [`ReadResult::List`] of applications with only their names and times of creation.
     Names(Filters),
-    /// Finds a [`Finding::Object`] for every application, and then their names.
+    /// Finds a [`ReadResult::Object`] for every application, and then their names.
     Sweep(Filters, SweepForm),
-    /// Finds one application, as a whole [`Finding::Object`].
+    /// Finds one application, as a whole [`ReadResult::Object`].
     Get(ObjectName),
 }
 
@@ -45,13 +45,13 @@ pub enum SweepForm {
 }
 
 #[derive(Clone)]
-pub enum Finding {
+pub enum ReadResult {
     Message(Doc),
     List(Arc<Listing>),
     Object(Arc<Observed>),
 }
 
-impl Finding {
+impl ReadResult {
     /// About how many bytes a stream has to work through for it.
     pub fn size(&self) -> usize {
         let size = |object: &Observed| object.whole.as_ref().map_or(100, |whole| whole.bytes.len());
@@ -64,6 +64,7 @@ impl Finding {
 }
 
 /// An object, read once for all who hear of it.
+#[derive(Default)]
 pub struct Observed {
     pub name: ObjectName,
     /// Empty if it is not known.

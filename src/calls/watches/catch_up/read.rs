@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use super::{CatchUp, Filters, Finding, Listing, Observed, SweepForm, shared::Members, sweep::Sweep};
+use super::{CatchUp, Filters, Listing, Observed, ReadResult, SweepForm, shared::Subscribers, sweep::Sweep};
 use crate::{
     argo::{Doc, Key, Protocol, caller},
     backend::Connection,
     base,
     calls::{
         Call,
-        client::{ArgoClient, ReadError},
+        client::{ArgoClient, ReadFailure},
         read_request::{AppRef, ReadRequest},
     },
 };
@@ -32,8 +32,9 @@ pub struct CatchUpReader {
 impl CatchUpReader {
     pub fn new(client: ArgoClient, connection: Arc<dyn Connection>, call: &Call) -> Self {
         let portable = caller::portable_credentials(call.protocol, &call.headers);
-        let (mut caller, speaks_any_protocol) = (call.reading(&ReadRequest::user_info()), portable.is_some());
-        // Its members have deadlines of their own.
+        let mut caller = call.reading(&ReadRequest::user_info());
+        let speaks_any_protocol = portable.is_some();
+        // Its subscribers have deadlines of their own.
         caller.deadline = None;
         caller.headers = portable.unwrap_or_else(|| caller::credentials(&call.headers));
         Self { client, connection, caller, speaks_any_protocol }
@@ -45,41 +46,46 @@ impl CatchUpReader {
         (self.speaks_any_protocol || protocol == self.caller.protocol).then_some(caller)
     }
 
-    pub async fn run(&self, read: CatchUp, members: &Members) -> Result<(), ReadError> {
+    async fn read(&self, request: &ReadRequest) -> Result<Doc, ReadFailure> {
+        self.client.read(&self.caller, request).await
+    }
+
+    pub async fn run(&self, read: CatchUp, subscribers: &Subscribers) -> Result<(), ReadFailure> {
         let last = match read {
-            CatchUp::Read(request) => Finding::Message(self.client.read(&self.caller, &request).await?),
-            CatchUp::List(request) => {
-                Finding::List(listing(self.client.read(&self.caller, &request).await?, true).await)
-            }
-            CatchUp::Names(filters) => Finding::List(self.names(filters).await?),
-            CatchUp::Sweep(filters, form) => Finding::List(self.sweep(filters, form, members).await?),
-            CatchUp::Get((namespace, name)) => {
-                let get = AppRef { name, namespace, project: String::new() }.get();
-                let object = self.client.read(&self.caller, &get).await?;
-                Finding::Object(base::offload(object.bytes.len(), move || Arc::new(Observed::whole(&object))).await)
+            CatchUp::Read(request) => ReadResult::Message(self.read(&request).await?),
+            CatchUp::List(request) => ReadResult::List(listing(self.read(&request).await?, true).await),
+            CatchUp::Names(filters) => ReadResult::List(self.names(filters).await?),
+            CatchUp::Sweep(filters, form) => ReadResult::List(self.sweep(filters, form, subscribers).await?),
+            CatchUp::Get(name) => {
+                let object = self.read(&AppRef::named(name).get()).await?;
+                ReadResult::Object(base::offload(object.bytes.len(), move || Arc::new(Observed::whole(&object))).await)
             }
         };
-        members.tell(last).await;
+        subscribers.tell(last).await;
         Ok(())
     }
 
-    async fn names(&self, filters: Filters) -> Result<Arc<Listing>, ReadError> {
+    async fn names(&self, filters: Filters) -> Result<Arc<Listing>, ReadFailure> {
         if let Some(rest) = self.caller_in(Protocol::Rest) {
             let request = ReadRequest::list_applications([&filters[..], &[(FIELDS, NAME_FIELDS.into())]].concat());
             match self.client.read(&rest, &request).await {
                 // gRPC also works where the root path is unknown.
-                Err(ReadError::Refused(_)) if self.caller.protocol != Protocol::Rest => {}
+                Err(ReadFailure::Refused(_)) if self.caller.protocol != Protocol::Rest => {}
                 answer => return Ok(listing(answer?, false).await),
             }
         }
-        Ok(listing(self.client.read(&self.caller, &ReadRequest::list_applications(filters)).await?, false).await)
+        Ok(listing(self.read(&ReadRequest::list_applications(filters)).await?, false).await)
     }
 
-    async fn sweep(&self, filters: Filters, form: SweepForm, members: &Members) -> Result<Arc<Listing>, ReadError> {
+    async fn sweep(
+        &self,
+        filters: Filters,
+        form: SweepForm,
+        subscribers: &Subscribers,
+    ) -> Result<Arc<Listing>, ReadFailure> {
         // A watch never says that it has subscribed. Once a call that left after it has passed the same checks and
         // come back, it is taken to have, so that what the snapshot is too early for arrives as an event.
-        if let Err(error @ ReadError::Undelivered(_)) = self.client.read(&self.caller, &ReadRequest::user_info()).await
-        {
+        if let Err(error @ ReadFailure::Undelivered(_)) = self.read(&ReadRequest::user_info()).await {
             return Err(error);
         }
         let in_protobuf = self.caller_in(Protocol::Grpc).filter(|_| form == SweepForm::Protobuf);
@@ -88,8 +94,9 @@ impl CatchUpReader {
         let fields = (!has_whole_objects).then(|| (FIELDS, VERSION_FIELDS.to_owned()));
         let watch = ReadRequest::watch_applications(filters.iter().cloned().chain(fields).collect());
         let call = in_protobuf.or(in_rest).as_ref().unwrap_or(&self.caller).reading(&watch);
-        let (framing, stream) = (call.framing(), self.client.open(self.connection.clone(), Arc::new(call)));
-        Sweep::new(stream, framing, has_whole_objects).run(Box::pin(self.names(filters)), members).await
+        let framing = call.framing();
+        let stream = self.client.open(self.connection.clone(), Arc::new(call));
+        Sweep::new(stream, framing, has_whole_objects).run(Box::pin(self.names(filters)), subscribers).await
     }
 }
 

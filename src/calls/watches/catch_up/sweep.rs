@@ -5,21 +5,19 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 use futures_util::future::{BoxFuture, OptionFuture};
 use tokio::time::Instant;
 
-use super::{Finding, Listing, Observed, shared::Members};
+use super::{Listing, Observed, ReadResult, shared::Subscribers};
 use crate::{
     argo::{
         Code, Status,
         event::{ADDED, APPLICATION, ObjectName, TYPE},
         framing::{Content, Framing, Splitter},
     },
-    base::{self, Kind, clock},
-    calls::client::{ReadError, ServerStream, StreamEvent},
+    base::{self, Kind, clock, limits},
+    calls::client::{ReadFailure, ServerStream, StreamEvent},
 };
 
 /// The List may name a few that came or went while the snapshot was taken. They are waited for only briefly.
 const FEW: usize = 16;
-const PATIENCE_FOR_FEW: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Sweep {
     stream: ServerStream,
@@ -50,10 +48,11 @@ impl Sweep {
     /// Tells of every listed application. One that the snapshot did not show is told with no version.
     pub async fn run(
         mut self,
-        names: BoxFuture<'_, Result<Arc<Listing>, ReadError>>,
-        members: &Members,
-    ) -> Result<Arc<Listing>, ReadError> {
-        let (mut names, mut listing) = (Some(names), None);
+        names: BoxFuture<'_, Result<Arc<Listing>, ReadFailure>>,
+        subscribers: &Subscribers,
+    ) -> Result<Arc<Listing>, ReadFailure> {
+        let mut names = Some(names);
+        let mut listing = None;
         let listing = loop {
             let gives_up_at = self.gives_up_at();
             if let Some(listing) = listing.take_if(|_| gives_up_at.is_some_and(|at| at <= Instant::now())) {
@@ -66,14 +65,14 @@ impl Sweep {
                     let listed: &Arc<Listing> = listing.insert(answer?);
                     self.unseen = Some(listed.names.difference(&self.seen).cloned().collect());
                 }
-                event = self.stream.next(), if !self.is_past_snapshot => self.on_event(event, members).await?,
+                event = self.stream.next(), if !self.is_past_snapshot => self.on_event(event, subscribers).await?,
                 () = clock::until(gives_up_at) => {}
             }
         };
         drop(self.stream);
         for name in self.unseen.unwrap_or_default() {
-            let unknown = Observed { name, uid: String::new(), version: None, created: None, whole: None };
-            members.tell(Finding::Object(Arc::new(unknown))).await;
+            let unknown = Observed { name, ..Observed::default() };
+            subscribers.tell(ReadResult::Object(Arc::new(unknown))).await;
         }
         Ok(listing)
     }
@@ -81,27 +80,26 @@ impl Sweep {
     fn gives_up_at(&self) -> Option<Instant> {
         let patience = match self.unseen.as_ref()?.len() {
             count if count == 0 || self.is_past_snapshot => Duration::ZERO,
-            ..=FEW if !self.stream.has_window() => PATIENCE_FOR_FEW + self.stream.connection.round_trip() * 4,
-            _ => PATIENCE,
+            ..=FEW if !self.stream.has_window() => limits::POLL + self.stream.connection.round_trip() * 4,
+            _ => limits::HOLD,
         };
         Some(self.progress_at + patience)
     }
 
-    async fn on_event(&mut self, event: StreamEvent, members: &Members) -> Result<(), ReadError> {
+    async fn on_event(&mut self, event: StreamEvent, subscribers: &Subscribers) -> Result<(), ReadFailure> {
         match event {
             StreamEvent::Head(_) => return Ok(()),
             StreamEvent::Data(bytes) => self.splitter.push(&bytes),
             StreamEvent::End(end) => return Err(ended(end.status)),
             // Whatever it has not shown in time is then fetched in another way.
             StreamEvent::Lost(fault) if fault.kind == Kind::Timeout => self.is_past_snapshot = true,
-            StreamEvent::Lost(fault) => return Err(ReadError::Undelivered(fault)),
+            StreamEvent::Lost(fault) => return Err(ReadFailure::Undelivered(fault)),
         }
-        let too_large = |error| ReadError::Refused(Status::ours(Code::Internal, error));
+        let framing = self.framing;
+        let observe = if self.has_whole_objects { Observed::whole } else { Observed::partial };
         while !self.is_past_snapshot
-            && let Some(raw) = self.splitter.next_raw().map_err(too_large)?
+            && let Some(raw) = self.splitter.next_raw().map_err(|error| ReadFailure::Refused(error.into()))?
         {
-            let (framing, observe) =
-                (self.framing, if self.has_whole_objects { Observed::whole } else { Observed::partial });
             let read = move |raw| match framing.read(raw).content {
                 Content::Message(event) => Ok(Some((event.text(TYPE) == ADDED, observe(&event.at(&[APPLICATION]))))),
                 Content::End(status) => Err(status),
@@ -114,7 +112,7 @@ impl Sweep {
                         Some(unseen) => unseen.remove(&object.name),
                         None => self.seen.insert(object.name.clone()),
                     };
-                    members.tell(Finding::Object(Arc::new(object))).await;
+                    subscribers.tell(ReadResult::Object(Arc::new(object))).await;
                 }
                 Err(status) if self.stream.expiry(&status).is_none() => return Err(ended(status)),
                 Ok(Some((false, _))) | Err(_) => self.is_past_snapshot = true,
@@ -125,7 +123,7 @@ impl Sweep {
     }
 }
 
-fn ended(status: Status) -> ReadError {
+fn ended(status: Status) -> ReadFailure {
     let early = || Status::ours(Code::Unavailable, "argocd-server ended a snapshot early");
-    ReadError::Refused(if status.is_ok() { early() } else { status })
+    ReadFailure::Refused(if status.is_ok() { early() } else { status })
 }

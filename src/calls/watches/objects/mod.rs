@@ -7,12 +7,12 @@
 
 #[cfg(test)]
 mod tests;
-mod told;
+mod view;
 
-use self::told::Told;
+use self::view::ClientView;
 use super::{
     Absence, ResumeState,
-    catch_up::{CatchUp, Filters, Finding, Listing, Observed, SweepForm},
+    catch_up::{CatchUp, Filters, Listing, Observed, ReadResult, SweepForm},
 };
 use crate::{
     argo::{
@@ -32,7 +32,7 @@ const SMALL_ESTATE: usize = 550;
 const GET_LIMIT: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Owed {
+enum PendingRead {
     Nothing,
     /// With no snapshot, the client knows objects that we have never seen, and whose deletion we could not notice.
     Baseline,
@@ -42,7 +42,7 @@ enum Owed {
 
 /// Only a message shows that the present stream has begun. A List from before that may be older than its snapshot.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Leg {
+enum UpstreamState {
     First,
     Silent,
     /// It has spoken, but no List has been asked for since.
@@ -61,13 +61,13 @@ struct ChangeSearch {
 }
 
 pub struct Objects {
-    told: Told,
+    view: ClientView,
     version_key: Key,
     filters: Filters,
     /// The one object that a named watch is about. An empty namespace is Argo CD's own.
     only: Option<ObjectName>,
-    leg: Leg,
-    owed: Owed,
+    upstream: UpstreamState,
+    pending: PendingRead,
     search: Option<ChangeSearch>,
 }
 
@@ -97,71 +97,73 @@ impl Objects {
         // A named watch is sent the object that is at its floor; any other client has it from its List.
         let floor = version.parse::<u64>().map_or(0, |version| version.saturating_add(u64::from(only.is_none())));
         Self {
-            told: Told::new(argument.encoding, object_key, floor, only.is_some()),
+            view: ClientView::new(argument.encoding, object_key, floor, only.is_some()),
             version_key,
             filters,
             only,
-            leg: Leg::First,
-            owed: if has_snapshot { Owed::Nothing } else { Owed::Baseline },
+            upstream: UpstreamState::First,
+            pending: if has_snapshot { PendingRead::Nothing } else { PendingRead::Baseline },
             search: None,
         }
     }
 
     fn is_watched(&self, (namespace, name): &ObjectName, home: &str) -> bool {
-        self.only
-            .as_ref()
-            .is_none_or(|only| only.1 == *name && namespace == if only.0.is_empty() { home } else { &only.0 })
+        let Some((only_namespace, only_name)) = &self.only else { return true };
+        name == only_name && namespace == if only_namespace.is_empty() { home } else { only_namespace }
     }
 
     fn is_one_application(&self) -> bool {
-        self.only.is_some() && self.told.object_key == APPLICATION
+        self.only.is_some() && self.view.object_key == APPLICATION
     }
 
     fn is_many_applications(&self) -> bool {
-        self.only.is_none() && self.told.object_key == APPLICATION
+        self.only.is_none() && self.view.object_key == APPLICATION
     }
 
     fn awaits_first_message(&self) -> bool {
-        self.leg == Leg::First && self.owed == Owed::Nothing && self.told.floor == 0 && self.told.is_nothing()
+        self.upstream == UpstreamState::First
+            && self.pending == PendingRead::Nothing
+            && self.view.floor == 0
+            && self.view.is_empty()
     }
 
     /// Whatever went wrong with a cheaper sweep, the next one needs nothing but the client's own protocol.
     fn next_sweep(&mut self) -> Option<CatchUp> {
         let search = self.search.as_mut()?;
-        let form = match self.told.count() {
+        let form = match self.view.count() {
             _ if search.sweeps > 0 => SweepForm::Own,
             ..=SMALL_ESTATE => SweepForm::Versions,
             _ => SweepForm::Protobuf,
         };
         *search = ChangeSearch { sweeps: search.sweeps.saturating_add(1), ..ChangeSearch::default() };
-        self.owed = Owed::Comparisons(1);
-        self.told.note_new_list();
+        self.pending = PendingRead::Comparisons(1);
+        self.view.note_new_list();
         Some(CatchUp::Sweep(self.filters.clone(), form))
     }
 
     fn on_object(&mut self, object: &Observed) -> Vec<Doc> {
-        let can_be_told = object.whole.as_ref().is_some_and(|whole| whole.encoding == self.told.encoding);
-        if !can_be_told && self.told.lacks(object) {
+        let can_be_told = object.whole.as_ref().is_some_and(|whole| whole.encoding == self.view.encoding);
+        if !can_be_told && self.view.lacks(object) {
             self.search.get_or_insert_default().stale.push(object.name.clone());
             return Vec::new();
         }
-        self.told.update(object, true)
+        self.view.update(object, true)
     }
 
     fn on_list(&mut self, list: &Listing, home: &str) -> Vec<Doc> {
         let items: Vec<_> = list.items.iter().filter(|object| self.is_watched(&object.name, home)).collect();
-        let Owed::Comparisons(left) = self.owed else {
+        let PendingRead::Comparisons(left) = self.pending else {
             for object in items {
-                self.told.assume(object, list.version);
+                self.view.assume(object, list.version);
             }
-            self.owed = Owed::Nothing;
+            self.pending = PendingRead::Nothing;
             return Vec::new();
         };
         let whole = items.into_iter().filter(|object| object.whole.is_some());
-        let mut events: Vec<_> = whole.flat_map(|object| self.told.update(object, false)).collect();
-        events.extend(self.told.forget_unlisted(list));
-        let is_early = left > 1 || self.leg == Leg::Heard || self.told.is_ahead_of_list(list);
-        self.owed = if is_early { Owed::Comparisons(1) } else { Owed::Nothing };
+        let mut events: Vec<_> = whole.flat_map(|object| self.view.update(object, false)).collect();
+        events.extend(self.view.forget_unlisted(list));
+        let is_early = left > 1 || self.upstream == UpstreamState::Heard || self.view.is_ahead_of_list(list);
+        self.pending = if is_early { PendingRead::Comparisons(1) } else { PendingRead::Nothing };
         events
     }
 }
@@ -170,7 +172,7 @@ impl ResumeState for Objects {
     fn needed_fields(&self) -> Vec<String> {
         let keys = [meta::NAME, meta::NAMESPACE, meta::UID, meta::VERSION, meta::CREATED_AT];
         keys.iter()
-            .map(|key| format!("result.{}.metadata.{}", self.told.object_key.1, key.1))
+            .map(|key| format!("result.{}.metadata.{}", self.view.object_key.1, key.1))
             .chain(["result.type".into()])
             .chain(self.is_one_application().then(|| "result.application.spec.project".into()))
             .collect()
@@ -180,91 +182,96 @@ impl ResumeState for Objects {
         if self.is_many_applications() && self.awaits_first_message() {
             return;
         }
-        self.told.note_new_stream();
+        self.view.note_new_stream();
         if self.is_many_applications() {
             // Any version turns the snapshot off (`Watch` in server/application/application.go).
             request.set_text_argument(self.version_key, "1");
-            (self.leg, self.search) = (Leg::Listed, Some(ChangeSearch::default()));
+            self.upstream = UpstreamState::Listed;
+            self.search = Some(ChangeSearch::default());
         } else {
             request.set_argument(self.version_key, None);
             // A stream with nothing to show stays silent, so it is compared twice in case the first List was too early.
-            (self.leg, self.owed) = (Leg::Silent, Owed::Comparisons(2));
+            self.upstream = UpstreamState::Silent;
+            self.pending = PendingRead::Comparisons(2);
         }
     }
 
     fn filter(&mut self, event: &Doc) -> Option<Vec<Doc>> {
-        let (kind, whole) = (event.text(TYPE), event.get(self.told.object_key)?);
-        if self.leg == Leg::Silent {
-            (self.leg, self.owed) = (Leg::Heard, Owed::Comparisons(1));
-        } else if self.owed == Owed::Baseline && self.only.is_some() {
-            self.owed = Owed::Nothing;
+        let whole = event.get(self.view.object_key)?;
+        let kind = event.text(TYPE);
+        if self.upstream == UpstreamState::Silent {
+            self.upstream = UpstreamState::Heard;
+            self.pending = PendingRead::Comparisons(1);
+        } else if self.pending == PendingRead::Baseline && self.only.is_some() {
+            self.pending = PendingRead::Nothing;
         }
-        let (is_resumed, object) = (self.leg != Leg::First, Observed::whole(&whole));
+        let is_resumed = self.upstream != UpstreamState::First;
+        let object = Observed::whole(&whole);
         if kind == DELETED {
-            let was_known = self.told.forget(&object);
+            let was_known = self.view.forget(&object);
             return (is_resumed && !was_known).then(Vec::new);
         }
         // The snapshot is read from a cache that can be ahead of the events that follow it.
-        let goes_back = self.told.is_ahead_of(&object);
-        let (deletion, told) = self.told.learn(&object, true);
+        let goes_back = self.view.is_ahead_of(&object);
+        let (deletion, told) = self.view.learn(&object, true);
         if (!is_resumed && !goes_back) || (deletion.is_none() && told == Some(&kind)) {
             return None;
         }
-        Some(deletion.into_iter().chain(told.map(|kind| self.told.event(kind, &whole))).collect())
+        Some(deletion.into_iter().chain(told.map(|kind| self.view.event(kind, &whole))).collect())
     }
 
     fn awaits_snapshot(&self) -> bool {
-        self.told.object_key == APPLICATION && (self.leg == Leg::Silent || self.awaits_first_message())
+        self.view.object_key == APPLICATION && (self.upstream == UpstreamState::Silent || self.awaits_first_message())
     }
 
     fn reads_at_once(&self) -> bool {
-        self.is_many_applications() && (self.search.is_some() || self.owed == Owed::Baseline)
+        self.is_many_applications() && (self.search.is_some() || self.pending == PendingRead::Baseline)
     }
 
     fn needed_read(&mut self) -> Option<CatchUp> {
         if self.search.is_some() {
             return self.next_sweep();
         }
-        self.told.note_new_list();
-        if self.leg == Leg::Heard {
-            self.leg = Leg::Listed;
+        self.view.note_new_list();
+        if self.upstream == UpstreamState::Heard {
+            self.upstream = UpstreamState::Listed;
         }
         let filters = self.filters.clone();
-        (self.owed != Owed::Nothing).then(|| match self.told.object_key {
+        (self.pending != PendingRead::Nothing).then(|| match self.view.object_key {
             _ if self.is_many_applications() => CatchUp::Names(filters),
             APPLICATION => CatchUp::List(ReadRequest::list_applications(filters)),
             _ => CatchUp::List(ReadRequest::list_application_sets(filters)),
         })
     }
 
-    fn owes_more(&self, was_kept_back: bool) -> bool {
-        was_kept_back && self.is_many_applications() && self.awaits_first_message()
+    fn expects_more(&self, was_buffered: bool) -> bool {
+        was_buffered && self.is_many_applications() && self.awaits_first_message()
     }
 
     fn doubt_reads(&mut self) {
         if !self.is_many_applications() {
-            self.owed = Owed::Comparisons(1);
+            self.pending = PendingRead::Comparisons(1);
         } else if !self.awaits_first_message() {
             self.search = Some(ChangeSearch::default());
         }
     }
 
     fn absence_in(&self, list: &Listing) -> Option<Absence> {
-        let Owed::Comparisons(_) = self.owed else { return None };
-        let (namespace, name) = self.told.any_unlisted(list)?.clone();
+        let PendingRead::Comparisons(_) = self.pending else { return None };
+        let (namespace, name) = self.view.any_unlisted(list)?.clone();
         // Only a Get that names the project tells absence from a refusal (`getAppEnforceRBAC` in
         // server/application/application.go).
-        let project = self.told.last_object.as_ref().map(|last| last.at(&[SPEC]).text(PROJECT));
-        let application =
-            AppRef { name, namespace, project: project.filter(|it| !it.is_empty()).unwrap_or("default".into()) };
+        let project = self.view.last_object.as_ref().map(|last| last.at(&[SPEC]).text(PROJECT));
+        let project = project.filter(|it| !it.is_empty()).unwrap_or("default".into());
+        let application = AppRef { name, namespace, project };
         Some(Absence { proof: self.is_one_application().then(|| application.get()) })
     }
 
-    fn catch_up(&mut self, finding: &Finding, home: &str) -> Vec<Doc> {
-        match finding {
-            Finding::Object(object) => self.on_object(object),
-            Finding::List(list) => self.on_list(list, home),
-            Finding::Message(_) => Vec::new(),
+    fn catch_up(&mut self, result: &ReadResult, home: &str) -> Vec<Doc> {
+        match result {
+            ReadResult::Object(object) => self.on_object(object),
+            ReadResult::List(list) => self.on_list(list, home),
+            ReadResult::Message(_) => Vec::new(),
         }
     }
 

@@ -31,11 +31,11 @@ impl Objects {
     fn gets_list(&mut self, version: u64, items: &[Value]) -> Vec<String> {
         let list = json!({ "metadata": { "resourceVersion": version.to_string() }, "items": items });
         let list = Listing::of(&doc(&list), !self.is_many_applications());
-        summary(&self.catch_up(&Finding::List(Arc::new(list)), "argocd"))
+        summary(&self.catch_up(&ReadResult::List(Arc::new(list)), "argocd"))
     }
 
     fn finds(&mut self, object: Observed) -> Vec<String> {
-        summary(&self.catch_up(&Finding::Object(Arc::new(object)), "argocd"))
+        summary(&self.catch_up(&ReadResult::Object(Arc::new(object)), "argocd"))
     }
 
     /// Answers the needed read, and those that follow it, as a server with these objects would.

@@ -64,6 +64,12 @@ fn is_leaving(object: &Doc) -> bool {
     object.at(&[METADATA]).time(meta::DELETED_AT).is_some()
 }
 
+/// What the server answers to the write of a repository.
+fn repository_summary(repository: &Doc) -> Doc {
+    let fields = [REPOSITORY_URL, REPOSITORY_TYPE, REPOSITORY_NAME].map(|key| (key, repository.text(key)));
+    Doc::of_texts(repository.encoding, fields)
+}
+
 pub fn how_to_check(resource: Resource, change: Change, argument: &Doc) -> String {
     let name = name_in(resource, change, argument);
     match resource {
@@ -164,11 +170,7 @@ impl Intent {
             (Change::Delete, _) => self.is_deleted(&after).then_some(nothing),
             (_, Seen::Absent(_)) => None,
             (_, Seen::Present(repository)) if self.resource == Resource::Repository => {
-                let summary = [REPOSITORY_URL, REPOSITORY_TYPE, REPOSITORY_NAME]
-                    .into_iter()
-                    .filter(|key| !repository.text(*key).is_empty());
-                self.is_repository_written(repository)
-                    .then(|| summary.fold(nothing, |reply, key| reply.with_text(key, &repository.text(key))))
+                self.is_repository_written(repository).then(|| repository_summary(repository))
             }
             (Change::UpdateSpec, Seen::Present(object)) => self.is_written(object).then(|| object.at(&[SPEC])),
             (_, Seen::Present(object)) => self.is_written(object).then(|| object.clone()),
@@ -214,7 +216,9 @@ impl Intent {
             let finalizers = metadata.texts(meta::FINALIZERS).into_iter().map(|name| (name, String::new())).collect();
             [metadata.entries(meta::LABELS), metadata.entries(meta::ANNOTATIONS), finalizers]
         };
-        let (wanted, found, [maps, finalizers]) = (marks(&self.wanted), marks(object), self.mark_rules());
+        let wanted = marks(&self.wanted);
+        let found = marks(object);
+        let [maps, finalizers] = self.mark_rules();
         let before = if let Seen::Present(before) = &self.before { marks(before) } else { Default::default() };
         // A controller may add marks of its own at any time, so only those that we know of are looked for.
         let marks_agree = [maps, maps, finalizers].into_iter().enumerate().all(|(kind, rule)| {
@@ -227,7 +231,8 @@ impl Intent {
                 MarkRule::Replaced => are_added && are_removed,
             }
         });
-        let (wanted, found) = (self.wanted.at(&[SPEC]), object.at(&[SPEC]));
+        let wanted = self.wanted.at(&[SPEC]);
+        let found = object.at(&[SPEC]);
         marks_agree
             && compare::is_equivalent(&wanted, &found)
             && self.empty_settings(&wanted) == self.empty_settings(&found)

@@ -20,7 +20,7 @@ use crate::{
 const TOMBSTONE_LIMIT: usize = 256;
 
 struct Known {
-    /// Empty if it is known only from a List of names.
+    /// It is empty if the object is known only from a List of names.
     uid: String,
     created: Option<i64>,
     version: u64,
@@ -58,7 +58,7 @@ enum KnownFrom {
     Baseline,
 }
 
-pub struct Told {
+pub struct ClientView {
     pub encoding: Encoding,
     pub object_key: Key,
     /// What is older than this, the client got elsewhere.
@@ -72,9 +72,11 @@ pub struct Told {
     pub last_object: Option<Doc>,
 }
 
-impl Told {
+impl ClientView {
     pub fn new(encoding: Encoding, object_key: Key, floor: u64, is_about_one: bool) -> Self {
-        let (known, tombstones, unlisted) = Default::default();
+        let known = HashMap::new();
+        let tombstones = VecDeque::new();
+        let unlisted = VecDeque::new();
         Self { encoding, object_key, floor, is_about_one, known, tombstones, unlisted, last_object: None }
     }
 
@@ -82,7 +84,7 @@ impl Told {
         self.known.len()
     }
 
-    pub fn is_nothing(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.known.is_empty() && self.tombstones.is_empty()
     }
 
@@ -100,14 +102,9 @@ impl Told {
 
     fn deletion(&self, (namespace, name): &ObjectName, known: &Known) -> Doc {
         let bare = || {
-            let fields = [
-                (meta::NAME, name),
-                (meta::NAMESPACE, namespace),
-                (meta::UID, &known.uid),
-                (meta::VERSION, &known.version.to_string()),
-            ];
-            let (empty, fields) = (Doc::empty(self.encoding), fields.iter().filter(|(_, value)| !value.is_empty()));
-            empty.with(METADATA, &fields.fold(empty.clone(), |metadata, (key, value)| metadata.with_text(*key, value)))
+            let keys = [meta::NAME, meta::NAMESPACE, meta::UID, meta::VERSION];
+            let texts = [name.clone(), namespace.clone(), known.uid.clone(), known.version.to_string()];
+            Doc::empty(self.encoding).with(METADATA, &Doc::of_texts(self.encoding, keys.into_iter().zip(texts)))
         };
         let whole = self.last_object.clone().filter(|last| last.at(&[METADATA]).text(meta::UID) == known.uid);
         self.event(DELETED, &whole.unwrap_or_else(bare))
@@ -153,11 +150,10 @@ impl Told {
             return (None, None);
         }
         let source = if is_from_stream || has_health() { KnownFrom::Stream } else { KnownFrom::ListWithoutHealth };
-        let (uid, created) = (object.uid.clone(), object.created);
-        let before = self.known.insert(
-            object.name.clone(),
-            Known { uid, created, version, source, is_confirmed: is_from_stream, is_newer_than_list: true },
-        );
+        let uid = object.uid.clone();
+        let created = object.created;
+        let known = Known { uid, created, version, source, is_confirmed: is_from_stream, is_newer_than_list: true };
+        let before = self.known.insert(object.name.clone(), known);
         // The client has something newer from elsewhere, so a replica that lags must not take it back there.
         if version < self.floor {
             return (None, None);
@@ -176,10 +172,8 @@ impl Told {
     /// Like [`Self::learn`], for an object that no event has brought. Returns the events for the client.
     pub fn update(&mut self, object: &Observed, is_from_stream: bool) -> Vec<Doc> {
         let (deletion, kind) = self.learn(object, is_from_stream);
-        deletion
-            .into_iter()
-            .chain(kind.zip(object.whole.as_ref()).map(|(kind, whole)| self.event(kind, whole)))
-            .collect()
+        let event = kind.zip(object.whole.as_ref()).map(|(kind, whole)| self.event(kind, whole));
+        deletion.into_iter().chain(event).collect()
     }
 
     /// Takes in a deletion. Returns whether the client knows that object, and no later one of its name.
