@@ -1,4 +1,4 @@
-//! How `doctor app` and `deploy` choose their Argo CD: the running daemon's, or else the one that the flags describe.
+//! The flags by which `doctor app`, `deploy` and `login` choose their Argo CD.
 
 use clap::Args;
 use serde_json::{Value, json};
@@ -6,12 +6,11 @@ use serde_json::{Value, json};
 use super::{General, several_targets, shell_target};
 use crate::{
     base::Fault,
-    client::session::ArgoCd,
-    config::{Address, CallOptions, ListenOptions, Options, Settings, TargetOptions},
-    control::{DaemonSelector, Running},
+    client::{Session, SessionTarget},
+    config::{Address, CallOptions, ListenOptions, Options, TargetOptions},
+    control::DaemonSelector,
     doctor::app::Commands,
     kube::kubeconfig::IN_CLUSTER,
-    telemetry::Snapshot,
 };
 
 #[derive(Args)]
@@ -30,25 +29,24 @@ impl ClientOptions {
         self.target.lending.username.take()
     }
 
-    /// `None` if the command is to start a tether of its own.
-    pub async fn daemon(&self) -> Result<Option<Running>, Fault> {
-        if self.target.says_anything() || self.general.config.is_some() {
-            return Ok(None);
+    /// The running daemon, unless there is none or a flag describes a target.
+    pub async fn target(&self) -> Result<SessionTarget, Fault> {
+        if !self.target.says_anything() && self.general.config.is_none() {
+            let selector = DaemonSelector { target: self.general.target_name.clone(), listen: self.listen.clone() };
+            if let Some(running) = selector.at_most_one().await? {
+                return Ok(SessionTarget::Daemon(Box::new(running)));
+            }
         }
-        let which = DaemonSelector { target: self.general.target_name.clone(), listen: self.listen.clone() };
-        Ok(which.at_most_one().await?)
-    }
-
-    /// For a tether of the command's own.
-    pub fn settings(&self, calls: CallOptions) -> Result<Settings, Fault> {
-        let options = Options { target: self.target.clone(), calls, listener: ListenOptions::private() };
+        let options =
+            Options { target: self.target.clone(), calls: CallOptions::default(), listener: ListenOptions::private() };
         let targets = shell_target::load(&self.general.sources(options))?;
-        <[_; 1]>::try_from(targets).map(|[only]| only).map_err(|several| several_targets(&several, "choose one"))
+        let [only] = <[_; 1]>::try_from(targets).map_err(|several| several_targets(&several, "choose one"))?;
+        Ok(SessionTarget::Described(Box::new(only)))
     }
 
     /// The words that lead another command to what this one has reached.
-    pub fn commands(&self, daemon: Option<&Running>, argocd: &ArgoCd, status: &Snapshot) -> Commands {
-        let (subcommand, flags) = if let Some(running) = daemon {
+    pub fn commands(&self, target: &SessionTarget, session: &Session) -> Commands {
+        let (subcommand, flags) = if let Some(running) = target.daemon() {
             ("env", json!([{ "target": running.status.name, "listen": self.listen }]))
         } else {
             let config = self.general.config.as_ref().map(|path| path.to_string_lossy());
@@ -56,7 +54,8 @@ impl ClientOptions {
             ("exec", json!([{ "config": config, "target": self.general.target_name }, target]))
         };
         let given = flags.as_array().into_iter().flatten().filter_map(Value::as_object).flatten();
-        let flags = given.flat_map(|(name, value)| match value {
+        let mut wrapper = vec!["argotether".to_owned(), subcommand.to_owned()];
+        wrapper.extend(given.flat_map(|(name, value)| match value {
             // These may be secrets, so the reader has to fill them in.
             Value::String(_) | Value::Array(_) if name.starts_with("header") || name == "token-command" => {
                 vec![format!("--{name}"), "...".into()]
@@ -65,23 +64,19 @@ impl ClientOptions {
             Value::Bool(true) => vec![format!("--{name}")],
             Value::Bool(false) => vec![format!("--{name}=false")],
             _ => Vec::new(),
-        });
-        let kubeconfig = argocd
-            .client_config
-            .kubeconfig
-            .as_ref()
-            .filter(|_| !status.by_url)
-            .map(|path| ["--kubeconfig".to_owned(), path.display().to_string()]);
+        }));
+        wrapper.push("--".into());
+
+        let status = session.status();
+        let mut cluster_flags = Vec::new();
+        if let Some(path) = session.config().kubeconfig.as_ref().filter(|_| !status.by_url) {
+            cluster_flags.extend(["--kubeconfig".into(), path.display().to_string()]);
+        }
         // Behind a URL the cluster is unknown, and kubectl must not fall back on the current one.
         let context = if status.by_url { "CONTEXT-OF-ARGO-CD" } else { &status.context };
-        let context = (context != IN_CLUSTER).then(|| ["--context".to_owned(), context.to_owned()]);
-        Commands {
-            wrapper: ["argotether".to_owned(), subcommand.to_owned()]
-                .into_iter()
-                .chain(flags)
-                .chain(["--".to_owned()])
-                .collect(),
-            cluster_flags: kubeconfig.into_iter().chain(context).flatten().collect(),
+        if context != IN_CLUSTER {
+            cluster_flags.extend(["--context".into(), context.into()]);
         }
+        Commands { wrapper, cluster_flags }
     }
 }

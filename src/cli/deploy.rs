@@ -1,28 +1,27 @@
 //! `argotether deploy`
 
-use std::{io::Write, sync::Arc, time::Duration};
+use std::{io::Write, time::Duration};
 
 use clap::Args;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, timeout};
 use tracing::level_filters::LevelFilter;
 
 use super::{Failure, client::ClientOptions};
 use crate::{
     base::{
-        Fault, Kind,
+        Fault, limits,
         platform::{self, Signal, Signals},
         stderr, text,
     },
-    calls::LockError,
-    client::session::ArgoCd,
-    config::{AppName, CallOptions, Settings, Span},
-    control::Running,
-    deploy::{self, DeployOptions, DeployReport, Display, Outcome},
+    client::{ArgoClient, ReleaseNeeds, Session, tell},
+    config::{AppName, Span},
+    deploy::{self, DeployOptions, DeployReport, Outcome, ProgressDisplay, SyncScope},
     doctor::app::{self, Commands, RuleOptions},
     telemetry::logs::Prefix,
 };
 
-const DOCTOR_DEADLINE: Duration = Duration::from_secs(40);
+/// The doctor may wait most of half a minute for a sign of life from the controller, and then has its reads to make.
+const DOCTOR_DEADLINE: Duration = limits::SLOW_ANSWER.saturating_add(limits::ANSWER);
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -90,42 +89,38 @@ fn not_zero(given: &str) -> Result<Span, String> {
 }
 
 pub async fn main(mut arguments: DeployArguments) -> Result<u8, Failure> {
-    let (began, mut display) = (Instant::now(), Display::new(arguments.client.general.log_level < LevelFilter::DEBUG));
-    let deadline = began + arguments.timeout.0;
+    let began = Instant::now();
+    let mut display = ProgressDisplay::new(arguments.client.general.log_level < LevelFilter::DEBUG);
     if display.is_live() {
         arguments.client.general.log_level = LevelFilter::ERROR;
     }
     arguments.client.general.start_logs(Prefix::Name);
-    let unchecked = |fault| Failure(fault, Outcome::Unchecked.exit_code());
     let mut signals = Signals::listen(&[Signal::Interrupt, Signal::Terminate])
-        .map_err(|error| unchecked(super::no_signals(&error)))?;
+        .map_err(|error| Failure(super::no_signals(&error), Outcome::Unchecked.exit_code()))?;
     let connected = tokio::select! {
         connected = connect(&arguments) => connected,
         signal = signals.next() => return Ok(platform::exit_code_for(signal)),
     };
     let mut report = match connected {
-        Ok((argocd, commands)) => {
-            let argocd = Arc::new(argocd);
+        Ok((session, commands)) => {
             let work = async {
-                let report = release(&argocd, &arguments, deadline, &mut display).await;
+                let deadline = began + arguments.timeout.0;
+                let report =
+                    deploy::run(&session.argocd, session.own_tether(), &arguments.options(), deadline, &mut display)
+                        .await;
                 display.clear();
-                explain(&argocd, report, commands, arguments.show_messages).await
+                explain(&session.argocd, report, commands, arguments.show_messages).await
             };
             let ended = tokio::select! {
                 report = Box::pin(work) => Ok(report),
                 signal = signals.next() => Err(signal),
             };
-            if let Some(tether) = argocd.own_tether() {
+            if let Some(tether) = session.own_tether() {
                 tether.stop().await;
             }
-            match ended {
-                Ok(report) => report,
-                Err(signal) => {
-                    let cause = "it was interrupted before its verdict";
-                    let fault = Fault::config(cause, "a sync that has started goes on in Argo CD");
-                    return Err(Failure(fault, platform::exit_code_for(signal)));
-                }
-            }
+            let cause = "it was interrupted before its verdict";
+            let interrupted = Fault::config(cause, "a sync that has started goes on in Argo CD");
+            ended.map_err(|signal| Failure(interrupted, platform::exit_code_for(signal)))?
         }
         Err(fault) => DeployReport::bare(Outcome::Unchecked, &fault),
     };
@@ -142,108 +137,53 @@ pub async fn main(mut arguments: DeployArguments) -> Result<u8, Failure> {
     Ok(report.outcome.exit_code())
 }
 
-async fn connect(arguments: &DeployArguments) -> Result<(ArgoCd, Commands), Fault> {
-    let (client, limit) = (&arguments.client, arguments.timeout.0);
-    let own = async |mut settings: Settings| {
-        (settings.queue.wait, settings.queue.is_timeout) = (limit, true);
-        settings.queue.uses_lease |= arguments.queue_lease;
-        settings.queue.is_on |= arguments.queue_lease;
-        if settings.gateway.is_some() && (arguments.queue_lease || !arguments.locks.is_empty()) {
-            settings.lease_namespace()?;
-        }
-        let patience = settings.hold.min(limit);
-        ArgoCd::connect_within(settings, patience).await
-    };
-    let daemon = client.daemon().await?;
-    let argocd = match &daemon {
-        None => own(client.settings(CallOptions::default())?).await?,
-        Some(running) => match twin_settings(running, arguments).await? {
-            None => ArgoCd::through(running.client_config().await?),
-            Some(settings) => require_same_cluster(own(settings).await?, running)?,
-        },
-    };
-    let status = argocd.status().or(daemon.as_ref().map(|running| running.status.clone())).unwrap_or_default();
+async fn connect(arguments: &DeployArguments) -> Result<(Session, Commands), Fault> {
+    let DeployArguments { client, timeout, queue_lease, locks, .. } = arguments;
+    let target = client.target().await?;
+    let needs = ReleaseNeeds { limit: timeout.0, uses_lease: *queue_lease, takes_lock: !locks.is_empty() };
+    let session = Session::open_for_release(&target, &needs).await?;
     // A tether of our own has logged as much.
-    if argocd.own_tether().is_none() || client.general.log_level < LevelFilter::INFO {
-        deploy::tell(&format!("using Argo CD {}", status.place()));
+    if session.own_tether().is_none() || client.general.log_level < LevelFilter::INFO {
+        tell(&format!("using Argo CD {}", session.status().place()));
     }
-    let commands = client.commands(daemon.as_ref(), &argocd, &status);
-    Ok((argocd, commands))
+    let commands = client.commands(&target, &session);
+    Ok((session, commands))
 }
 
-/// A daemon's other clients are not inside our lock, so a lock takes a tether of our own to the same target.
-async fn twin_settings(running: &Running, arguments: &DeployArguments) -> Result<Option<Settings>, Fault> {
-    if arguments.locks.is_empty() && !arguments.queue_lease {
-        return Ok(None);
-    }
-    let mut settings = running.settings().await?;
-    if !settings.cluster.in_cluster && !running.status.context.is_empty() {
-        settings.cluster.context = Some(running.status.context.clone());
-    }
-    settings.wanted.namespace = running.status.namespace.clone().or(settings.wanted.namespace);
-    Ok((!arguments.locks.is_empty() || !settings.queue.uses_lease).then_some(settings))
-}
-
-fn require_same_cluster(argocd: ArgoCd, Running { status, .. }: &Running) -> Result<ArgoCd, Fault> {
-    let own = argocd.status().unwrap_or_default();
-    if status.server.is_empty() || (&own.server, &own.user) == (&status.server, &status.user) {
-        return Ok(argocd);
-    }
-    let cause = format!("the context {} is not the same here as for the running daemon", status.context);
-    Err(Fault::new(Kind::WrongCluster, cause, "name the target with --kubeconfig and --context"))
-}
-
-async fn release(
-    argocd: &Arc<ArgoCd>,
-    arguments: &DeployArguments,
-    deadline: Instant,
-    display: &mut Display,
-) -> DeployReport {
-    let calls = argocd.own_tether().filter(|_| !arguments.locks.is_empty()).map(|tether| &tether.target.calls);
-    if let Some(calls) = calls {
-        display.note("taking the lock");
-        let token = argocd.token.as_ref().map(|token| token.value.as_str());
-        // The lock's own limit is the same, and its error names the holder.
-        match timeout_at(deadline + Duration::from_secs(5), calls.lock(&arguments.locks, token)).await {
-            Ok(Ok(_)) => {}
-            Ok(Err(LockError::TimedOut(fault))) => return DeployReport::bare(Outcome::TimedOut, &fault),
-            Ok(Err(LockError::Failed(fault))) => return DeployReport::bare(Outcome::Unchecked, &fault),
-            Err(_) => return DeployReport::bare(Outcome::TimedOut, &"it waited for its lock"),
+impl DeployArguments {
+    fn options(&self) -> DeployOptions {
+        DeployOptions {
+            names: self.names.clone(),
+            selector: self.selector.clone(),
+            revision: self.revision.clone(),
+            locks: self.locks.clone(),
+            syncs: match (self.no_sync, self.sync_children) {
+                (true, _) => SyncScope::Nothing,
+                (false, false) => SyncScope::Named,
+                (false, true) => SyncScope::Family,
+            },
+            prunes: self.prune,
+            allows_older: self.allow_older,
+            degraded_grace: self.degraded_grace.0,
+            shows_messages: self.show_messages,
         }
     }
-    let options = DeployOptions {
-        names: arguments.names.clone(),
-        selector: arguments.selector.clone(),
-        revision: arguments.revision.clone(),
-        syncs: !arguments.no_sync,
-        syncs_children: arguments.sync_children,
-        prunes: arguments.prune,
-        allows_older: arguments.allow_older,
-        degraded_grace: arguments.degraded_grace.0,
-        shows_messages: arguments.show_messages,
-    };
-    let lock_lost = async {
-        match calls {
-            Some(calls) => calls.until_lock_is_lost().await,
-            None => std::future::pending().await,
-        }
-    };
-    let report = deploy::run(argocd.clone(), &options, deadline, lock_lost, display).await;
-    if let Some(calls) = calls {
-        calls.unlock().await;
-    }
-    report
 }
 
 /// Adds what the doctor finds, unless the verdict says all.
-async fn explain(argocd: &ArgoCd, mut report: DeployReport, commands: Commands, shows_messages: bool) -> DeployReport {
+async fn explain(
+    argocd: &ArgoClient,
+    mut report: DeployReport,
+    commands: Commands,
+    shows_messages: bool,
+) -> DeployReport {
     if report.examine.is_empty() {
         return report;
     }
     // When the time has run out, whatever is still under way has taken too long.
     let stuck_after = if report.outcome == Outcome::TimedOut { Duration::ZERO } else { Duration::from_secs(600) };
     let options = RuleOptions { stuck_after: stuck_after.try_into().unwrap_or_default(), shows_messages, commands };
-    match timeout(DOCTOR_DEADLINE, app::diagnose(argocd, &report.examine, &options, &deploy::tell)).await {
+    match timeout(DOCTOR_DEADLINE, app::diagnose(argocd, &report.examine, &options)).await {
         Ok(Ok(found)) => report.findings = found.findings,
         Ok(Err(fault)) => report.notes.push(format!("the doctor could not look: {fault}")),
         Err(_) => report.notes.push(format!("the doctor had not finished after {}", text::duration(DOCTOR_DEADLINE))),

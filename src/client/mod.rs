@@ -1,3 +1,23 @@
-//! What our own commands need to be a client of Argo CD.
+//! What our own commands need to be a client of Argo CD: a session, typed calls, and a model of what they return.
 
-pub mod session;
+mod api;
+mod applications;
+mod error;
+mod estate;
+pub mod family;
+mod finding;
+mod model;
+mod progress;
+mod session;
+
+pub use self::{
+    api::{ArgoClient, UserInfo, escaped},
+    applications::{ItemList, app_path},
+    error::ApiError,
+    estate::Estate,
+    family::{Branch, ClusterEntry, Installation, LOCAL_CLUSTER},
+    finding::{Finding, Severity},
+    model::*,
+    progress::tell,
+    session::{ReleaseNeeds, Session, SessionTarget},
+};

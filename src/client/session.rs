@@ -1,200 +1,211 @@
-//! Calls Argo CD's REST API through a tether: a running one, or one of our own.
+//! Takes one of our own commands to Argo CD: through the running daemon, or through a tether of its own.
 
-use std::time::Duration;
+use std::{fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{Request, Response, StatusCode, header, request::Builder};
-use jiff::Timestamp;
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::de::DeserializeOwned;
-use tokio::{net::TcpStream, sync::Semaphore, time::timeout};
+use futures_util::future::BoxFuture;
+use http::{HeaderValue, Request, Response, header};
+use tokio::net::TcpStream;
 
+use super::api::{ArgoApi, ArgoClient};
 use crate::{
     admin::Hub,
-    argo::{Code, Status, caller},
     auth::CliToken,
     base::{Body, BoxError, BoxIo, Fault, Kind, body, platform},
     config::{Address, Settings},
-    control::ClientConfig,
+    control::{ClientConfig, Running},
     daemon::{Fleet, Progress, Purpose, Tether},
     telemetry::Snapshot,
 };
 
-const CONCURRENCY: usize = 16;
-/// Longer than the default hold, so that the tether's own explanation comes first.
-const DEADLINE: Duration = Duration::from_secs(120);
 const REPLY_LIMIT: usize = 512 << 20;
 
-pub struct ArgoCd {
-    pub client_config: ClientConfig,
-    pub token: Option<CliToken>,
-    /// That token, with the local one where it is needed too.
-    bearer: Option<String>,
-    turns: Semaphore,
-    own: Option<Fleet>,
+/// The Argo CD that a command is about.
+pub enum SessionTarget {
+    Daemon(Box<Running>),
+    /// No daemon runs, or the flags describe a target.
+    Described(Box<Settings>),
 }
 
-pub struct DatedReply<T> {
-    pub value: T,
-    /// By argocd-server's clock, which is nearer than ours to the one that stamps Events.
-    pub at: Timestamp,
+/// What a command that syncs asks of its tether.
+pub struct ReleaseNeeds {
+    /// How long the command may take in all.
+    pub limit: Duration,
+    pub uses_lease: bool,
+    pub takes_lock: bool,
 }
 
-pub struct ReadError {
-    pub fault: Fault,
-    /// Argo CD's own, if it answered. They can hold a secret.
-    pub words: String,
-    pub code: Code,
+/// A tether of its own lasts as long as the session does.
+pub struct Session {
+    /// It acts as the user.
+    pub argocd: ArgoClient,
+    connection: Arc<TetherConnection>,
+    way: SessionWay,
 }
 
-impl From<Fault> for ReadError {
-    fn from(fault: Fault) -> Self {
-        Self { fault, words: String::new(), code: Code::Unavailable }
-    }
+enum SessionWay {
+    Daemon(Box<Running>),
+    Own(Fleet),
 }
 
-pub fn escaped(text: &str) -> String {
-    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
+/// The way through a tether's listener.
+struct TetherConnection {
+    config: ClientConfig,
+    users_token: Option<CliToken>,
 }
 
-impl ArgoCd {
-    pub fn through(client_config: ClientConfig) -> Self {
-        let token = client_config.users_token();
-        let bearer = client_config.token_for(token.as_ref().map(|token| token.value.as_str()));
-        Self { client_config, token, bearer, turns: Semaphore::new(CONCURRENCY), own: None }
-    }
-
-    /// Makes later calls with this token, or with an empty one as nobody, in place of the user's.
-    pub fn act_as(&mut self, token: &str) {
-        self.bearer = self.client_config.token_for(Some(token)).filter(|bearer| !bearer.is_empty());
-    }
-
-    /// Returns once Argo CD has been found. The tether lasts as long as the result does.
-    /// It changes nothing in the cluster.
-    pub async fn connect(mut settings: Settings) -> Result<Self, Fault> {
-        if let Some(core) = &mut settings.core {
-            core.may_write_at_start = false;
+impl SessionTarget {
+    pub fn daemon(&self) -> Option<&Running> {
+        match self {
+            Self::Daemon(running) => Some(running),
+            Self::Described(_) => None,
         }
-        Self::connect_within(settings, Duration::ZERO).await
     }
 
-    /// Like [`Self::connect`], but outlasts an outage of this length, and may set up a core install as `exec` does.
-    pub async fn connect_within(mut settings: Settings, patience: Duration) -> Result<Self, Fault> {
-        (settings.is_lazy, settings.is_plaintext_only) = (false, true);
+    pub async fn settings(&self) -> Result<Settings, Fault> {
+        match self {
+            Self::Daemon(running) => Ok(running.settings().await?),
+            Self::Described(settings) => Ok(*settings.clone()),
+        }
+    }
+}
+
+impl Session {
+    /// Returns once Argo CD has been found. It changes nothing in the cluster.
+    pub async fn open(target: &SessionTarget) -> Result<Self, Fault> {
+        match target {
+            SessionTarget::Daemon(running) => Self::through(running).await,
+            SessionTarget::Described(settings) => {
+                let mut settings = *settings.clone();
+                if let Some(core) = &mut settings.core {
+                    core.may_write_at_start = false;
+                }
+                Self::start(settings, Duration::ZERO).await
+            }
+        }
+    }
+
+    /// Like [`Self::open`], but outlasts an outage, and may set up a core install as `exec` does.
+    ///
+    /// A daemon's other clients are not inside our lock, so a lock takes a tether of our own to the daemon's target.
+    /// So does a Lease, unless the daemon uses one.
+    pub async fn open_for_release(target: &SessionTarget, needs: &ReleaseNeeds) -> Result<Self, Fault> {
+        let needs_cluster = needs.takes_lock || needs.uses_lease;
+        if let Some(running) = target.daemon().filter(|_| !needs_cluster) {
+            return Self::through(running).await;
+        }
+        let mut settings = target.settings().await?;
+        if let Some(running @ Running { status, .. }) = target.daemon() {
+            if settings.queue.uses_lease && !needs.takes_lock {
+                return Self::through(running).await;
+            }
+            if !settings.cluster.in_cluster && !status.context.is_empty() {
+                settings.cluster.context = Some(status.context.clone());
+            }
+            settings.wanted.namespace = status.namespace.clone().or(settings.wanted.namespace);
+        }
+        settings.queue.wait = needs.limit;
+        settings.queue.is_timeout = true;
+        settings.queue.uses_lease |= needs.uses_lease;
+        settings.queue.is_on |= needs.uses_lease;
+        if settings.gateway.is_some() && needs_cluster {
+            settings.lease_namespace()?;
+        }
+        let patience = settings.hold.min(needs.limit);
+        let session = Self::start(settings, patience).await?;
+        if let Some(running) = target.daemon() {
+            require_same_cluster(&session.status(), &running.status)?;
+        }
+        Ok(session)
+    }
+
+    async fn through(running: &Running) -> Result<Self, Fault> {
+        Ok(Self::new(running.client_config().await?, SessionWay::Daemon(Box::new(running.clone()))))
+    }
+
+    async fn start(mut settings: Settings, patience: Duration) -> Result<Self, Fault> {
+        settings.is_lazy = false;
+        settings.is_plaintext_only = true;
         let fleet = Fleet::start(vec![settings.into_private()], Hub::new().0, Purpose::Private, false)?;
         let gone = || Fault::new(Kind::Tunnel, "the tether ended as it began", "try again");
         let tether = fleet.tethers().next().ok_or_else(gone)?;
         if let Progress::Looking(fault) = Progress::settled(tether.progress.clone(), patience).await {
             return Err(fault.unwrap_or_else(gone));
         }
-        let through = Self::through(tether.target.client_config());
-        Ok(Self { own: Some(fleet), ..through })
+        Ok(Self::new(tether.target.client_config(), SessionWay::Own(fleet)))
+    }
+
+    fn new(config: ClientConfig, way: SessionWay) -> Self {
+        let connection = Arc::new(TetherConnection { users_token: config.users_token(), config });
+        Self { argocd: ArgoClient::new(connection.clone()), connection, way }
     }
 
     pub fn own_tether(&self) -> Option<&Tether> {
-        self.own.as_ref()?.tethers().next()
-    }
-
-    /// The state of our own tether.
-    pub fn status(&self) -> Option<Snapshot> {
-        Some(self.own_tether()?.target.status_store.snapshot())
-    }
-
-    /// No fault quotes Argo CD or its reply, since either can hold a secret.
-    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<DatedReply<T>, Fault> {
-        self.try_get(path).await.map_err(|error| error.fault)
-    }
-
-    pub async fn try_get<T: DeserializeOwned>(&self, path: &str) -> Result<DatedReply<T>, ReadError> {
-        let _turn = self.turns.acquire().await;
-        self.slow_get(path, DEADLINE).await
-    }
-
-    /// For a call that waits for something, and so must not keep the reads from their turns.
-    pub async fn slow_get<T: DeserializeOwned>(&self, path: &str, limit: Duration) -> Result<DatedReply<T>, ReadError> {
-        self.call(Request::get(format!("/api/v1/{path}")).header(caller::OBSERVER, "1"), body::empty(), limit).await
-    }
-
-    /// It is held and queued like any client's, for as long as the tether allows.
-    pub async fn post<T: DeserializeOwned>(
-        &self,
-        path: &str,
-        json: &serde_json::Value,
-    ) -> Result<DatedReply<T>, ReadError> {
-        let request = Request::post(format!("/api/v1/{path}")).header(header::CONTENT_TYPE, "application/json");
-        self.call(request, body::full(json.to_string()), Duration::MAX).await
-    }
-
-    async fn call<T: DeserializeOwned>(
-        &self,
-        request: Builder,
-        content: Body,
-        limit: Duration,
-    ) -> Result<DatedReply<T>, ReadError> {
-        let (head, json) = self.send(request, content, limit).await?.into_parts();
-        if head.status != StatusCode::OK {
-            let status = Status::from_http(head.status, &json);
-            let fault = self.refusal(head.status, &status);
-            return Err(ReadError {
-                fault,
-                code: status.code,
-                words: if status.is_ours() { String::new() } else { status.message },
-            });
+        match &self.way {
+            SessionWay::Daemon(_) => None,
+            SessionWay::Own(fleet) => fleet.tethers().next(),
         }
-        let value = serde_json::from_slice(&json).map_err(|error| {
-            let cause = format!("Argo CD's reply has an unknown form at byte {}", error.column());
-            let fault = Fault::new(Kind::Server, cause, "check that it is Argo CD 2.12 or later, and --root-path");
-            ReadError { code: Code::Internal, ..fault.into() }
-        })?;
-        let date = head.headers.get(header::DATE).and_then(|date| date.to_str().ok());
-        let at = date.and_then(|date| jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(date).ok());
-        Ok(DatedReply { value, at: at.unwrap_or_else(Timestamp::now) })
     }
 
-    /// Any request, and whatever comes back.
-    pub async fn send(&self, request: Builder, content: Body, limit: Duration) -> Result<Response<Bytes>, Fault> {
-        let exchanged =
-            timeout(limit, self.exchange(request, content)).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
-        exchanged.map_err(|error| {
-            let cause = format!("{} does not answer: {error}", self.client_config.address);
-            Fault::new(Kind::Tunnel, cause, "run `argotether doctor`")
+    /// As it was when the session began.
+    pub fn config(&self) -> &ClientConfig {
+        &self.connection.config
+    }
+
+    /// The state of our own tether, or the daemon's as it was when the daemon was found.
+    pub fn status(&self) -> Snapshot {
+        match &self.way {
+            SessionWay::Daemon(running) => running.status.clone(),
+            SessionWay::Own(_) => self.own_tether().map(|it| it.target.status_store.snapshot()).unwrap_or_default(),
+        }
+    }
+
+    /// The target's state and config as they are now. A daemon may learn either only from Argo CD's first answer.
+    pub async fn look_again(&self) -> Result<(Snapshot, ClientConfig), Fault> {
+        match &self.way {
+            SessionWay::Daemon(running) => Ok((running.status_now().await?, running.client_config().await?)),
+            SessionWay::Own(_) => Ok((self.status(), self.config().clone())),
+        }
+    }
+}
+
+fn require_same_cluster(own: &Snapshot, daemons: &Snapshot) -> Result<(), Fault> {
+    if daemons.server.is_empty() || (own.server == daemons.server && own.user == daemons.user) {
+        return Ok(());
+    }
+    let cause = format!("the context {} is not the same here as for the running daemon", daemons.context);
+    Err(Fault::new(Kind::WrongCluster, cause, "name the target with --kubeconfig and --context"))
+}
+
+impl ArgoApi for TetherConnection {
+    fn send(
+        &self,
+        mut request: Request<Body>,
+        token: Option<&str>,
+    ) -> BoxFuture<'_, Result<Response<Bytes>, BoxError>> {
+        let bearer = self.config.token_for(token.or(self.users_token.as_ref().map(|token| token.value.as_str())));
+        Box::pin(async move {
+            request.headers_mut().insert(header::HOST, HeaderValue::from_static("localhost"));
+            if let Some(bearer) = bearer.filter(|bearer| !bearer.is_empty()) {
+                request.headers_mut().insert(header::AUTHORIZATION, format!("Bearer {bearer}").try_into()?);
+            }
+            let io: BoxIo = match &self.config.address {
+                Address::Unix(socket) => platform::connect_local(socket).await?,
+                Address::Ip(address) if !address.ip().is_unspecified() => Box::new(TcpStream::connect(address).await?),
+                Address::Ip(any) => Box::new(TcpStream::connect(("localhost", any.port())).await?),
+                Address::Localhost(port) => Box::new(TcpStream::connect(("127.0.0.1", *port)).await?),
+            };
+            body::fetch(io, request, REPLY_LIMIT).await
         })
     }
 
-    async fn exchange(&self, request: Builder, content: Body) -> Result<Response<Bytes>, BoxError> {
-        let io: BoxIo = match &self.client_config.address {
-            Address::Unix(socket) => platform::connect_local(socket).await?,
-            Address::Ip(address) if !address.ip().is_unspecified() => Box::new(TcpStream::connect(address).await?),
-            Address::Ip(any) => Box::new(TcpStream::connect(("localhost", any.port())).await?),
-            Address::Localhost(port) => Box::new(TcpStream::connect(("127.0.0.1", *port)).await?),
-        };
-        let mut request = request.header(header::HOST, "localhost");
-        if let Some(token) = &self.bearer {
-            request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
-        }
-        body::fetch(io, request.body(content)?, REPLY_LIMIT).await
+    fn users_token(&self) -> Option<&CliToken> {
+        self.users_token.as_ref()
     }
+}
 
-    fn refusal(&self, code: StatusCode, status: &Status) -> Fault {
-        match code {
-            _ if status.is_ours() => {
-                let words = status.words();
-                match words.rsplit_once("; ").filter(|_| code == StatusCode::UNAUTHORIZED) {
-                    Some((cause, remedy)) => Fault::new(Kind::Login, cause, remedy),
-                    None => Fault::new(Kind::Tunnel, words, "see `argotether doctor`"),
-                }
-            }
-            StatusCode::UNAUTHORIZED => self.not_logged_in(),
-            StatusCode::FORBIDDEN => Fault::new(Kind::Denied, "Argo CD denies it", "use a token with more access"),
-            _ => Fault::new(Kind::Server, format!("Argo CD answers {code}"), "read argocd-server's log"),
-        }
-    }
-
-    pub fn not_logged_in(&self) -> Fault {
-        let cause = self.token.as_ref().map_or("there is no Argo CD token".to_owned(), |token| {
-            format!("Argo CD does not accept the token from {}", token.origin)
-        });
-        let remedy = "run `argotether login`, set ARGOCD_AUTH_TOKEN to a current token, or add --core";
-        Fault::new(Kind::Rejected, cause, remedy)
+impl fmt::Display for TetherConnection {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.config.address.fmt(out)
     }
 }

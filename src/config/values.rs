@@ -86,8 +86,23 @@ pub struct AppName {
 }
 
 impl AppName {
+    /// Takes any text, for a caller that suggests the nearest names to one that is misspelled.
+    pub fn unchecked(text: &str) -> Self {
+        let (namespace, name) = text.split_once('/').map_or((None, text), |(namespace, name)| (Some(namespace), name));
+        Self { namespace: namespace.map(str::to_owned), name: name.to_owned() }
+    }
+
     pub fn qualified(&self, home_namespace: &str) -> String {
         format!("{}/{}", self.namespace.as_deref().unwrap_or(home_namespace), self.name)
+    }
+}
+
+impl fmt::Display for AppName {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.namespace {
+            Some(namespace) => write!(out, "{namespace}/{}", self.name),
+            None => out.write_str(&self.name),
+        }
     }
 }
 
@@ -99,11 +114,11 @@ impl FromStr for AppName {
             (1..=253).contains(&part.len())
                 && part.bytes().all(|c| matches!(c, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'))
         };
-        let (namespace, name) = text.split_once('/').map_or((None, text), |(namespace, name)| (Some(namespace), name));
-        if !is_valid(name) || !namespace.is_none_or(is_valid) {
+        let given = Self::unchecked(text);
+        if !is_valid(&given.name) || !given.namespace.as_deref().is_none_or(is_valid) {
             return Err(format!("{text:?} is not an application's name; write NAME or NAMESPACE/NAME, in lower case"));
         }
-        Ok(Self { namespace: namespace.map(str::to_owned), name: name.to_owned() })
+        Ok(given)
     }
 }
 

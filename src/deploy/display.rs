@@ -10,14 +10,15 @@ use terminal_size::{Height, Width, terminal_size_of};
 use tokio::time::Instant;
 
 use super::{judgement::MemberState, report::MemberReport};
-use crate::base::{stderr, text};
+use crate::{
+    base::{limits, stderr, text},
+    client::tell,
+};
 
 /// Some CI systems end a job that has long been silent.
 const REMIND_EVERY: Duration = Duration::from_secs(60);
-/// A step that is usually over in a moment gets a line only after this long.
-const ROUTINE: Duration = Duration::from_secs(3);
 
-pub struct Display {
+pub struct ProgressDisplay {
     is_live: bool,
     drawn_lines: usize,
     /// By kind and name: each member's sentence, and since when it has held.
@@ -26,12 +27,7 @@ pub struct Display {
     told_at: Instant,
 }
 
-/// The prefix also keeps a name from being taken for a command to the CI runner.
-pub fn tell(words: &str) {
-    stderr::write(format!("argotether: {}\n", text::one_line(words)).as_bytes());
-}
-
-impl Display {
+impl ProgressDisplay {
     pub fn new(may_redraw: bool) -> Self {
         let is_plain = std::env::var_os("CI").is_some() || std::env::var_os("TERM").is_some_and(|name| name == "dumb");
         let is_live = may_redraw && !is_plain && std::io::stderr().is_terminal();
@@ -91,7 +87,8 @@ impl Display {
             }
             if is_reminder && member.state == MemberState::Waiting {
                 tell(&format!("{sentence} (for {})", text::duration(seen.1.elapsed())));
-            } else if (!member.is_routine || seen.1.elapsed() > ROUTINE) && self.told.get(&key) != Some(&sentence) {
+            } else if (!member.is_routine || seen.1.elapsed() > limits::GRACE) && self.told.get(&key) != Some(&sentence)
+            {
                 tell(&sentence);
             } else {
                 continue;

@@ -1,10 +1,11 @@
 //! Asks the Git checkout in the working folder how two commits relate. Argo CD's API cannot tell.
 
-use std::{collections::HashMap, process::Stdio, time::Duration};
+use std::collections::HashMap;
 
-use tokio::{process::Command, time::timeout};
+use crate::base::{limits, shell};
 
-const DEADLINE: Duration = Duration::from_secs(30);
+/// Far more than a list of remotes, which is the longest thing that is asked for.
+const OUTPUT_LIMIT: u64 = 1 << 20;
 /// By how many commits a shallow checkout is deepened.
 const DEEPEN: u64 = 100;
 
@@ -42,20 +43,16 @@ pub fn normalize_url(url: &str) -> String {
 
 /// Its output, if it succeeds.
 async fn git(arguments: &[&str]) -> Option<String> {
-    let mut command = Command::new("git");
-    command
-        .args(arguments)
-        .env("GIT_TERMINAL_PROMPT", "0")
-        .stdin(Stdio::null())
-        .stderr(Stdio::null())
-        .kill_on_drop(true);
-    let output = timeout(DEADLINE, command.output()).await.ok()?.ok().filter(|output| output.status.success())?;
-    Some(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+    let mut command = shell::program("git");
+    command.args(arguments).env("GIT_TERMINAL_PROMPT", "0");
+    Some(shell::output(&mut command, limits::SLOW_ANSWER, OUTPUT_LIMIT).await.ok()?.trim().to_owned())
 }
 
 /// The full hash of the commit that a name stands for here.
 pub async fn resolve(revision: &str) -> Option<String> {
-    (!revision.starts_with('-')).then_some(())?;
+    if revision.starts_with('-') {
+        return None;
+    }
     git(&["rev-parse", "--quiet", "--verify", &format!("{revision}^{{commit}}")]).await
 }
 

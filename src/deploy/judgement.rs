@@ -18,7 +18,7 @@ pub enum MemberState {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
+pub enum NextCall {
     /// At once.
     Refresh,
     /// When the last refresh is a little while ago.
@@ -42,7 +42,7 @@ pub struct Judgement {
     pub state: MemberState,
     /// Words that follow the member's name.
     pub detail: String,
-    pub action: Option<Action>,
+    pub action: Option<NextCall>,
     pub applied: Applied,
     /// It counts as waiting until it has been judged so for this long.
     pub grace: Duration,
@@ -57,7 +57,7 @@ impl MemberState {
 }
 
 impl Judgement {
-    pub fn then(self, action: Action) -> Self {
+    pub fn then(self, action: NextCall) -> Self {
         Self { action: Some(action), ..self }
     }
 
@@ -66,6 +66,6 @@ impl Judgement {
     }
 
     pub fn after(self, grace: Duration) -> Self {
-        Self { grace, action: self.action.or(Some(Action::RefreshAgain)), ..self }
+        Self { grace, action: self.action.or(Some(NextCall::RefreshAgain)), ..self }
     }
 }

@@ -1,33 +1,25 @@
 //! One application or set of the family: what was last read of it, its judgement, and its children.
 
-use std::collections::BTreeSet;
-
-use jiff::Timestamp;
-use serde_json::Value;
 use tokio::time::Instant;
 
 use super::{
-    api::Stored,
     judgement::{
-        Action, Applied, Judgement,
+        Applied, Judgement,
         MemberState::{Blocked, Waiting},
+        NextCall,
     },
-    rollout::Rollout,
-    set::{self, SetTracker},
-    tracker::{AppTracker, began_applying},
+    set::SetTracker,
+    tracker::AppTracker,
 };
 use crate::{
     base::Fault,
-    doctor::app::{
-        LOCAL_CLUSTER,
-        model::{Application, ApplicationSet, ObjectId},
-    },
+    client::{Application, ApplicationSet, Metadata, ObjectId},
 };
 
 #[derive(Default)]
-pub struct Member {
-    pub application: Option<Stored<Application>>,
-    pub set: Option<Stored<ApplicationSet>>,
+pub struct FamilyMember {
+    pub application: Option<Application>,
+    pub set: Option<ApplicationSet>,
     pub was_read: bool,
     pub read_fault: Option<Fault>,
     pub tracker: AppTracker,
@@ -37,69 +29,42 @@ pub struct Member {
     doubt: Option<(String, Instant)>,
     /// It is not yet as its set generates it.
     pub is_behind: bool,
-    pub children: Vec<ObjectId>,
-    /// Why its set's controller is to sync it, and not we.
-    pub rollout: Option<Rollout>,
-}
-
-/// A member, as its parent sees it.
-#[derive(Default)]
-pub struct Edge {
-    pub id: ObjectId,
+    /// The one through which the last round reached it.
     pub parent: Option<ObjectId>,
-    pub is_applied: bool,
-    pub parent_began: Option<Timestamp>,
-    /// The parent puts it on another cluster, where this Argo CD may have nothing to do with it.
-    pub is_remote: bool,
-    pub generated: Option<Value>,
-    /// Its set says that it exists.
-    pub is_listed: bool,
+    pub children: Vec<ObjectId>,
 }
 
-impl Member {
-    /// A judgement with a grace counts as waiting until it has lasted that long.
-    pub fn conclude(&mut self, judgement: Judgement) {
-        if judgement.grace.is_zero() {
-            // Neither of these says that the trouble is over.
-            if judgement.state != Blocked && judgement.action != Some(Action::Refresh) {
-                self.doubt = None;
-            }
-            self.judgement = judgement;
-            return;
-        }
-        self.doubt.take_if(|(detail, _)| *detail != judgement.detail);
-        let (_, since) = self.doubt.get_or_insert_with(|| (judgement.detail.clone(), Instant::now()));
-        let state = if since.elapsed() < judgement.grace { Waiting } else { judgement.state };
-        self.judgement = Judgement { state, ..judgement };
+impl FamilyMember {
+    pub fn metadata(&self) -> Option<&Metadata> {
+        self.application.as_ref().map(|app| &app.metadata).or(self.set.as_ref().map(|set| &set.metadata))
     }
 
-    /// Its children, as its last judgement leaves them.
-    pub fn edges(&self, own: &Edge) -> Vec<Edge> {
-        let (parent, applied) = (Some(own.id.clone()), self.judgement.applied);
-        if let Some(Stored { object: set, .. }) = &self.set {
-            let listed: BTreeSet<_> = set::listed(set).collect();
-            let edge = |(id, generated)| Edge {
-                is_listed: listed.contains(&id),
-                id,
-                parent: parent.clone(),
-                is_applied: applied == Applied::All,
-                parent_began: own.parent_began,
-                is_remote: false,
-                generated,
-            };
-            return self.set_tracker.children(set).into_iter().map(edge).collect();
+    /// A judgement with a grace counts as waiting until it has lasted that long.
+    pub fn conclude(&mut self, mut judgement: Judgement) {
+        if !judgement.grace.is_zero() {
+            self.doubt.take_if(|(detail, _)| *detail != judgement.detail);
+            let (_, since) = self.doubt.get_or_insert_with(|| (judgement.detail.clone(), Instant::now()));
+            if since.elapsed() < judgement.grace {
+                judgement.state = Waiting;
+            }
+        } else if judgement.state != Blocked && judgement.action != Some(NextCall::Refresh) {
+            // Being blocked or refreshed would not say that the trouble is over.
+            self.doubt = None;
         }
-        let Some(Stored { object: app, .. }) = &self.application else { return Vec::new() };
-        let (destination, results) = (&app.spec.destination, &app.status.operation_state.sync_result.resources);
-        let is_in_sync = |id: &ObjectId| app.has_applied(id) && results.iter().any(|result| result.id.matches(id));
-        let edge = |id: &ObjectId| Edge {
-            id: id.clone(),
-            parent: parent.clone(),
-            is_applied: applied == Applied::All || (applied == Applied::Partly && is_in_sync(id)),
-            parent_began: began_applying(app),
-            is_remote: destination.server.trim_end_matches('/') != LOCAL_CLUSTER && destination.name != "in-cluster",
-            ..Edge::default()
+        self.judgement = judgement;
+        self.children = match (&self.application, &self.set) {
+            // A hook, or a child that waits to be pruned, is no part of the release.
+            (Some(app), _) => app.children().filter(|it| it.is_rendered()).map(|it| it.id.clone()).collect(),
+            (None, Some(set)) => self.set_tracker.children(set),
+            (None, None) => Vec::new(),
         };
-        app.objects().map(|object| &object.id).filter(|id| id.is_application() || id.is_set()).map(edge).collect()
+    }
+
+    /// Whether it has written this child as the wanted revision has it.
+    pub fn has_applied(&self, child: &ObjectId) -> bool {
+        match (self.judgement.applied, &self.application) {
+            (Applied::Partly, Some(app)) => app.has_applied(child) && app.sync_results().any(|it| it.id.matches(child)),
+            (applied, _) => applied == Applied::All,
+        }
     }
 }

@@ -6,30 +6,34 @@ use clap::builder::styling::{AnsiColor, Style};
 use serde::Serialize;
 
 use super::{
-    judgement::MemberState,
+    judgement::{MemberState, NextCall},
+    member::FamilyMember,
     revisions::{WantedRevision, short},
 };
-use crate::{base::text, doctor::app::Finding};
+use crate::{
+    base::text,
+    client::{Branch, Finding, ObjectId, family},
+    config::AppName,
+};
 
-/// Deeper members are indented no further.
-const INDENT_LIMIT: usize = 30;
 /// The reason names this many members, and counts the rest.
 const REASON_LIMIT: usize = 5;
 /// GitHub drops a step's summary that is larger than 1 MiB.
 const SUMMARY_LIMIT: usize = 100_000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Outcome {
     Live,
     Failed,
+    #[default]
     Unchecked,
     TimedOut,
     Superseded,
 }
 
 /// The fields of `deploy --json`. They are a promise to users: add, never rename.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct DeployReport {
     pub outcome: Outcome,
     pub reason: String,
@@ -40,7 +44,7 @@ pub struct DeployReport {
     pub notes: Vec<String>,
     /// The applications at which the doctor should look.
     #[serde(skip)]
-    pub examine: Vec<String>,
+    pub examine: Vec<AppName>,
 }
 
 #[derive(Clone, Serialize)]
@@ -93,14 +97,36 @@ fn mark(state: MemberState) -> (&'static str, Style) {
     }
 }
 
+pub fn applications(count: usize) -> String {
+    format!("{count} application{}", if count == 1 { "" } else { "s" })
+}
+
 impl MemberReport {
+    pub(super) fn new(branch: &Branch, member: &FamilyMember, label: impl Fn(&ObjectId) -> String) -> Self {
+        let judgement = &member.judgement;
+        let status = member.application.as_ref().map(|app| &app.status);
+        Self {
+            name: label(&branch.id),
+            kind: branch.id.kind.clone(),
+            parent: branch.parent.as_ref().map(label),
+            depth: branch.depth,
+            state: judgement.state,
+            detail: text::one_line(&judgement.detail),
+            sync: status.map(|status| text::one_line(&status.sync.status)),
+            health: status.map(|status| text::one_line(&status.health.status)),
+            revisions: status.iter().flat_map(|status| status.sync.at.all()).map(|it| text::one_line(it)).collect(),
+            is_routine: judgement.is_refreshed
+                || matches!(judgement.action, Some(NextCall::Refresh | NextCall::CompareHooks)),
+        }
+    }
+
     pub fn sentence(&self) -> String {
         format!("{}{} {}", if self.kind == "Application" { "" } else { "the set " }, self.name, self.detail)
     }
 
     /// Its line of the tree, in at most `width` columns.
     pub fn line(&self, width: usize) -> String {
-        let ((word, style), indent) = (mark(self.state), "  ".repeat(self.depth.min(INDENT_LIMIT)));
+        let ((word, style), indent) = (mark(self.state), "  ".repeat(self.depth.min(family::INDENT_LIMIT)));
         let words: String = format!("{indent}{}", self.sentence()).chars().take(width.saturating_sub(12)).collect();
         format!("{style}{word:<10}{style:#} {words}\n")
     }
@@ -109,58 +135,37 @@ impl MemberReport {
 impl DeployReport {
     /// For an end with no verdict on any member.
     pub fn bare(outcome: Outcome, reason: &dyn fmt::Display) -> Self {
-        let reason = text::one_line(&reason.to_string());
-        Self {
-            outcome,
-            reason,
-            seconds: 0.0,
-            revisions: vec![],
-            members: vec![],
-            findings: vec![],
-            notes: vec![],
-            examine: vec![],
-        }
+        Self { outcome, reason: text::one_line(&reason.to_string()), ..Self::default() }
     }
 
-    pub fn new(
-        outcome: Outcome,
-        revisions: Vec<WantedRevision>,
-        members: Vec<MemberReport>,
-        notes: Vec<String>,
-        roots: Vec<String>,
-    ) -> Self {
+    pub fn new(outcome: Outcome, revisions: Vec<WantedRevision>, members: Vec<MemberReport>) -> Self {
+        let concerned: Vec<_> = members.iter().filter(|member| member.state == outcome.headline().1).collect();
         let reason = if outcome == Outcome::Live {
             let mut shown: Vec<_> = revisions.iter().map(|wanted| short(&wanted.revision)).collect();
             shown.dedup();
             let count = members.iter().filter(|member| member.kind == "Application").count();
-            format!("{} in {count} application{}", shown.join(", "), if count == 1 { "" } else { "s" })
+            format!("{} in {}", shown.join(", "), applications(count))
+        } else if concerned.is_empty() {
+            "the last check of the family had not ended".to_owned()
         } else {
-            let concerned: Vec<_> = members.iter().filter(|member| member.state == outcome.headline().1).collect();
-            let more = concerned
-                .len()
-                .checked_sub(REASON_LIMIT)
-                .filter(|more| *more > 0)
-                .map(|more| format!("and {more} more"));
-            concerned
-                .iter()
-                .take(REASON_LIMIT)
-                .map(|member| member.sentence())
-                .chain(more)
-                .collect::<Vec<_>>()
-                .join("; ")
+            let mut sentences: Vec<_> = concerned.iter().take(REASON_LIMIT).map(|member| member.sentence()).collect();
+            if concerned.len() > REASON_LIMIT {
+                sentences.push(format!("and {} more", concerned.len() - REASON_LIMIT));
+            }
+            sentences.join("; ")
         };
-        let reason = if reason.is_empty() { "the last check of the family had not ended".to_owned() } else { reason };
-        let examine = if matches!(outcome, Outcome::Live | Outcome::Superseded) { Vec::new() } else { roots };
-        Self { revisions, members, notes, examine, ..Self::bare(outcome, &reason) }
+        Self { revisions, members, ..Self::bare(outcome, &reason) }
     }
 
     /// Does nothing outside GitHub Actions.
     pub fn append_step_summary(&self) -> std::io::Result<()> {
         let Some(path) = std::env::var_os("GITHUB_STEP_SUMMARY").filter(|path| !path.is_empty()) else { return Ok(()) };
         // In an indented block, Markdown and HTML are text.
-        let (plain, mut block) = (anstream::adapter::strip_str(&self.to_string()).to_string(), String::new());
-        let lines: Vec<_> = plain.lines().collect();
-        for line in lines.last().into_iter().chain([&""]).chain(&lines[..lines.len().saturating_sub(1)]) {
+        let plain = anstream::adapter::strip_str(&self.to_string()).to_string();
+        let mut lines = plain.lines();
+        let verdict = lines.next_back().unwrap_or_default();
+        let mut block = String::new();
+        for line in [verdict, ""].into_iter().chain(lines) {
             if block.len() < SUMMARY_LIMIT {
                 block.extend(["    ", line, "\n"]);
             }

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::git::{self, Checkout, Relation};
 use crate::{
     base::Fault,
-    doctor::app::model::{Application, without_login},
+    client::{Application, without_login},
 };
 
 /// What a source follows: a branch, tag or commit of a repository, or versions of a chart.

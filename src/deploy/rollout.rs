@@ -12,7 +12,7 @@ use super::judgement::{
     Judgement,
     MemberState::{Unchecked, Waiting},
 };
-use crate::doctor::app::model::{Application, ApplicationSet, ObjectId};
+use crate::client::{Application, ApplicationSet, ObjectId};
 
 /// The name under which the controller starts a sync (`syncApplication`).
 const CONTROLLER: &str = "applicationset-controller";
@@ -33,7 +33,7 @@ impl Rollout {
     /// `None` if the set leaves the application to be synced like any other. So it does with one that no step matches.
     pub fn of(app: &Application, set: Option<&ApplicationSet>) -> Option<Self> {
         let Some(set) = set else { return Some(Self::Unknown) };
-        let (step, number) = steps(set).iter().zip(1..).find(|(step, _)| matches(step, &app.metadata.labels))?;
+        let (step, number) = set.steps().iter().zip(1..).find(|(step, _)| matches(step, &app.metadata.labels))?;
         Some(if !set.status.application_status.iter().any(|entry| entry.application == app.metadata.name) {
             Self::NotStarted
         } else if step["maxUpdate"] == 0 || step["maxUpdate"] == "0%" {
@@ -74,7 +74,7 @@ pub fn earlier_steps(set: &ApplicationSet, name: &str) -> Vec<Vec<ObjectId>> {
     for entry in &set.status.application_status {
         // An application that no step matches has the step -1.
         if let Ok(step) = entry.step.parse() {
-            let id = ObjectId::of_argocd("Application", &set.metadata.namespace, &entry.application);
+            let id = ObjectId::of_application(&set.metadata.namespace, &entry.application);
             by_step.entry(step).or_default().push(id);
         }
     }
@@ -82,11 +82,6 @@ pub fn earlier_steps(set: &ApplicationSet, name: &str) -> Vec<Vec<ObjectId>> {
     let own = steps.iter().position(|step| step.iter().any(|id| id.name == name));
     steps.truncate(own.unwrap_or(0));
     steps
-}
-
-fn steps(set: &ApplicationSet) -> &[Value] {
-    let strategy = &set.spec["strategy"];
-    if strategy["type"] == "RollingSync" { items(&strategy["rollingSync"]["steps"]) } else { &[] }
 }
 
 /// Follows `buildAppDependencyList`.

@@ -1,32 +1,30 @@
 //! What a deploy remembers of one application, and the calls that it has under way for it.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc};
 
 use futures_util::FutureExt;
-use jiff::Timestamp;
 use serde_json::{Value, json};
 use tokio::{sync::Notify, time::Instant};
 
 use super::{
-    api::{self, Api, REFRESH_ANNOTATION, Stored},
     application::{Freshness, GIT_FAILURE, OUTAGE, Situation},
-    judgement::{Action, Judgement, MemberState},
+    judgement::{Judgement, MemberState, NextCall},
+    refresh::Refresher,
 };
 use crate::{
     argo::Code,
-    base::{self, Task, text},
-    client::session::ReadError,
-    doctor::app::model::{Application, Message, ObjectId, Revisions},
+    base::{self, Task, limits::GRACE, text},
+    client::{ApiError, Application, ArgoClient, Message, ObjectId, Revisions, Spec, app_path, escaped},
 };
 
-const AGAIN_AFTER: Duration = Duration::from_secs(2);
 /// Argo CD also says "permission denied" while it cannot reach Kubernetes, so a refusal is believed only this often.
 const REFUSAL_LIMIT: u32 = 3;
 
 /// The state of an application when a call about it began.
 #[derive(Clone, PartialEq)]
 struct Basis {
-    spec: Value,
+    /// With the UID, since an application may be made anew.
+    spec: (String, Spec),
     revisions: Revisions,
     operation: Value,
 }
@@ -50,17 +48,16 @@ pub struct AppTracker {
     failed_at: Option<Instant>,
     /// The applications that have to be refreshed before it, step by step.
     pub earlier_steps: Vec<Vec<ObjectId>>,
-    refreshing: Option<Job<Result<(), ReadError>>>,
-    syncing: Option<Job<Result<(), ReadError>>>,
+    refreshing: Option<Job<Result<(), ApiError>>>,
+    syncing: Option<Job<Result<(), ApiError>>>,
     comparing: Option<Job<bool>>,
 }
 
 impl Basis {
-    fn of(Stored { object: app, json }: &Stored<Application>) -> Self {
-        let operation = &json["status"]["operationState"];
-        let fields = ["phase", "startedAt", "finishedAt", "operation"].map(|field| &operation[field]);
-        let spec = json!([json["metadata"]["uid"], json["spec"]]);
-        Self { spec, revisions: app.status.sync.at.clone(), operation: json!([json["operation"], fields]) }
+    fn of(app: &Application) -> Self {
+        let last = &app.status.operation_state;
+        let operation = json!([app.operation, last.phase, last.started_at, last.finished_at, last.request]);
+        Self { spec: (app.metadata.uid.clone(), app.spec.clone()), revisions: app.status.sync.at.clone(), operation }
     }
 
     fn has_same_source(&self, other: &Self) -> bool {
@@ -73,15 +70,9 @@ fn finished<T>(job: &mut Option<Job<T>>) -> Option<(Basis, T)> {
     Some((basis, task.now_or_never()?.ok()?))
 }
 
-/// When the application began to apply the revisions that it is compared with now.
-pub fn began_applying(app: &Application) -> Option<Timestamp> {
-    let operation = &app.status.operation_state;
-    operation.started_at.filter(|_| operation.sync_result.at == app.status.sync.at)
-}
-
 impl AppTracker {
     /// Takes in the calls that have ended. It comes before the next read, which therefore shows what they did.
-    pub fn collect(&mut self) -> Result<(), ReadError> {
+    pub fn collect(&mut self) -> Result<(), ApiError> {
         if let Some((basis, has_changed)) = finished(&mut self.comparing) {
             self.hooks = Some((basis, has_changed));
         }
@@ -93,12 +84,13 @@ impl AppTracker {
         match finished(&mut self.syncing) {
             Some((basis, Ok(()))) => {
                 let count = self.syncs_of(&basis) + 1;
-                (self.synced, self.refusals) = (Some((basis, count)), 0);
+                self.synced = Some((basis, count));
+                self.refusals = 0;
             }
             Some((_, Err(error))) => {
-                let words = Message::from(error.words.clone());
+                let words = error.message().cloned().unwrap_or_default();
                 let is_refusal =
-                    matches!(error.code, Code::PermissionDenied | Code::FailedPrecondition | Code::InvalidArgument)
+                    matches!(error.code(), Code::PermissionDenied | Code::FailedPrecondition | Code::InvalidArgument)
                         && !words.has("already in progress")
                         && !words.has_any(&OUTAGE);
                 self.note_failure(error)?;
@@ -113,26 +105,27 @@ impl AppTracker {
     }
 
     /// A sync whose outcome is unknown shows in the next reads if it happened, and only otherwise is sent again.
-    fn note_failure(&mut self, error: ReadError) -> Result<(), ReadError> {
+    fn note_failure(&mut self, error: ApiError) -> Result<(), ApiError> {
         self.failed_at = Some(Instant::now());
-        if api::is_lasting(&error) { Err(error) } else { Ok(()) }
+        if error.is_lasting() { Err(error) } else { Ok(()) }
     }
 
     fn syncs_of(&self, basis: &Basis) -> u32 {
         self.synced.as_ref().filter(|(synced, _)| synced.has_same_source(basis)).map_or(0, |(_, count)| *count)
     }
 
-    pub fn note_first_sight(&mut self, app: Option<&Stored<Application>>) {
+    pub fn note_first_sight(&mut self, app: Option<&Application>) {
         self.first_operation.get_or_insert_with(|| app.map(|app| Basis::of(app).operation).unwrap_or_default());
     }
 
     /// Its status counts again only after another refresh.
     pub fn distrust(&mut self) {
-        (self.refreshed, self.refreshing) = (None, None);
+        self.refreshed = None;
+        self.refreshing = None;
     }
 
     /// The part of the situation that comes from our own calls.
-    pub fn situation(&self, app: &Stored<Application>) -> Situation {
+    pub fn situation(&self, app: &Application) -> Situation {
         let now = Basis::of(app);
         let refreshed = self.refreshed.as_ref().map(|(basis, _)| basis).filter(|basis| basis.spec == now.spec);
         let of_operation =
@@ -140,7 +133,6 @@ impl AppTracker {
         Situation {
             freshness: refreshed.map_or(Freshness::Stale, of_operation),
             is_revision_confirmed: refreshed.is_some_and(|basis| basis.revisions == now.revisions),
-            has_hydrator: app.json["spec"]["sourceHydrator"].is_object(),
             is_operation_old: self.first_operation.as_ref() == Some(&now.operation),
             syncs: self.syncs_of(&now),
             have_hooks_changed: self.hooks.as_ref().filter(|(basis, _)| basis.has_same_source(&now)).map(|it| it.1),
@@ -164,47 +156,37 @@ impl AppTracker {
     pub fn act(
         &mut self,
         judgement: &Judgement,
-        app: &Stored<Application>,
+        app: &Application,
         prunes: bool,
-        api: &Arc<Api>,
+        refresher: &Arc<Refresher>,
         ended: &Arc<Notify>,
     ) {
         // A sync that is still queued is withdrawn once another is doing its work. Ours is answered before it runs.
-        let is_being_done = app.object.is_syncing()
-            && began_applying(&app.object).is_some()
-            && self.syncing.as_ref().is_some_and(|job| job.began.elapsed() > AGAIN_AFTER && !job.task.is_finished());
+        let is_being_done = app.is_syncing()
+            && app.began_applying().is_some()
+            && self.syncing.as_ref().is_some_and(|job| job.began.elapsed() > GRACE && !job.task.is_finished());
         if judgement.state == MemberState::Live || is_being_done {
             self.syncing = None;
         }
-        if self.failed_at.is_some_and(|at| at.elapsed() < AGAIN_AFTER) {
+        if self.failed_at.is_some_and(|at| at.elapsed() < GRACE) {
             return;
         }
-        let (api, id, object) = (api.clone(), app.object.id(), &app.object);
-        let is_recent = self.refreshed.as_ref().is_some_and(|(_, at)| at.elapsed() < AGAIN_AFTER);
+        let id = app.id();
+        let refresher = refresher.clone();
+        let is_recent = self.refreshed.as_ref().is_some_and(|(_, at)| at.elapsed() < GRACE);
         match judgement.action {
-            Some(Action::RefreshAgain) if is_recent => {}
-            Some(Action::Refresh | Action::RefreshAgain) if self.refreshing.is_none() => {
-                let was_asked_for = !object.metadata.annotations[REFRESH_ANNOTATION].is_null();
+            Some(NextCall::RefreshAgain) if is_recent => {}
+            Some(NextCall::Refresh | NextCall::RefreshAgain) if self.refreshing.is_none() => {
+                let was_asked_for = app.is_refresh_asked_for();
                 let earlier = self.earlier_steps.clone();
-                self.refreshing =
-                    Some(start(app, ended, async move { api.refresh(&id, was_asked_for, &earlier).await }));
+                let refresh = async move { refresher.refresh(&id, was_asked_for, &earlier).await };
+                self.refreshing = Some(start(app, ended, refresh));
             }
-            Some(Action::Sync) if self.syncing.is_none() => {
-                self.syncing = Some(start(app, ended, async move { api.sync(&id, prunes).await }));
+            Some(NextCall::Sync) if self.syncing.is_none() => {
+                self.syncing = Some(start(app, ended, async move { refresher.argocd.sync(&id, prunes).await }));
             }
-            Some(Action::CompareHooks) if self.comparing.is_none() => {
-                let (sync, has_several) = (&object.status.sync, !object.spec.sources.is_empty());
-                let last = object.status.history.last().filter(|last| last.of.as_spec() == sync.compared_to.as_spec());
-                let (now, before) = (sync.at.clone(), last.map(|last| last.at.clone()));
-                // When in doubt, a sync does no harm.
-                let has_changed = async move {
-                    match (api.hooks(&id, &now, has_several).await, before) {
-                        (Ok(hooks), _) if hooks.is_empty() => false,
-                        (Ok(hooks), Some(before)) => api.hooks(&id, &before, has_several).await.ok() != Some(hooks),
-                        _ => true,
-                    }
-                };
-                self.comparing = Some(start(app, ended, has_changed));
+            Some(NextCall::CompareHooks) if self.comparing.is_none() => {
+                self.comparing = Some(start(app, ended, have_hooks_changed(refresher.argocd.clone(), app)));
             }
             _ => {}
         }
@@ -212,10 +194,44 @@ impl AppTracker {
 }
 
 fn start<T: Send + 'static>(
-    app: &Stored<Application>,
+    app: &Application,
     ended: &Arc<Notify>,
     call: impl Future<Output = T> + Send + 'static,
 ) -> Job<T> {
     let ended = ended.clone();
-    Job { basis: Basis::of(app), began: Instant::now(), task: base::spawn(call.inspect(move |_| ended.notify_one())) }
+    let task = base::spawn(async move {
+        let outcome = call.await;
+        ended.notify_one();
+        outcome
+    });
+    Job { basis: Basis::of(app), began: Instant::now(), task }
+}
+
+/// Compares the hooks with those of the last sync, since Argo CD's comparison leaves them out. When in doubt they
+/// have changed, as a sync does no harm.
+fn have_hooks_changed(argocd: ArgoClient, app: &Application) -> impl Future<Output = bool> + use<> {
+    let sync = &app.status.sync;
+    let last = app.status.history.last().filter(|last| last.of.as_spec() == sync.compared_to.as_spec());
+    let before = last.map(|last| manifests_path(app, &last.at));
+    let now = manifests_path(app, &sync.at);
+    async move {
+        match (hooks(&argocd, &now).await, before) {
+            (Some(hooks_now), _) if hooks_now.is_empty() => false,
+            (Some(hooks_now), Some(before)) => hooks(&argocd, &before).await != Some(hooks_now),
+            _ => true,
+        }
+    }
+}
+
+fn manifests_path(app: &Application, revisions: &Revisions) -> String {
+    let choice = |(revision, position): (&String, usize)| match escaped(revision) {
+        revision if app.spec.sources.is_empty() => format!("&revision={revision}"),
+        revision => format!("&sourcePositions={position}&revisions={revision}"),
+    };
+    app_path(&app.id(), "manifests", &[]) + &revisions.all().iter().zip(1..).map(choice).collect::<String>()
+}
+
+async fn hooks(argocd: &ArgoClient, manifests_path: &str) -> Option<BTreeSet<String>> {
+    let is_hook = |it: &String| it.contains("\"argocd.argoproj.io/hook\":") || it.contains("\"helm.sh/hook\":");
+    Some(argocd.list(manifests_path).await.ok()?.into_iter().filter(is_hook).collect())
 }

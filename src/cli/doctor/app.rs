@@ -6,13 +6,11 @@ use clap::Args;
 use serde_json::json;
 
 use crate::{
-    base::{Fault, text},
+    base::{Fault, stderr},
     cli::{Failure, client::ClientOptions, print},
-    client::session::ArgoCd,
-    config::{CallOptions, Span},
-    control::Running,
-    doctor::app::{self, Commands, RuleOptions},
-    telemetry::Snapshot,
+    client::{Session, tell},
+    config::{AppName, Span},
+    doctor::app::{self, RuleOptions},
 };
 
 const FOUND: u8 = 1;
@@ -49,19 +47,33 @@ pub struct DoctorAppArguments {
 pub async fn main(mut arguments: DoctorAppArguments) -> Result<u8, Failure> {
     arguments.client.general.start_quiet_logs();
     let examined = async {
-        let (argocd, status, commands) = connect(&arguments.client).await?;
-        tell(&format!("reading Argo CD {}", status.place()));
+        let target = arguments.client.target().await?;
+        // A call would start the daemon's local argocd-server, perhaps for the first time.
+        if let Some(status) = target.daemon().map(|running| &running.status)
+            && status.lends
+            && status.namespace.is_none()
+            && !status.by_url
+        {
+            return Err(Fault::config(
+                format!("the running target {} has not connected", status.name),
+                status.reason(),
+            ));
+        }
+        let session = Session::open(&target).await?;
+        tell(&format!("reading Argo CD {}", session.status().place()));
         if arguments.show_messages {
             tell("warning: Argo CD's messages may hold secrets, so mind where this output goes");
         }
         let options = RuleOptions {
             stuck_after: arguments.stuck_after.0.try_into().unwrap_or_default(),
             shows_messages: arguments.show_messages,
-            commands,
+            commands: arguments.client.commands(&target, &session),
         };
-        app::diagnose(&argocd, arguments.name.as_slice(), &options, &tell).await
+        app::diagnose(&session.argocd, arguments.name.as_deref().map(AppName::unchecked).as_slice(), &options).await
     };
-    let report = Box::pin(examined).await.map_err(|fault| {
+    let examined = Box::pin(examined).await;
+    stderr::flush();
+    let report = examined.map_err(|fault| {
         // Whoever reads the JSON alone must not take its absence for health.
         if arguments.json {
             let skipped = json!({ "application": arguments.name, "check": "all", "reason": fault.to_string() });
@@ -79,26 +91,4 @@ pub async fn main(mut arguments: DoctorAppArguments) -> Result<u8, Failure> {
         (true, false) => UNCHECKED,
         (true, true) => 0,
     })
-}
-
-fn tell(progress: &str) {
-    let _ = writeln!(std::io::stderr(), "argotether: {}", text::one_line(progress));
-}
-
-async fn connect(client: &ClientOptions) -> Result<(ArgoCd, Snapshot, Commands), Fault> {
-    let daemon = client.daemon().await?;
-    let argocd = match &daemon {
-        // A call would start its local argocd-server, perhaps for the first time.
-        Some(Running { status, .. }) if status.lends && status.namespace.is_none() && !status.by_url => {
-            return Err(Fault::config(
-                format!("the running target {} has not connected", status.name),
-                status.reason(),
-            ));
-        }
-        Some(running) => ArgoCd::through(running.client_config().await?),
-        None => ArgoCd::connect(client.settings(CallOptions::default())?).await?,
-    };
-    let status = daemon.as_ref().map(|running| running.status.clone()).or(argocd.status()).unwrap_or_default();
-    let commands = client.commands(daemon.as_ref(), &argocd, &status);
-    Ok((argocd, status, commands))
 }

@@ -6,13 +6,13 @@ use clap::Args;
 use http::{Request, header};
 use tokio::time::timeout;
 
-use super::{LoginTarget, accepted_user};
+use super::{LoginTarget, accepted_user, found};
 use crate::{
     admin,
     auth::{LoginLock, StoredLogin, saved},
     base::{Fault, Kind, body, text},
     cli::{Failure, client::ClientOptions, print},
-    client::session::ArgoCd,
+    client::{ArgoClient, Session},
     control,
 };
 
@@ -29,7 +29,8 @@ pub struct LogoutArguments {
 
 pub async fn log_out(LogoutArguments { mut client }: LogoutArguments) -> Result<u8, Failure> {
     let target = LoginTarget::choose(&mut client).await?;
-    let (mut argocd, folder) = reach(&target).await?;
+    let (session, folder) = reach(&target).await?;
+    let argocd = session.as_ref().map(|session| session.argocd.as_nobody());
     let lock = LoginLock::take(&folder).await?;
     let login = StoredLogin::read(&folder).ok().flatten();
     let had_ours = lock.remove()?;
@@ -40,7 +41,7 @@ pub async fn log_out(LogoutArguments { mut client }: LogoutArguments) -> Result<
     control::announce_login(&folder).await;
     print(if had_ours || had_clis { "Logged out.\n" } else { "There was no login.\n" });
     if let Some(login) = login {
-        let (token, refresh) = tokio::join!(revoke_token(argocd.as_mut(), &login), revoke_refresh_token(&login));
+        let (token, refresh) = tokio::join!(revoke_token(argocd.as_ref(), &login), revoke_refresh_token(&login));
         for problem in [token.err(), refresh.err()].into_iter().flatten() {
             eprintln!("argotether: warning: {}", text::one_line(&problem));
         }
@@ -52,19 +53,19 @@ pub async fn log_out(LogoutArguments { mut client }: LogoutArguments) -> Result<
 }
 
 /// The target's folder, and its Argo CD if that answers.
-async fn reach(target: &LoginTarget) -> Result<(Option<ArgoCd>, PathBuf), Failure> {
+async fn reach(target: &LoginTarget) -> Result<(Option<Session>, PathBuf), Failure> {
     let reached = async {
-        let argocd = target.connect().await?;
-        argocd.get::<serde_json::Value>("settings").await?;
-        let (_, folder) = target.found(&argocd).await?;
-        Ok((Some(argocd), folder))
+        let session = Session::open(&target.chosen).await?;
+        session.argocd.as_nobody().get::<serde_json::Value>("settings").await.map_err(Fault::from)?;
+        let (_, folder) = found(&session).await?;
+        Ok((Some(session), folder))
     };
     let late = || Fault::new(Kind::Unreachable, "Argo CD does not answer", "see `argotether doctor`").into();
     let failure: Failure = match timeout(DEADLINE, reached).await.unwrap_or_else(|_| Err(late())) {
         Err(failure) => failure,
         reached => return reached,
     };
-    let (status, known) = match &target.daemon {
+    let (status, known) = match target.chosen.daemon() {
         Some(running) => (running.status.clone(), running.client_config().await?.logins),
         None => Default::default(),
     };
@@ -72,7 +73,7 @@ async fn reach(target: &LoginTarget) -> Result<(Option<ArgoCd>, PathBuf), Failur
 }
 
 /// Argo CD answers a logout alike whatever came of it (server/logout/logout.go), so the token is tried afterwards.
-async fn revoke_token(argocd: Option<&mut ArgoCd>, login: &StoredLogin) -> Result<(), String> {
+async fn revoke_token(argocd: Option<&ArgoClient>, login: &StoredLogin) -> Result<(), String> {
     let remains = |why: &str| format!("{why}, so a copy of the last token would work until it expires");
     let argocd = argocd.ok_or_else(|| remains("Argo CD could not be reached"))?;
     let request = Request::get("/auth/logout").header(header::COOKIE, format!("argocd.token={}", login.token));

@@ -10,7 +10,6 @@ use std::{
 };
 
 use clap::Args;
-use serde_json::{Value, json};
 
 pub use self::logout::{LogoutArguments, log_out};
 use super::{Failure, client::ClientOptions, shell_target};
@@ -18,9 +17,9 @@ use crate::{
     argo::Code,
     auth::{self, LoginLock, LoginPlace, Provider, SsoSettings, StoredLogin},
     base::{self, Fault, Kind, clock, text},
-    client::session::ArgoCd,
-    config::{CallOptions, Settings},
-    control::{self, Running},
+    client::{ApiError, ArgoClient, Session, SessionTarget},
+    config::Settings,
+    control,
     telemetry::Snapshot,
 };
 
@@ -47,52 +46,37 @@ pub struct LoginArguments {
 
 /// The target of a login: a running daemon's, or the one that the flags describe.
 struct LoginTarget {
-    daemon: Option<Running>,
+    chosen: SessionTarget,
     settings: Settings,
 }
 
 impl LoginTarget {
     async fn choose(client: &mut ClientOptions) -> Result<Self, Failure> {
         client.general.start_quiet_logs();
-        let daemon = client.daemon().await?;
-        let settings = match &daemon {
-            Some(running) => running.settings().await?,
-            None => client.settings(CallOptions::default())?,
-        };
+        let chosen = client.target().await?;
+        let settings = chosen.settings().await?;
         if let Some(source) = &settings.lending {
             let cause = format!("this target needs no login, as it gets its token from {source}");
             return Err(Fault::config(cause, "remove that setting to use a login of your own").into());
         }
-        Ok(Self { daemon, settings })
+        Ok(Self { chosen, settings })
     }
+}
 
-    /// A client that acts as nobody.
-    async fn connect(&self) -> Result<ArgoCd, Failure> {
-        let mut argocd = match &self.daemon {
-            Some(running) => ArgoCd::through(running.client_config().await?),
-            None => ArgoCd::connect(self.settings.clone()).await?,
-        };
-        argocd.act_as("");
-        Ok(argocd)
-    }
-
-    /// The target's state and its folder, as they are once Argo CD has answered.
-    async fn found(&self, argocd: &ArgoCd) -> Result<(Snapshot, PathBuf), Failure> {
-        let (status, folder) = match &self.daemon {
-            Some(running) => (running.status_now().await?, running.client_config().await?.logins),
-            None => (argocd.status().unwrap_or_default(), argocd.client_config.logins.clone()),
-        };
-        Ok((status, folder.ok_or_else(auth::saved::no_folder)?))
-    }
+/// The target's state and its folder, as they are once Argo CD has answered.
+async fn found(session: &Session) -> Result<(Snapshot, PathBuf), Fault> {
+    let (status, config) = session.look_again().await?;
+    Ok((status, config.logins.ok_or_else(auth::saved::no_folder)?))
 }
 
 pub async fn log_in(LoginArguments { password_stdin, sso, mut client }: LoginArguments) -> Result<u8, Failure> {
     // Here it names the account, and says nothing about the target.
     let username = client.take_username();
     let target = LoginTarget::choose(&mut client).await?;
-    let mut argocd = target.connect().await?;
-    let settings = argocd.get::<SsoSettings>("settings").await?.value;
-    let (status, folder) = target.found(&argocd).await?;
+    let session = Session::open(&target.chosen).await?;
+    let argocd = session.argocd.as_nobody();
+    let settings = argocd.get::<SsoSettings>("settings").await.map_err(Fault::from)?;
+    let (status, folder) = found(&session).await?;
     let (token, provider, refresh_token) = match (username, settings.sso()) {
         (Some(username), _) => {
             let password =
@@ -101,7 +85,7 @@ pub async fn log_in(LoginArguments { password_stdin, sso, mut client }: LoginArg
         }
         (None, Some(kind)) => {
             let (provider, grant) =
-                sso::log_in(&argocd, &status, kind, Provider::trusting_as(Some(&folder)), &sso).await?;
+                sso::log_in(&session, &status, kind, Provider::trusting_as(Some(&folder)), &sso).await?;
             (grant.id_token, Some(provider), grant.refresh_token)
         }
         (None, None) => {
@@ -109,7 +93,7 @@ pub async fn log_in(LoginArguments { password_stdin, sso, mut client }: LoginArg
             return Err(Fault::config(cause, "log in with a password: add --username, such as --username admin").into());
         }
     };
-    let user = accepted_user(&mut argocd, &token).await?;
+    let user = accepted_user(&argocd, &token).await?;
     let cannot_renew = provider.is_some() && refresh_token.is_none();
     let place = LoginPlace::of(&status, &target.settings.wanted);
     let login = StoredLogin { place, provider, token, refresh_token, obtained_at: clock::now(), refusal: None };
@@ -149,23 +133,21 @@ async fn read_password(prompt: String, is_piped: bool) -> Result<String, Fault> 
     if password.is_empty() { Err(unread("it is empty".into())) } else { Ok(password) }
 }
 
-async fn create_session(argocd: &ArgoCd, username: &str, password: &str) -> Result<String, Fault> {
-    match argocd.post::<Value>("session", &json!({ "username": username, "password": password })).await {
-        Ok(session) => Ok(session.value["token"].as_str().unwrap_or_default().to_owned()),
-        Err(error) if error.words.is_empty() || error.code == Code::Unavailable => Err(error.fault),
-        Err(error) => {
-            let cause = format!("Argo CD refuses to log {username} in: {}", error.words);
-            Err(Fault::new(Kind::Rejected, cause, "check the user and the password"))
+async fn create_session(argocd: &ArgoClient, username: &str, password: &str) -> Result<String, Fault> {
+    argocd.create_session(username, password).await.map_err(|error| match error {
+        ApiError::ArgoCd { code, message, .. } if code != Code::Unavailable => {
+            let cause = format!("Argo CD refuses to log {username} in: {}", message.reveal());
+            Fault::new(Kind::Rejected, cause, "check the user and the password")
         }
-    }
+        other => other.into(),
+    })
 }
 
 /// Only Argo CD can say that a token is good.
-async fn accepted_user(argocd: &mut ArgoCd, token: &str) -> Result<String, Fault> {
-    argocd.act_as(token);
-    match argocd.try_get::<Value>("session/userinfo").await {
-        Ok(info) if info.value["loggedIn"] == true => Ok(info.value["username"].as_str().unwrap_or_default().into()),
-        Err(error) if error.code != Code::Unauthenticated => Err(error.fault),
+async fn accepted_user(argocd: &ArgoClient, token: &str) -> Result<String, Fault> {
+    match argocd.with_token(token).user_info().await {
+        Ok(user) if user.logged_in => Ok(user.username),
+        Err(error) if error.code() != Code::Unauthenticated => Err(error.into()),
         _ => Err(Fault::new(
             Kind::Rejected,
             "Argo CD does not accept the token that the login gave, so nothing was saved",

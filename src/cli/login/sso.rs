@@ -13,7 +13,7 @@ use crate::{
     auth::{CALLBACK_PORT, DEX_PATH, DexRoute, OidcSettings, Provider, Sso},
     base::{Fault, Kind, body, files, text},
     cli::open::start_browser,
-    client::session::ArgoCd,
+    client::{ArgoClient, Session},
     kube::issuer::{self, Grant, GrantError},
     telemetry::Snapshot,
 };
@@ -45,7 +45,7 @@ struct Authorization {
 }
 
 pub async fn log_in(
-    argocd: &ArgoCd,
+    session: &Session,
     status: &Snapshot,
     kind: Sso<'_>,
     mut provider: Provider,
@@ -63,7 +63,7 @@ pub async fn log_in(
         Sso::Dex(url) => {
             provider.client_id = DEX_CLIENT.into();
             let redirect = match DexRoute::to(url, if status.by_url { &status.server } else { "" }, &provider).await? {
-                DexRoute::Loopback(address) => DexRedirect::start(&address, &argocd.client_config).await?,
+                DexRoute::Loopback(address) => DexRedirect::start(&address, session.config()).await?,
                 DexRoute::Direct => None,
             };
             let scope = [&USUAL_SCOPES[..], &["federated:id", OFFLINE_SCOPE]].concat().join(" ");
@@ -81,7 +81,7 @@ pub async fn log_in(
     if let Some(redirect) = redirect {
         redirect.end().await;
     }
-    let grant = redeem(argocd, &provider, &code?, &verifier, &redirect_uri).await?;
+    let grant = redeem(&session.argocd.as_nobody(), &provider, &code?, &verifier, &redirect_uri).await?;
     Ok((provider, grant))
 }
 
@@ -128,7 +128,7 @@ impl Authorization {
 }
 
 async fn redeem(
-    argocd: &ArgoCd,
+    argocd: &ArgoClient,
     provider: &Provider,
     code: &str,
     verifier: &str,

@@ -10,13 +10,14 @@ use jiff::Timestamp;
 use super::{
     git::{self, Relation},
     judgement::{
-        Action, Applied, Judgement,
+        Applied, Judgement,
         MemberState::{Failed, Live, Superseded, Unchecked, Waiting},
+        NextCall,
     },
     revisions::{Position, short},
     rollout::Rollout,
 };
-use crate::doctor::app::model::{AppResource, Application};
+use crate::client::{AppResource, Application};
 
 /// The controller compares against its own copy of the cluster, which can be a moment behind what it has applied.
 pub const CACHE_LAG: Duration = Duration::from_secs(5);
@@ -72,7 +73,6 @@ pub struct Situation {
     pub positions: Option<Vec<Position>>,
     /// It is one whose source decided what is wanted.
     pub is_root: bool,
-    pub has_hydrator: bool,
     pub syncer: Syncer,
     /// Its set comes before the `syncer`.
     pub rollout: Option<Rollout>,
@@ -93,7 +93,7 @@ pub struct Situation {
 }
 
 pub fn judge(app: &Application, it: &Situation) -> Judgement {
-    if it.has_hydrator {
+    if app.spec.other["sourceHydrator"].is_object() {
         return Unchecked.because("uses the source hydrator, which deploy cannot follow");
     }
     if app.is_reconcile_skipped() {
@@ -103,7 +103,7 @@ pub fn judge(app: &Application, it: &Situation) -> Judgement {
         return Waiting.because("is being deleted");
     }
     if it.freshness == Freshness::Stale {
-        return Waiting.because("is waiting for Argo CD to refresh it").then(Action::Refresh);
+        return Waiting.because("is waiting for Argo CD to refresh it").then(NextCall::Refresh);
     }
     if let Some(judgement) = by_errors(app) {
         return judgement;
@@ -129,7 +129,7 @@ pub fn judge(app: &Application, it: &Situation) -> Judgement {
         return by_running_operation(app).having(Applied::Partly);
     }
     if it.freshness < Freshness::OfOperation {
-        return Waiting.because("is waiting to be compared after its sync").then(Action::Refresh);
+        return Waiting.because("is waiting to be compared after its sync").then(NextCall::Refresh);
     }
     by_failed_operation(app, it, positions)
         .or_else(|| by_sync_status(app, it, positions))
@@ -140,7 +140,7 @@ fn by_errors(app: &Application) -> Option<Judgement> {
     let error = app.errors().find(|error| error.kind != "SyncError")?;
     let is_render = error.message.has("Failed to load target state");
     Some(if error.message.has_any(&OUTAGE) && !error.message.has("(cached)") {
-        Waiting.because("cannot be compared while repo-server, Git or its cluster is away").then(Action::RefreshAgain)
+        Waiting.because("cannot be compared while repo-server, Git or its cluster is away").then(NextCall::RefreshAgain)
     } else if error.message.has_any(&GIT_FAILURE) && !error.message.has_any(&["authentication", "not found"]) {
         Failed.because("cannot be rendered, as its repository does not answer").after(GIT_GRACE)
     } else if is_render {
@@ -160,11 +160,13 @@ fn by_position(position: &Position, it: &Situation) -> Option<Judgement> {
             "follows {target}, which is at {revision}; to go back to {wanted}, revert the later commits or pin it"
         )),
         Relation::Same | Relation::Later => return None,
-        _ if !it.is_revision_confirmed => Waiting.because("is waiting for Argo CD to refresh it").then(Action::Refresh),
+        _ if !it.is_revision_confirmed => {
+            Waiting.because("is waiting for Argo CD to refresh it").then(NextCall::Refresh)
+        }
         Relation::Earlier if is_pinned => Failed.because(format!("is pinned to {revision}, which is before {wanted}")),
         Relation::Earlier if !position.was_reached => {
             let detail = format!("follows {target}, which is still at {revision}; has {wanted} been pushed there?");
-            Waiting.because(detail).then(Action::RefreshAgain)
+            Waiting.because(detail).then(NextCall::RefreshAgain)
         }
         Relation::Earlier => {
             Superseded.because(format!("follows {target}, which has gone back from {wanted} to {revision}"))
@@ -231,7 +233,7 @@ fn by_failed_operation(app: &Application, it: &Situation, positions: &[Position]
     let applied = if is_of_this && gave_up_on_children(app) { Applied::Partly } else { Applied::Nothing };
     let deserves_another = was_spoilt || (it.syncs == 0 && (it.is_operation_old || !is_of_this));
     if it.syncer == Syncer::Us && it.rollout.is_none() && deserves_another && (is_of_this || is_synced) {
-        return Some(Waiting.because("is waiting for its turn to sync").then(Action::Sync).having(applied));
+        return Some(Waiting.because("is waiting for its turn to sync").then(NextCall::Sync).having(applied));
     }
     (is_of_this && (is_of_release || !is_synced)).then(|| Failed.because("failed to sync").having(applied))
 }
@@ -241,7 +243,7 @@ fn sync_needed(app: &Application, it: &Situation, why: &str) -> Judgement {
         return rollout.judge(app, why);
     }
     match it.syncer {
-        Syncer::Us if it.syncs == 0 => Waiting.because("is waiting for its turn to sync").then(Action::Sync),
+        Syncer::Us if it.syncs == 0 => Waiting.because("is waiting for its turn to sync").then(NextCall::Sync),
         Syncer::Us => Failed.because(format!("{why}, even after a sync")).after(CACHE_LAG),
         Syncer::SomebodyElse => Waiting.because(format!("{why}, and is waiting for somebody else to sync it")),
         Syncer::Nobody => Failed.because(format!("{why}, and needs a manual sync; add --sync-children")),
@@ -254,7 +256,7 @@ fn by_sync_status(app: &Application, it: &Situation, positions: &[Position]) -> 
         "Synced" if it.syncer != Syncer::Us || it.syncs > 0 || app.has_synced_as_it_is() => None,
         // A comparison leaves hooks out, so a commit that changes only a migration would never be run.
         "Synced" => match it.have_hooks_changed {
-            None => Some(Waiting.because("is having its hooks compared").then(Action::CompareHooks)),
+            None => Some(Waiting.because("is having its hooks compared").then(NextCall::CompareHooks)),
             Some(true) if it.rollout.is_some_and(|rollout| rollout != Rollout::Unknown) => Some(
                 Failed
                     .because(
@@ -264,7 +266,7 @@ fn by_sync_status(app: &Application, it: &Situation, positions: &[Position]) -> 
             ),
             Some(has_changed) => has_changed.then(|| sync_needed(app, it, "has hooks that have not run")),
         },
-        _ => Some(Waiting.because("has an unknown sync status").then(Action::RefreshAgain)),
+        _ => Some(Waiting.because("has an unknown sync status").then(NextCall::RefreshAgain)),
     }
 }
 
@@ -278,11 +280,11 @@ fn by_difference(app: &Application, it: &Situation, positions: &[Position]) -> J
         return Failed.because("renders nothing, and auto-sync will not delete all that it has");
     }
     if needs_only_pruning && has_attempted && operation.request["sync"]["prune"] == true {
-        let is_kept = operation.sync_result.resources.iter().any(|result| result.status == "PruneSkipped");
+        let is_kept = app.sync_results().any(|result| result.status == "PruneSkipped");
         return if is_kept {
             Failed.because("has objects that are no longer in its source, and that Prune=false keeps")
         } else {
-            Waiting.because("is waiting for what it has pruned to go").then(Action::RefreshAgain)
+            Waiting.because("is waiting for what it has pruned to go").then(NextCall::RefreshAgain)
         };
     }
     let is_automatic = app.is_automated() && (policy["prune"] == true || !needs_only_pruning);
@@ -292,7 +294,7 @@ fn by_difference(app: &Application, it: &Situation, positions: &[Position]) -> J
         && operation.sync_result.of.as_spec() == app.status.sync.compared_to.as_spec();
     let has_given_up = app.condition("Failed last sync attempt").is_some();
     if is_automatic && !has_given_up && (!(has_attempted || is_passed_over) || policy["selfHeal"] == true) {
-        return Waiting.because("is waiting for auto-sync to start").then(Action::RefreshAgain);
+        return Waiting.because("is waiting for auto-sync to start").then(NextCall::RefreshAgain);
     }
     if let Some(rollout) = it.rollout {
         return rollout.judge(app, "is OutOfSync");

@@ -71,7 +71,7 @@ fn an_old_green_never_counts() {
         let judgement = judged(&[], |it| it.freshness = freshness);
         assert_eq!(
             (judgement.state, judgement.action, judgement.applied),
-            (Waiting, Some(Action::Refresh), Applied::Nothing)
+            (Waiting, Some(NextCall::Refresh), Applied::Nothing)
         );
     }
     assert_is(&judged(&[&json!({ "operation": {} })], |_| {}), Waiting, "syncing");
@@ -80,7 +80,7 @@ fn an_old_green_never_counts() {
         Failed,
         "local files",
     );
-    assert_is(&judged(&[], |it| it.has_hydrator = true), Unchecked, "hydrator");
+    assert_is(&judged(&[&json!({ "spec": { "sourceHydrator": {} } })], |_| {}), Unchecked, "hydrator");
 }
 
 #[test]
@@ -116,7 +116,7 @@ fn a_failed_operation_counts_against_its_own_revision_only() {
     // A pipeline that is run again syncs again, but only once.
     assert_eq!(
         judged(&[&failed], |it| (it.syncer, it.is_operation_old) = (Syncer::Us, true)).action,
-        Some(Action::Sync)
+        Some(NextCall::Sync)
     );
     assert_is(&judged(&[&failed], |it| (it.syncer, it.syncs) = (Syncer::Us, 1)), Failed, "failed to sync");
 }
@@ -142,20 +142,23 @@ fn a_parent_that_gave_up_on_a_degraded_child_lets_the_child_decide() {
     let gave_up = operation(&json!({ "phase": "Failed", "syncResult": { "resources": [child] } }));
     let waiting = judged(&[&gave_up], |it| (it.syncer, it.syncs, it.is_waiting_for_degraded) = (Syncer::Us, 1, true));
     assert_eq!((waiting.state, waiting.action, waiting.applied), (Waiting, None, Applied::Partly));
-    assert_eq!(judged(&[&gave_up], |it| (it.syncer, it.syncs) = (Syncer::Us, 1)).action, Some(Action::Sync));
+    assert_eq!(judged(&[&gave_up], |it| (it.syncer, it.syncs) = (Syncer::Us, 1)).action, Some(NextCall::Sync));
 }
 
 #[test]
 fn whoever_is_to_sync_it_is_named() {
     let (behind, automated) = (out_of_sync(), json!({ "spec": { "syncPolicy": { "automated": {} } } }));
-    assert_eq!(judged(&[&behind], ours).action, Some(Action::Sync));
+    assert_eq!(judged(&[&behind], ours).action, Some(NextCall::Sync));
     assert_is(&judged(&[&behind, &automated], ours), Waiting, "auto-sync");
     assert_is(&judged(&[&behind], |_| {}), Failed, "--sync-children");
     assert_is(&judged(&[&behind], |it| it.syncer = Syncer::SomebodyElse), Waiting, "somebody else");
 
     let spare = json!({ "status": { "resources": [{ "status": "OutOfSync", "requiresPruning": true }] } });
     assert_is(&judged(&[&behind, &spare, &automated], ours), Failed, "add --prune");
-    assert_eq!(judged(&[&behind, &spare], |it| (it.syncer, it.prunes) = (Syncer::Us, true)).action, Some(Action::Sync));
+    assert_eq!(
+        judged(&[&behind, &spare], |it| (it.syncer, it.prunes) = (Syncer::Us, true)).action,
+        Some(NextCall::Sync)
+    );
     let pruned = |status| {
         operation(
             &json!({ "operation": { "sync": { "prune": true } }, "syncResult": { "revision": MINE, "resources": [{ "status": status }] } }),

@@ -5,12 +5,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
-use super::{
-    compare::Compared,
-    loops::Loop,
-    model::{KubeEvent, LiveObject, Message, ObjectId},
-    resources::Node,
-    windows::Closure,
+use super::{compare::Compared, loops::Loop, resources::Node, windows::Closure};
+use crate::{
+    client::{Message, ObjectId},
+    doctor::app::live::{KubeEvent, LiveObject},
 };
 
 /// An operator that never wrote to an object is given only this long to remove its finalizer.

@@ -4,9 +4,10 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{
-    compare::{FieldPath, differing},
-    model::{Application, Deployment, KubeEvent},
+use super::compare::{FieldPath, differing};
+use crate::{
+    client::{Application, Deployment},
+    doctor::app::live::KubeEvent,
 };
 
 const WINDOW: SignedDuration = SignedDuration::from_mins(20);

@@ -3,10 +3,9 @@
 mod collect;
 mod commands;
 mod compare;
-mod estate;
 mod evidence;
+mod live;
 mod loops;
-pub mod model;
 mod report;
 mod resources;
 mod rules;
@@ -14,22 +13,12 @@ mod windows;
 mod workloads;
 
 use self::collect::Collector;
-pub use self::{
-    commands::Commands,
-    estate::{LOCAL_CLUSTER, is_marked_by},
-    report::{AppReport, Finding},
-    rules::RuleOptions,
-};
-use crate::{base::Fault, client::session::ArgoCd};
+pub use self::{commands::Commands, report::AppReport, rules::RuleOptions};
+use crate::{base::Fault, client::ArgoClient, config::AppName};
 
 /// Examines these applications or sets and all below them, or with no name every one.
-pub async fn diagnose(
-    argocd: &ArgoCd,
-    names: &[String],
-    options: &RuleOptions,
-    tell: &dyn Fn(&str),
-) -> Result<AppReport, Fault> {
-    let collector = Collector::new(argocd, tell);
+pub async fn diagnose(argocd: &ArgoClient, names: &[AppName], options: &RuleOptions) -> Result<AppReport, Fault> {
+    let collector = Collector::new(argocd);
     let estate = collector.estate(names.is_empty()).await?;
     let named = names.iter().map(|name| estate.named(name)).collect::<Result<Vec<_>, _>>()?;
     let roots = if names.is_empty() { estate.roots() } else { named.concat() };
@@ -38,9 +27,4 @@ pub async fn diagnose(
     let tree = estate.tree(&roots);
     let (evidence, skipped) = collector.evidence(&estate, &tree).await;
     Ok(AppReport::new(&estate, &tree, rules::run(&estate, &tree, &evidence, options), skipped))
-}
-
-/// What a name stands for among all that the token can see. The error suggests the nearest names.
-pub async fn look_up(argocd: &ArgoCd, name: &str) -> Result<Vec<model::ObjectId>, Fault> {
-    Collector::new(argocd, &|_| {}).estate(false).await?.named(name)
 }

@@ -2,36 +2,12 @@
 
 use std::fmt;
 
-use clap::builder::styling::{AnsiColor, Style};
 use serde::Serialize;
 
-use super::estate::{Branch, Estate};
-use crate::base::text::one_line;
-
-/// Deeper branches are indented no further.
-const INDENT_LIMIT: usize = 30;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Severity {
-    Error,
-    Warning,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Finding {
-    pub rule: &'static str,
-    pub severity: Severity,
-    pub application: String,
-    /// `Application` or `ApplicationSet`.
-    pub kind: String,
-    pub summary: String,
-    pub evidence: Vec<String>,
-    pub fix: String,
-    /// Only with `--show-messages`.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub messages: Vec<String>,
-}
+use crate::{
+    base::text::one_line,
+    client::{Branch, Estate, Finding, Severity, family::INDENT_LIMIT},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -83,14 +59,14 @@ impl Skipped {
 }
 
 impl AppReport {
-    pub fn new(estate: &Estate, tree: &[Branch<'_>], conclusions: Conclusions, mut skipped: Vec<Skipped>) -> Self {
+    pub fn new(estate: &Estate, tree: &[Branch], conclusions: Conclusions, mut skipped: Vec<Skipped>) -> Self {
         let Conclusions { findings, mut pending } = conclusions;
-        let line = |branch: &Branch<'_>| {
+        let line = |branch: &Branch| {
             let label = one_line(&estate.label(&branch.id));
             let is_own = |it: &&Finding| it.application == label && it.kind == branch.id.kind && !branch.is_repeat;
             let mut rules: Vec<_> = findings.iter().filter(is_own).map(|it| format!(" <- {}", it.rule)).collect();
             rules.dedup();
-            ("  ".repeat(branch.depth.min(INDENT_LIMIT)) + &label, one_line(&(state(branch) + &rules.concat())))
+            ("  ".repeat(branch.depth.min(INDENT_LIMIT)) + &label, one_line(&(state(estate, branch) + &rules.concat())))
         };
         pending.sort_by(|a, b| a.application.cmp(&b.application));
         skipped.sort();
@@ -115,10 +91,10 @@ impl AppReport {
     }
 }
 
-fn state(branch: &Branch<'_>) -> String {
-    match branch.application {
+fn state(estate: &Estate, branch: &Branch) -> String {
+    match estate.get(&branch.id) {
         _ if branch.is_repeat => "(see above)".to_owned(),
-        _ if branch.set.is_some() => "ApplicationSet".to_owned(),
+        _ if estate.set(&branch.id).is_some() => "ApplicationSet".to_owned(),
         None if branch.id.is_set() => "not among Argo CD's ApplicationSets".to_owned(),
         None => "not among Argo CD's applications".to_owned(),
         Some(app) if app.status.sync.status.is_empty() => "not compared yet".to_owned(),
@@ -128,19 +104,6 @@ fn state(branch: &Branch<'_>) -> String {
             let deletion = if app.is_deleting() { ", being deleted" } else { "" };
             format!("{}, {}{sync}{deletion}", status.sync.status, status.health.status)
         }
-    }
-}
-
-impl fmt::Display for Finding {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { rule, severity, application, summary, evidence, fix, messages, .. } = self;
-        let (word, colour) =
-            if *severity == Severity::Error { ("error", AnsiColor::Red) } else { ("warning", AnsiColor::Yellow) };
-        let (style, bold) = (colour.on_default().bold(), Style::new().bold());
-        writeln!(out, "{style}{word}{style:#} {bold}{rule}{bold:#} in {application}\n  {summary}")?;
-        evidence.iter().try_for_each(|line| writeln!(out, "  - {line}"))?;
-        messages.iter().try_for_each(|line| writeln!(out, "  > {line}"))?;
-        writeln!(out, "  {bold}Fix:{bold:#} {fix}")
     }
 }
 

@@ -38,11 +38,11 @@ pub struct Closure {
     /// The deny windows that are active, or else the allow windows, none of which is.
     pub windows: Vec<Window>,
     pub allows_manual_sync: bool,
-    pub opening: Opening,
+    pub opening: Reopening,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Opening {
+pub enum Reopening {
     At(Timestamp),
     NotBefore(Timestamp),
     /// Our reading of the schedules fails, or disagrees with Argo CD's.
@@ -72,7 +72,7 @@ impl AssignedWindows {
         }
         let schedules = self.assigned.iter().map(|window| window.with_zone(of_project).parse(of_project));
         let opening = schedules.collect::<Option<Vec<_>>>().and_then(|schedules| opening(&schedules, now));
-        Some(Closure { windows, allows_manual_sync: self.can_sync, opening: opening.unwrap_or(Opening::Unknown) })
+        Some(Closure { windows, allows_manual_sync: self.can_sync, opening: opening.unwrap_or(Reopening::Unknown) })
     }
 }
 
@@ -112,19 +112,19 @@ impl Schedule {
     }
 }
 
-fn opening(schedules: &[Schedule], now: Timestamp) -> Option<Opening> {
+fn opening(schedules: &[Schedule], now: Timestamp) -> Option<Reopening> {
     let (denies, allows): (Vec<_>, Vec<_>) = schedules.iter().partition(|schedule| schedule.denies);
     let mut at = now;
     for _ in 0..STEP_LIMIT {
         at = match denies.iter().filter_map(|deny| deny.active_until(at)).max() {
             Some(end) => end,
             None if allows.is_empty() || allows.iter().any(|allow| allow.active_until(at).is_some()) => {
-                return (at > now).then_some(Opening::At(at));
+                return (at > now).then_some(Reopening::At(at));
             }
             None => allows.iter().filter_map(|allow| allow.next_start(at)).min()?,
         };
     }
-    Some(Opening::NotBefore(at))
+    Some(Reopening::NotBefore(at))
 }
 
 #[cfg(test)]

@@ -1,9 +1,6 @@
 //! Finds the objects of a parent that look meant for a child.
 
-use super::{
-    estate::Estate,
-    model::{Application, ObjectId},
-};
+use crate::client::{Application, Estate, ObjectId};
 
 /// A parent's ordinary objects that look meant for a child, each with the child that has one like it, if any does.
 pub fn suspect_workloads<'a>(

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use tokio::{net::lookup_host, time::timeout};
 
-use super::{Stop, UserInfo, Verdict, Walk};
+use super::{Stop, Verdict, Walk};
 use crate::{
     backend::url::{Gateway, GatewayLink, Route},
     base::{Fault, Kind},
-    client::session::ArgoCd,
+    client::Session,
     config::GatewaySettings,
 };
 
@@ -20,11 +20,11 @@ impl Walk<'_> {
         let route = Route::load(settings).map_err(|fault| ("settings", fault))?;
         self.connection(settings, &route).await?;
         self.gateway(settings).await?;
-        let argocd = ArgoCd::connect(self.brief_settings()).await.map_err(|fault| ("token", fault))?;
-        let user = argocd.get::<UserInfo>("session/userinfo").await;
-        self.sso(&argocd).await;
-        self.token(&argocd, user)?;
-        self.buffering(&argocd).await;
+        let session = self.open_session().await?;
+        let user = session.argocd.user_info().await.map_err(Fault::from);
+        self.sso(&session).await;
+        self.token(&session, user)?;
+        self.buffering(&session).await;
         self.leases().await?;
         self.local_port(&settings.url()).await.map_err(|fault| ("local port", fault))
     }
@@ -105,11 +105,11 @@ impl Walk<'_> {
     }
 
     /// The tether tries that out before it opens a watch.
-    async fn buffering(&mut self, argocd: &ArgoCd) {
-        let verdict = || argocd.status().and_then(|status| status.buffers_streams);
-        let names = argocd.get::<serde_json::Value>("applications?fields=items.metadata.name").await;
-        if names.is_ok_and(|list| list.value["items"][0].is_object()) {
-            let watch = argocd.slow_get::<()>("stream/applications?fields=result.type", WATCH_DEADLINE);
+    async fn buffering(&mut self, session: &Session) {
+        let verdict = || session.status().buffers_streams;
+        let names = session.argocd.get::<serde_json::Value>("applications?fields=items.metadata.name").await;
+        if names.is_ok_and(|list| list["items"][0].is_object()) {
+            let watch = session.argocd.slow_get::<()>("stream/applications?fields=result.type", WATCH_DEADLINE);
             let judged = async {
                 while verdict().is_none() {
                     tokio::time::sleep(Duration::from_millis(20)).await;

@@ -7,7 +7,7 @@ mod sso;
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use tokio::sync::watch;
 
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
         pod::Connector,
     },
     base::{self, Fault, Kind, text},
-    client::session::{ArgoCd, DatedReply},
+    client::{Session, SessionTarget, UserInfo},
     config::{Settings, Transport},
     control,
     kube::{
@@ -62,13 +62,6 @@ struct Walk<'a> {
     role: Option<String>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct UserInfo {
-    logged_in: bool,
-    username: String,
-}
-
 /// Reports each step as it ends.
 pub async fn walk(settings: &Settings, report: &mut dyn FnMut(Step)) {
     let mut walk = Walk { settings, status_store: Arc::default(), report, role: None };
@@ -109,7 +102,7 @@ impl Walk<'_> {
             "kubeconfig",
             format!("context {}, in {}", cluster.pinned.context, cluster.pinned.cluster.file.display()),
         );
-        self.session(&cluster).await?;
+        self.api_server(&cluster).await?;
         let component = if self.settings.core.is_some() { &service::REPO_SERVER } else { &service::SERVER };
         let found = service::find(&cluster, &self.settings.wanted, component).await;
         self.permissions(&cluster, found.as_ref().ok()).await?;
@@ -123,7 +116,7 @@ impl Walk<'_> {
     }
 
     /// A session is made in one go, so the kind of its fault tells how far it came.
-    async fn session(&mut self, cluster: &Cluster) -> Result<(), Stop> {
+    async fn api_server(&mut self, cluster: &Cluster) -> Result<(), Stop> {
         let fault = cluster.session_end().await.err();
         let reached = |step, kinds: &[Kind]| match &fault {
             Some(fault) if kinds.contains(&fault.kind) => Err((step, fault.clone())),
@@ -213,17 +206,18 @@ impl Walk<'_> {
         Ok(())
     }
 
-    fn brief_settings(&self) -> Settings {
-        Settings { hold: self.settings.hold.min(HOLD_LIMIT), ..self.settings.clone() }
+    async fn open_session(&self) -> Result<Session, Stop> {
+        let settings = Settings { hold: self.settings.hold.min(HOLD_LIMIT), ..self.settings.clone() };
+        Session::open(&SessionTarget::Described(Box::new(settings))).await.map_err(|fault| ("token", fault))
     }
 
     /// One call through a whole tether shows all three: TLS, the version and the token.
     async fn server(&mut self) -> Result<(), Stop> {
-        let argocd = ArgoCd::connect(self.brief_settings()).await.map_err(|fault| ("token", fault))?;
-        let user = argocd.get::<UserInfo>("session/userinfo").await;
-        let status = argocd.status().unwrap_or_default();
+        let session = self.open_session().await?;
+        let user = session.argocd.user_info().await.map_err(Fault::from);
+        let status = session.status();
         let Some(version) = &status.argocd_version else {
-            return Err(("TLS", status.fault.or(user.err()).unwrap_or_else(|| argocd.not_logged_in())));
+            return Err(("TLS", status.fault.or(user.err()).unwrap_or_else(|| session.argocd.not_logged_in())));
         };
         let security = if status.upstream_tls == Some(true) {
             "argocd-server speaks TLS"
@@ -233,20 +227,21 @@ impl Walk<'_> {
         self.pass("TLS", security);
         let root = status.root_path.filter(|root| !root.is_empty()).map(|root| format!(", root path {root}"));
         self.pass("version", format!("Argo CD {version}{}", root.unwrap_or_default()));
-        self.sso(&argocd).await;
-        self.token(&argocd, user)
+        self.sso(&session).await;
+        self.token(&session, user)
     }
 
-    fn token(&mut self, argocd: &ArgoCd, user: Result<DatedReply<UserInfo>, Fault>) -> Result<(), Stop> {
-        let status = argocd.status().unwrap_or_default();
-        match (user.map(|reply| reply.value), &argocd.token) {
+    fn token(&mut self, session: &Session, user: Result<UserInfo, Fault>) -> Result<(), Stop> {
+        match (user, session.argocd.users_token()) {
             (Ok(user), Some(token)) if user.logged_in => {
                 self.pass("token", format!("user {}, from {}", user.username, token.origin));
             }
-            (Err(fault), _) if fault.kind != Kind::Rejected => return Err(("token", status.fault.unwrap_or(fault))),
-            (_, Some(_)) => return Err(("token", argocd.not_logged_in())),
+            (Err(fault), _) if fault.kind != Kind::Rejected => {
+                return Err(("token", session.status().fault.unwrap_or(fault)));
+            }
+            (_, Some(_)) => return Err(("token", session.argocd.not_logged_in())),
             // Clients may bring one that we cannot see.
-            (_, None) => self.fault("token", Verdict::Warning, argocd.not_logged_in()),
+            (_, None) => self.fault("token", Verdict::Warning, session.argocd.not_logged_in()),
         }
         Ok(())
     }

@@ -4,22 +4,20 @@ use super::{Verdict, Walk};
 use crate::{
     auth::{DexRoute, Provider, Sso, SsoSettings},
     base::Fault,
-    client::session::ArgoCd,
+    client::Session,
     config::GatewaySettings,
 };
 
 impl Walk<'_> {
     /// A problem is only a warning, since a token or a password may be all that is used.
-    pub(super) async fn sso(&mut self, argocd: &ArgoCd) {
+    pub(super) async fn sso(&mut self, session: &Session) {
         if self.settings.lending.is_some() {
             return;
         }
-        let mut nobody = ArgoCd::through(argocd.client_config.clone());
-        nobody.act_as("");
         // The step for the token says why Argo CD does not answer.
-        let Ok(settings) = nobody.get::<SsoSettings>("settings").await else { return };
-        let Some(sso) = settings.value.sso() else { return };
-        match self.way_to(sso, &Provider::trusting_as(argocd.client_config.logins.as_deref())).await {
+        let Ok(settings) = session.argocd.as_nobody().get::<SsoSettings>("settings").await else { return };
+        let Some(sso) = settings.sso() else { return };
+        match self.way_to(sso, &Provider::trusting_as(session.config().logins.as_deref())).await {
             Ok(detail) => self.pass("SSO", detail),
             Err(fault) => self.fault("SSO", Verdict::Warning, fault),
         }

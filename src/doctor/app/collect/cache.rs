@@ -7,7 +7,7 @@ use jiff::SignedDuration;
 use serde::de::DeserializeOwned;
 
 use super::visit::Visit;
-use crate::{client::session::ReadError, doctor::app::model::Message};
+use crate::{base::Fault, client::app_path};
 
 /// Also the most refreshes that a lost cache can cost.
 pub const CONCURRENCY: usize = 16;
@@ -35,14 +35,15 @@ impl Visit<'_> {
     pub async fn read_cached<T: DeserializeOwned>(&self, part: &'static str) -> Option<T> {
         let (collector, _turn) = (self.collector, self.collector.cache_turns.acquire().await);
         if let Some(reason) = self.cache_obstacle() {
-            collector.skip(Some(&self.label()), part, reason);
+            self.skip(part, reason);
             return None;
         }
-        let ReadError { fault, words, .. } = match collector.argocd.try_get(&self.path(part)).await {
-            Ok(reply) => return Some(reply.value),
+        let error = match collector.argocd.get(&app_path(&self.app.id(), part, &[])).await {
+            Ok(value) => return Some(value),
             Err(error) => error,
         };
-        let (words, mut components) = (Message::from(words), collector.components.borrow_mut());
+        let words = error.message().cloned().unwrap_or_default();
+        let mut components = collector.components.borrow_mut();
         let is_missing = words.has("cache: key is missing");
         // The controller drops it from the cache on its last step, and it may have gone since the List.
         if self.app.is_deleting() && (is_missing || words.has("permission denied")) {
@@ -52,12 +53,12 @@ impl Visit<'_> {
             components.uncached.insert(self.app.id(), words);
         } else if self.app.errors().next().is_none()
             && words.has("error getting cached app")
-            && !OTHER_CAUSES.iter().any(|cause| words.has(cause))
+            && !words.has_any(&OTHER_CAUSES)
         {
             // With errors, the reply would quote those instead, and they may speak of other connections.
             components.redis_error = Some(words);
         } else {
-            collector.skip(Some(&self.label()), part, fault);
+            self.skip(part, Fault::from(error));
         }
         None
     }

@@ -18,35 +18,28 @@ use std::{
 
 use futures_util::future::join_all;
 use jiff::Timestamp;
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::{sync::Semaphore, time::Instant};
 
-use self::{components::ClusterReport, sync_windows::WindowReads, visit::Visit};
+use self::{sync_windows::WindowReads, visit::Visit};
 use super::{
-    estate::{Branch, Estate},
     evidence::{Components, Evidence},
-    model::Application,
     report::Skipped,
 };
-use crate::{base::Fault, client::session::ArgoCd};
+use crate::{
+    base::{Fault, clock},
+    client::{Application, ArgoClient, Branch, Estate, Installation, ItemList, tell},
+};
 
 /// From this many applications on, each tenth of the way is reported.
 const PROGRESS_FROM: usize = 100;
 
-#[derive(Deserialize)]
-struct List<T> {
-    #[serde(alias = "manifests")]
-    items: Option<Vec<T>>,
-}
-
 pub struct Collector<'a> {
-    argocd: &'a ArgoCd,
-    tell: &'a dyn Fn(&str),
+    argocd: &'a ArgoClient,
     skipped: RefCell<Vec<Skipped>>,
     /// argocd-server's time when it sent the List, and ours.
     began: Cell<(Timestamp, Instant)>,
-    clusters: RefCell<Vec<ClusterReport>>,
     components: RefCell<Components>,
     cache_turns: Semaphore,
     objects_read: Cell<usize>,
@@ -54,13 +47,11 @@ pub struct Collector<'a> {
 }
 
 impl<'a> Collector<'a> {
-    pub fn new(argocd: &'a ArgoCd, tell: &'a dyn Fn(&str)) -> Self {
+    pub fn new(argocd: &'a ArgoClient) -> Self {
         Self {
             argocd,
-            tell,
             skipped: RefCell::default(),
-            began: Cell::new((Timestamp::now(), Instant::now())),
-            clusters: RefCell::default(),
+            began: Cell::new((clock::now(), Instant::now())),
             components: RefCell::default(),
             cache_turns: Semaphore::new(cache::CONCURRENCY),
             objects_read: Cell::new(0),
@@ -80,10 +71,10 @@ impl<'a> Collector<'a> {
     pub async fn estate(&self, wants_all: bool) -> Result<Estate, Fault> {
         let argocd = self.argocd;
         let (list, settings, sets, clusters) = tokio::try_join!(
-            argocd.get::<List<Application>>("applications"),
+            argocd.get_dated::<ItemList<Application>>("applications"),
             argocd.get::<Value>("settings"),
             async { Ok(self.list(None, "applicationsets", "applicationsets").await.unwrap_or_default()) },
-            async { Ok(self.list::<ClusterReport>(None, "clusters", "clusters").await.unwrap_or_default()) },
+            async { Ok(self.list(None, "clusters", "clusters").await.unwrap_or_default()) },
         )?;
         self.began.set((list.at, Instant::now()));
         if wants_all {
@@ -92,20 +83,15 @@ impl<'a> Collector<'a> {
             }
             // Argo CD 2 lets no read-only token list them. Any that has generated an application is noticed by that.
             if self.is_restricted("applicationsets").await {
-                (self.tell)(
-                    "this token may not list all ApplicationSets, so one that generates nothing may be left out",
-                );
+                tell("this token may not list all ApplicationSets, so one that generates nothing may be left out");
             }
         }
-        let servers = clusters.iter().map(|cluster| (cluster.name.clone(), cluster.server.clone())).collect();
-        self.clusters.replace(clusters);
-        let home = settings.value["controllerNamespace"].as_str().filter(|name| !name.is_empty());
-        Ok(Estate::new(home.unwrap_or("argocd").to_owned(), list.value.items.unwrap_or_default(), sets, servers))
+        Ok(Estate::new(Installation::new(&settings, clusters), list.value.items.unwrap_or_default(), sets))
     }
 
     /// Also of those that share an object with these, since either side may be the one that shows the difference.
-    pub async fn evidence(self, estate: &Estate, tree: &[Branch<'_>]) -> (Evidence, Vec<Skipped>) {
-        let (examined, mut involved) = (Estate::members(tree), BTreeMap::new());
+    pub async fn evidence(self, estate: &Estate, tree: &[Branch]) -> (Evidence, Vec<Skipped>) {
+        let (examined, mut involved) = (estate.members(tree), BTreeMap::new());
         self.skip_hidden(estate, tree);
         self.check_components(estate, &examined).await;
         for &app in &examined {
@@ -118,7 +104,7 @@ impl<'a> Collector<'a> {
             let facts = Visit { collector: &self, estate, app }.facts().await;
             done.set(done.get() + 1);
             if total >= PROGRESS_FROM && done.get() * 10 / total > (done.get() - 1) * 10 / total {
-                (self.tell)(&format!("examined {} of {total} applications", done.get()));
+                tell(&format!("examined {} of {total} applications", done.get()));
             }
             (id, facts)
         });
@@ -132,10 +118,14 @@ impl<'a> Collector<'a> {
     }
 
     async fn read<T: DeserializeOwned>(&self, label: Option<&str>, check: &'static str, path: &str) -> Option<T> {
-        self.argocd.get(path).await.map(|reply| reply.value).map_err(|fault| self.skip(label, check, fault)).ok()
+        match self.argocd.get(path).await {
+            Ok(value) => return Some(value),
+            Err(error) => self.skip(label, check, Fault::from(error)),
+        }
+        None
     }
 
     async fn list<T: DeserializeOwned>(&self, label: Option<&str>, check: &'static str, path: &str) -> Option<Vec<T>> {
-        Some(self.read::<List<T>>(label, check, path).await?.items.unwrap_or_default())
+        Some(self.read::<ItemList<T>>(label, check, path).await?.items.unwrap_or_default())
     }
 }

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 
 use futures_util::future::join_all;
-use serde::Deserialize;
 use tokio::time::sleep;
 
-use super::{List, visit::Visit};
+use super::visit::Visit;
 use crate::{
-    client::session::ReadError,
+    base::Fault,
+    client::{ApiError, app_path, tell},
     doctor::app::{
         evidence::{ABSENT_OPERATOR_GRACE, Facts, Suspect},
-        model::{KubeEvent, LiveObject, ObjectId},
+        live::{KubeEvent, LiveObject},
         resources::{Node, ResourceTree},
     },
 };
@@ -19,11 +19,6 @@ use crate::{
 /// argocd-server makes a new Kubernetes client for each such read. Beyond these, findings rest on the tree alone.
 const READS_PER_APPLICATION: usize = 10;
 const READS_IN_ALL: usize = 100;
-
-#[derive(Deserialize)]
-struct Manifest {
-    manifest: String,
-}
 
 impl Visit<'_> {
     pub async fn inspect(&self, facts: &mut Facts) {
@@ -63,7 +58,7 @@ impl Visit<'_> {
 
     fn is_suspect(&self, node: &Node, is_hook: bool) -> bool {
         let is_awaited = self.app.awaited().any(|outcome| outcome.id.matches(&node.id));
-        let is_examined_itself = self.estate.get(&node.id).is_some() || self.estate.set(&node.id).is_some();
+        let is_examined_itself = self.estate.metadata(&node.id).is_some();
         let matters = if self.app.is_deleting() {
             node.is_terminating() || is_hook || is_awaited
         } else {
@@ -86,7 +81,7 @@ impl Visit<'_> {
             Some(since) if metadata.awaits_absent_operator() => {
                 let left = ABSENT_OPERATOR_GRACE.saturating_sub(collector.now().duration_since(since));
                 if left.is_positive() {
-                    (collector.tell)(&format!("watching whether {} goes away", suspect.cause.id));
+                    tell(&format!("watching whether {} goes away", suspect.cause.id));
                     sleep(left.min(ABSENT_OPERATOR_GRACE).unsigned_abs()).await;
                     suspect.object = self.object(&suspect.cause).await;
                 }
@@ -96,41 +91,22 @@ impl Visit<'_> {
     }
 
     async fn object(&self, node: &Node) -> Option<LiveObject> {
-        LiveObject::parse(&self.manifest(&node.id, &node.version).await?)
-    }
-
-    pub async fn manifest(
-        &self,
-        ObjectId { group, kind, namespace, name }: &ObjectId,
-        version: &str,
-    ) -> Option<String> {
-        let query = [
-            ("group", &**group),
-            ("version", version),
-            ("kind", kind),
-            ("namespace", namespace),
-            ("resourceName", name),
-        ];
-        Some(self.read_of_object::<Manifest>("resource", &query).await?.manifest)
+        let read = self.collector.argocd.live_manifest(&self.app.id(), &node.id, &node.version).await;
+        LiveObject::parse(&self.unless_gone("resource", read)?)
     }
 
     async fn events_of(&self, Node { id, uid, .. }: &Node) -> Vec<KubeEvent> {
         let query = [("resourceNamespace", &*id.namespace), ("resourceName", &id.name), ("resourceUID", uid)];
-        self.read_of_object::<List<_>>("events", &query).await.and_then(|list| list.items).unwrap_or_default()
+        let read = self.collector.argocd.list(&app_path(&self.app.id(), "events", &query)).await;
+        self.unless_gone("events", read).unwrap_or_default()
     }
 
     /// An object that has gone in the meantime is no failure.
-    async fn read_of_object<T: serde::de::DeserializeOwned>(
-        &self,
-        part: &'static str,
-        query: &[(&str, &str)],
-    ) -> Option<T> {
-        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
-        match self.collector.argocd.try_get(&format!("{}&{query}", self.path(part))).await {
-            Ok(reply) => return Some(reply.value),
-            Err(ReadError { words, .. }) if words.contains("not found") => {}
-            Err(ReadError { words, .. }) if self.app.is_deleting() && words.contains("permission denied") => {}
-            Err(ReadError { fault, .. }) => self.collector.skip(Some(&self.label()), part, fault),
+    pub fn unless_gone<T>(&self, check: &'static str, read: Result<T, ApiError>) -> Option<T> {
+        match read {
+            Ok(value) => return Some(value),
+            Err(error) if error.says("not found") || (self.app.is_deleting() && error.says("permission denied")) => {}
+            Err(error) => self.skip(check, Fault::from(error)),
         }
         None
     }

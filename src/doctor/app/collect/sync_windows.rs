@@ -6,9 +6,9 @@ use serde::Deserialize;
 use tokio::sync::OnceCell;
 
 use super::visit::Visit;
-use crate::doctor::app::{
-    model::Metadata,
-    windows::{AssignedWindows, Closure, Window},
+use crate::{
+    client::{Metadata, app_path},
+    doctor::app::windows::{AssignedWindows, Closure, Window},
 };
 
 type SharedClosure = Rc<OnceCell<Option<Closure>>>;
@@ -61,11 +61,9 @@ impl Visit<'_> {
         ];
         let shared = collector.windows.closures.borrow_mut().entry(key).or_default().clone();
         let ask = async || {
-            let (label, path) = (self.label(), self.path("syncwindows"));
-            collector
-                .read::<AssignedWindows>(Some(&label), "syncwindows", &path)
-                .await?
-                .closure(windows, collector.now())
+            let path = app_path(&app.id(), "syncwindows", &[]);
+            let assigned: AssignedWindows = collector.read(Some(&self.label()), "syncwindows", &path).await?;
+            assigned.closure(windows, collector.now())
         };
         shared.get_or_init(ask).await.clone()
     }

@@ -7,19 +7,19 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::sleep;
 
-use super::{Collector, List};
+use super::Collector;
 use crate::{
-    client::session::escaped,
+    client::{Application, Condition, Estate, ItemList, ObjectId, Source, app_path, escaped, tell},
     doctor::app::{
         compare::{Compared, Presence, States},
-        estate::Estate,
         evidence::{Facts, Rendered},
+        live::KubeEvent,
         loops::{self, Loop},
-        model::{Application, Condition, KubeEvent, ObjectId, Source},
         workloads::suspect_workloads,
     },
 };
 
+/// A field can differ for well under a second before the next self-heal takes it back.
 const LOOK_EVERY: Duration = Duration::from_millis(300);
 const UNTRUSTED_AFTER: SignedDuration = SignedDuration::from_hours(1);
 
@@ -34,20 +34,18 @@ impl Visit<'_> {
         self.estate.label(&self.app.id())
     }
 
-    pub fn path(&self, part: &str) -> String {
-        let ObjectId { namespace, name, .. } = self.app.id();
-        format!("applications/{}/{part}?appNamespace={}", escaped(&name), escaped(&namespace))
+    pub fn skip(&self, check: &'static str, reason: impl std::fmt::Display) {
+        self.collector.skip(Some(&self.label()), check, reason);
     }
 
     pub async fn list<T: DeserializeOwned>(&self, part: &'static str) -> Option<Vec<T>> {
-        self.collector.list(Some(&self.label()), part, &self.path(part)).await
+        self.collector.list(Some(&self.label()), part, &app_path(&self.app.id(), part, &[])).await
     }
 
     pub async fn facts(&self) -> Facts {
         let (app, mut facts) = (self.app, Facts { now: self.collector.now(), ..Facts::default() });
         if app.status.sync.status.is_empty() {
-            let reason = "Argo CD has not compared it yet; is its controller running?";
-            self.collector.skip(Some(&self.label()), "all", reason);
+            self.skip("all", "Argo CD has not compared it yet; is its controller running?");
             return facts;
         }
         if app.looks_empty() || !suspect_workloads(self.estate, app).is_empty() {
@@ -62,15 +60,12 @@ impl Visit<'_> {
                 }
             }
         }
-        if app.failures().any(|(_, outcome)| outcome.message.has("is not permitted in project")) {
-            let path = format!("projects/{}", escaped(&app.spec.project));
-            let project = self.collector.read::<Value>(Some(&self.label()), "project", &path).await;
-            facts.project = project.unwrap_or_default()["spec"].clone();
-        }
+        let project_path = format!("projects/{}", escaped(&app.spec.project));
         if app.errors().any(Condition::says_project_is_missing) {
-            let path = format!("projects/{}", escaped(&app.spec.project));
-            facts.project =
-                self.collector.argocd.get::<Value>(&path).await.map(|it| it.value["spec"].clone()).unwrap_or_default();
+            facts.project = self.collector.argocd.get::<Value>(&project_path).await.unwrap_or_default()["spec"].clone();
+        } else if app.failures().any(|(_, outcome)| outcome.message.has("is not permitted in project")) {
+            let project = self.collector.read::<Value>(Some(&self.label()), "project", &project_path).await;
+            facts.project = project.unwrap_or_default()["spec"].clone();
         }
         if app.status.sync.status != "Unknown" {
             self.compare(&mut facts).await;
@@ -81,7 +76,7 @@ impl Visit<'_> {
         let age = app.status.reconciled_at.map(|at| facts.now.duration_since(at));
         if app.is_stale(facts.now) && age > Some(UNTRUSTED_AFTER) {
             let reason = "Argo CD last compared it over an hour ago, so its state is not known; refresh it";
-            self.collector.skip(Some(&self.label()), "comparison", reason);
+            self.skip("comparison", reason);
         }
         self.inspect(&mut facts).await;
         facts.closure = self.closure().await;
@@ -126,22 +121,19 @@ impl Visit<'_> {
             None => Loop::of_full_syncs(app, now).filter(|found| now < found.due_by()),
         };
         let is_hidden = |object: &&Compared| match object.presence {
-            Presence::Live { has_status, .. } => has_status || object.id.namespace == self.estate.home,
+            Presence::Live { has_status, .. } => has_status || object.id.namespace == self.estate.installation.home,
             Presence::Missing => false,
         };
         // In a loop, a child that is not listed has more likely just been deleted.
         let hidden = facts.compared.iter().filter(|object| unlisted.contains(&&object.id) && facts.looping.is_none());
         for child in hidden.filter(is_hidden) {
-            self.collector.skip(
-                Some(&self.estate.label(&child.id)),
-                "all",
-                "it exists, but this token may not read it",
-            );
+            let reason = "it exists, but this token may not read it";
+            self.collector.skip(Some(&self.estate.label(&child.id)), "all", reason);
         }
     }
 
     async fn compared(&self) -> Option<Vec<Compared>> {
-        let states = self.read_cached::<List<States>>("managed-resources").await?.items.unwrap_or_default();
+        let states = self.read_cached::<ItemList<States>>("managed-resources").await?.items.unwrap_or_default();
         Some(states.into_iter().map(Compared::of).collect())
     }
 
@@ -155,8 +147,9 @@ impl Visit<'_> {
             if is_shared || self.collector.now() >= until {
                 return self.collector.now() < found.due_by();
             }
-            if !std::mem::replace(&mut has_told, true) {
-                (self.collector.tell)(&format!("watching {} for its next turn", self.label()));
+            if !has_told {
+                has_told = true;
+                tell(&format!("watching {} for its next turn", self.label()));
             }
             sleep(LOOK_EVERY).await;
             let Some(compared) = self.compared().await else { break };

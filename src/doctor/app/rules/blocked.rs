@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Diagnosis, Subject, Topic, listed};
-use crate::doctor::app::model::{Message, without_login};
+use crate::client::{Message, without_login};
 
 /// A fragment of Argo CD's message, what it means, and what to do. `CLUSTER` stands for the destination, and
 /// `CLUSTERS` and `SYNC` for commands.
@@ -127,7 +127,7 @@ fn failed_as_a_whole(subject: &Subject<'_>) -> Option<Diagnosis> {
     let has_sync_error = app.errors().any(|condition| condition.kind == "SyncError");
     let has_failed = app.has_last_sync_failed()
         && (has_sync_error || (operation.sync_result.at == status.sync.at && status.sync.status == "OutOfSync"))
-        && !operation.sync_result.resources.iter().any(|outcome| outcome.status == "SyncFailed");
+        && !app.sync_results().any(|outcome| outcome.status == "SyncFailed");
     // While the object is still Degraded, that is the finding.
     let is_open = if degraded.is_empty() { subject.is_idle() } else { status.health.status != "Degraded" };
     if !has_failed || !is_open || app.has_operation() || !subject.is_open(Topic::Operation) {

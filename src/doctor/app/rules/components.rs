@@ -1,14 +1,14 @@
 //! The rule about Argo CD's own parts. Each cause is one finding, however many applications it touches.
 
-use super::{Diagnosis, Scope, Subject, Topic, diagnosis::between, listed};
+use super::{Diagnosis, RuleScope, Subject, Topic, diagnosis::between, listed};
 
 const CONTROLLER: &str = "argocd-application-controller";
 
-pub fn argocd_unhealthy(scope: &Scope<'_>) -> Vec<Diagnosis> {
+pub fn argocd_unhealthy(scope: &RuleScope<'_>) -> Vec<Diagnosis> {
     [redis(scope), controller(scope), repo_server(scope), cache(scope)].into_iter().flatten().collect()
 }
 
-fn redis(scope: &Scope<'_>) -> Option<Diagnosis> {
+fn redis(scope: &RuleScope<'_>) -> Option<Diagnosis> {
     let (error, first) = (scope.evidence.components.redis_error.as_ref()?, scope.subjects().next()?);
     let fix = format!(
         "Bring Redis back; {} shows its pods. Then restart the controller, which does not fill the cache again by \
@@ -20,7 +20,7 @@ fn redis(scope: &Scope<'_>) -> Option<Diagnosis> {
     Some(found.seen(["reading a resource tree fails on the connection".into()]).quoting([error]))
 }
 
-fn controller(scope: &Scope<'_>) -> Option<Diagnosis> {
+fn controller(scope: &RuleScope<'_>) -> Option<Diagnosis> {
     let components = &scope.evidence.components;
     let silence = |it: &Subject<'_>| {
         let silent = components.silent_clusters.get(it.estate.cluster(it.app));
@@ -28,8 +28,7 @@ fn controller(scope: &Scope<'_>) -> Option<Diagnosis> {
     };
     // With a controller that is known to run, an old comparison may be what `timeout.reconciliation` asks for.
     let is_neglected = |it: &Subject<'_>| {
-        let is_asked = it.app.metadata.annotations["argocd.argoproj.io/refresh"].is_string()
-            || it.app.status.reconciled_at.is_none();
+        let is_asked = it.app.is_refresh_asked_for() || it.app.status.reconciled_at.is_none();
         it.app.is_stale(it.facts.now)
             && (is_asked || !components.reporting_clusters.contains(it.estate.cluster(it.app)))
     };
@@ -56,7 +55,7 @@ fn controller(scope: &Scope<'_>) -> Option<Diagnosis> {
     Some(affected.iter().fold(found, |found, subject| found.explains(subject.app, Topic::Progress)))
 }
 
-fn repo_server(scope: &Scope<'_>) -> Option<Diagnosis> {
+fn repo_server(scope: &RuleScope<'_>) -> Option<Diagnosis> {
     let (error, first) = (scope.evidence.components.repo_server_error.as_ref()?, scope.subjects().next()?);
     let affected: Vec<_> = scope.subjects().filter(|it| it.app.condition("code = Unavailable").is_some()).collect();
     let fix = format!(
@@ -72,7 +71,7 @@ fn repo_server(scope: &Scope<'_>) -> Option<Diagnosis> {
 }
 
 /// The controller writes to Redis only what differs from its own copy (`twolevelclient.go`).
-fn cache(scope: &Scope<'_>) -> Option<Diagnosis> {
+fn cache(scope: &RuleScope<'_>) -> Option<Diagnosis> {
     let uncached = &scope.evidence.components.uncached;
     let first = scope.subjects().find(|it| uncached.contains_key(&it.app.id())).or(scope.subjects().next())?;
     let summary = "Redis has lost Argo CD's cache, as after a restart, so `app diff` and the resource tree fail with \

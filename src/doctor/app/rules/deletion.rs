@@ -5,9 +5,9 @@ use serde_json::json;
 use super::{
     Diagnosis, Subject, Topic, blocked::cause_of, diagnosis::between, health::sentence, listed, trouble::Trouble,
 };
-use crate::doctor::app::{
-    evidence::{ABSENT_OPERATOR_GRACE, Suspect},
-    model::{Metadata, ObjectId},
+use crate::{
+    client::{Metadata, ObjectId},
+    doctor::app::evidence::{ABSENT_OPERATOR_GRACE, Suspect},
 };
 
 /// A fragment of a finalizer's name, what it waits for, and what removing it by hand leaves behind.
@@ -116,11 +116,8 @@ fn of_application(subject: &Subject<'_>) -> Diagnosis {
     let exists = |id: &ObjectId| subject.facts.live.as_ref().is_some_and(|live| live.contains(id));
     let left = || app.status.resources.iter().filter(|resource| exists(&resource.id));
     let unconfirmed = listed(left().filter(|it| it.requires_deletion_confirmation).map(|it| &it.id));
-    let is_going = |it: &&ObjectId| {
-        let metadata =
-            subject.estate.get(it).map(|app| &app.metadata).or(subject.estate.set(it).map(|set| &set.metadata));
-        **it != id && metadata.is_some_and(|metadata| metadata.deletion_timestamp.is_some())
-    };
+    let is_going =
+        |it: &&ObjectId| **it != id && subject.estate.metadata(it).is_some_and(|it| it.deletion_timestamp.is_some());
     let children = listed(subject.estate.below(&id).into_iter().filter(is_going));
     let hook = subject.facts.suspects.first().map(|suspect| (suspect, Trouble::of(subject, suspect)));
     let error = app.errors().find(|condition| condition.kind == "DeletionError");

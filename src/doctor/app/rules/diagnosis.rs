@@ -4,13 +4,11 @@ use std::fmt::Display;
 
 use jiff::Timestamp;
 
-use super::Scope;
+use super::RuleScope;
 use crate::{
     base::text::{self, one_line},
-    doctor::app::{
-        model::{Application, Message, ObjectId},
-        report::{Conclusions, Finding, Pending, PendingState, Severity},
-    },
+    client::{Application, Finding, Message, ObjectId, Severity},
+    doctor::app::report::{Conclusions, Pending, PendingState},
 };
 
 const LIST_LIMIT: usize = 10;
@@ -89,7 +87,7 @@ impl Diagnosis {
         ids.into_iter().fold(self, |found, id| found.explains(app, Topic::Object(id.clone())))
     }
 
-    pub fn record(mut self, rule: &'static str, severity: Severity, scope: &Scope<'_>, into: &mut Conclusions) {
+    pub fn record(mut self, rule: &'static str, severity: Severity, scope: &RuleScope<'_>, into: &mut Conclusions) {
         let mut explained = scope.explained.borrow_mut();
         for id in self.explains.iter().map(|(id, _)| id).chain([&self.about]) {
             explained.insert((id.clone(), Topic::Mention));

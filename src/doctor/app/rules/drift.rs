@@ -1,10 +1,12 @@
 //! Rules about objects that will not stay in sync.
 
 use super::{Diagnosis, Subject, Topic, listed};
-use crate::doctor::app::{
-    compare::{Compared, Difference, FieldManager, Gap, Presence},
-    loops::Loop,
-    model::Application,
+use crate::{
+    client::Application,
+    doctor::app::{
+        compare::{Compared, Difference, FieldManager, Gap, Presence},
+        loops::Loop,
+    },
 };
 
 fn paths<'a>(differences: impl IntoIterator<Item = &'a Difference>) -> String {
@@ -127,7 +129,7 @@ fn object_loop(subject: &Subject<'_>, object: &Compared) -> Diagnosis {
 
 /// It stayed in sync while we watched, but has paused as long before.
 fn unseen_loop(subject: &Subject<'_>) -> Option<Diagnosis> {
-    let healed = subject.app.status.operation_state.sync_result.resources.iter().map(|outcome| &outcome.id);
+    let healed = subject.app.sync_results().map(|outcome| &outcome.id);
     let healed = Some(listed(healed.filter(|id| subject.is_object_open(id)))).filter(|healed| !healed.is_empty())?;
     let fix = "Run this again while it is OutOfSync, to learn the field and who changes it. Turning selfHeal off keeps it so.";
     Some(

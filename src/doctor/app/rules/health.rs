@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Diagnosis, Subject, Topic, listed, trouble::Trouble};
-use crate::doctor::app::{evidence::Suspect, model::ObjectId};
+use crate::{client::ObjectId, doctor::app::evidence::Suspect};
 
 pub fn never_healthy(subject: &Subject<'_>) -> Vec<Diagnosis> {
     let (app, health) = (subject.app, subject.app.status.health.status.as_str());

@@ -1,6 +1,6 @@
 //! Takes from Helm's and Kustomize's errors the parts that cannot hold a secret: files, lines and keys.
 
-use crate::doctor::app::model::{Message, Source};
+use crate::client::{Message, Source};
 
 const DEMANDS: [&str; 5] = [" is required", " must be set", " is missing", " must be specified", " must be provided"];
 

@@ -26,16 +26,12 @@ use jiff::SignedDuration;
 use self::{
     Check::{ChildrenFirst, ParentsFirst, Whole},
     diagnosis::{Diagnosis, Topic, listed},
-    subject::{Scope, Subject},
+    subject::{RuleScope, Subject},
 };
-use super::{
-    commands::Commands,
-    estate::{Branch, Estate},
-    evidence::Evidence,
-    report::{
-        Conclusions,
-        Severity::{self, Error, Warning},
-    },
+use super::{commands::Commands, evidence::Evidence, report::Conclusions};
+use crate::client::{
+    Branch, Estate,
+    Severity::{self, Error, Warning},
 };
 
 pub struct RuleOptions {
@@ -46,7 +42,7 @@ pub struct RuleOptions {
 }
 
 enum Check {
-    Whole(fn(&Scope<'_>) -> Vec<Diagnosis>),
+    Whole(fn(&RuleScope<'_>) -> Vec<Diagnosis>),
     ParentsFirst(fn(&Subject<'_>) -> Vec<Diagnosis>),
     /// For a parent that may only be waiting for a child with a finding of its own.
     ChildrenFirst(fn(&Subject<'_>) -> Vec<Diagnosis>),
@@ -78,8 +74,8 @@ const RULES: [(&str, Severity, Check); 23] = [
     ("unexplained", Warning, ChildrenFirst(remainder::unexplained)),
 ];
 
-pub fn run(estate: &Estate, tree: &[Branch<'_>], evidence: &Evidence, options: &RuleOptions) -> Conclusions {
-    let scope = Scope { estate, tree, evidence, options, explained: RefCell::new(HashSet::new()) };
+pub fn run(estate: &Estate, tree: &[Branch], evidence: &Evidence, options: &RuleOptions) -> Conclusions {
+    let scope = RuleScope { estate, tree, evidence, options, explained: RefCell::new(HashSet::new()) };
     let mut conclusions = Conclusions::default();
     for (rule, severity, check) in RULES {
         let mut conclude = |found: Vec<Diagnosis>| {

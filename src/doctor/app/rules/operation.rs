@@ -3,18 +3,18 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Diagnosis, Scope, Subject, Topic,
+    Diagnosis, RuleScope, Subject, Topic,
     diagnosis::between,
     health::{sentence, troubles},
     listed,
 };
-use crate::doctor::app::{
-    model::{Application, ResourceResult},
-    windows::{Closure, Opening, Window},
+use crate::{
+    client::{Application, ResourceResult},
+    doctor::app::windows::{Closure, Reopening, Window},
 };
 
 /// One finding for all the applications that the same windows hold.
-pub fn window_closed(scope: &Scope<'_>) -> Vec<Diagnosis> {
+pub fn window_closed(scope: &RuleScope<'_>) -> Vec<Diagnosis> {
     let mut by_windows: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for subject in scope.subjects().filter(|it| it.is_open(Topic::Progress)) {
         if let Some(closure) = &subject.facts.closure {
@@ -25,9 +25,9 @@ pub fn window_closed(scope: &Scope<'_>) -> Vec<Diagnosis> {
     let diagnose = |((project, windows), held): ((&String, String), Vec<(Subject<'_>, &Closure)>)| {
         let (first, closure) = &held[0];
         let opens = match closure.opening {
-            Opening::At(at) => format!("Syncs are allowed again at {at:.0}, in {}", between(scope.evidence.now, at)),
-            Opening::NotBefore(at) => format!("Syncs are not allowed again before {at:.0}"),
-            Opening::Unknown => "doctor cannot tell when syncs are allowed again".to_owned(),
+            Reopening::At(at) => format!("Syncs are allowed again at {at:.0}, in {}", between(scope.evidence.now, at)),
+            Reopening::NotBefore(at) => format!("Syncs are not allowed again before {at:.0}"),
+            Reopening::Unknown => "doctor cannot tell when syncs are allowed again".to_owned(),
         };
         let by_hand = if closure.allows_manual_sync && !first.app.has_operation() {
             format!("sync by hand, which the window allows: {}", first.argocd("sync"))

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::{Diagnosis, Subject, Topic, listed};
-use crate::doctor::app::{
-    compare::Presence,
-    loops::Loop,
-    model::{Application, ObjectId},
+use crate::{
+    client::{Application, ObjectId},
+    doctor::app::{compare::Presence, loops::Loop},
 };
 
 pub fn spec_contested(subject: &Subject<'_>) -> Vec<Diagnosis> {
@@ -49,7 +48,7 @@ fn wrapper_of_itself(subject: &Subject<'_>, child: &ObjectId) -> Option<Diagnosi
         parent.condition(&rivalry).is_some_and(|found| found.message.ends_with(&format!(" {}", estate.label(child))));
     let looping = facts.and_then(|facts| facts.looping.as_ref()).filter(|found| !found.is_full);
     let compared = facts.and_then(|facts| facts.compared.iter().find(|object| object.id == *child));
-    let was_healed = parent.status.operation_state.sync_result.resources.iter().any(|outcome| outcome.id == *child);
+    let was_healed = parent.sync_results().any(|outcome| outcome.id == *child);
     let is_recreated = looping.zip(compared).is_some_and(|(found, object)| match object.presence {
         Presence::Live { created, .. } => created > Some(found.since),
         Presence::Missing => was_healed,

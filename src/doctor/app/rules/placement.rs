@@ -1,11 +1,9 @@
 //! Rules about where a parent puts its children, and what else it deploys.
 
 use super::{Diagnosis, Subject, listed};
-use crate::doctor::app::{
-    compare::Presence,
-    estate::LOCAL_CLUSTER,
-    model::{ObjectId, without_login},
-    workloads::suspect_workloads,
+use crate::{
+    client::{LOCAL_CLUSTER, ObjectId, without_login},
+    doctor::app::{compare::Presence, workloads::suspect_workloads},
 };
 
 pub fn parent_targets_remote_cluster(subject: &Subject<'_>) -> Vec<Diagnosis> {
@@ -20,7 +18,7 @@ pub fn parent_targets_remote_cluster(subject: &Subject<'_>) -> Vec<Diagnosis> {
     let summary = format!("It tries to create its children on the cluster {named}, where no Argo CD runs.");
     let fix = format!(
         "Set its spec.destination to {{server: \"{LOCAL_CLUSTER}\", namespace: {}}}. The children keep their own destinations.{}",
-        subject.estate.home,
+        subject.estate.installation.home,
         subject.after_a_failed_sync()
     );
     let seen = format!("that cluster does not know the kind of {}", listed(&unknown));
@@ -28,7 +26,7 @@ pub fn parent_targets_remote_cluster(subject: &Subject<'_>) -> Vec<Diagnosis> {
 }
 
 pub fn namespace_unwatched(subject: &Subject<'_>) -> Vec<Diagnosis> {
-    let (estate, home) = (subject.estate, &subject.estate.home);
+    let (estate, home) = (subject.estate, &subject.estate.installation.home);
     let is_untouched = |child: &&ObjectId| {
         let compared = subject.facts.compared.iter().find(|object| object.id == **child);
         compared.is_some_and(|object| matches!(object.presence, Presence::Live { has_status: false, .. }))

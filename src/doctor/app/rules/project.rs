@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Diagnosis, Subject, Topic, listed};
-use crate::doctor::app::model::{Condition, ObjectId, Source, without_login};
+use crate::client::{Condition, ObjectId, Source, without_login};
 
 pub fn forbids_app(subject: &Subject<'_>) -> Vec<Diagnosis> {
     let app = subject.app;
@@ -51,8 +51,10 @@ fn forbidden_by_condition(subject: &Subject<'_>, condition: &Condition) -> Optio
             String::new(),
         )
     } else if is_missing {
-        let fix =
-            format!("Create the project {project} in namespace {}, or correct spec.project.", subject.estate.home);
+        let fix = format!(
+            "Create the project {project} in namespace {}, or correct spec.project.",
+            subject.estate.installation.home
+        );
         (format!("Its project, {project}, does not exist."), fix)
     } else if message.has("not permitted to use project") {
         let namespace = &app.metadata.namespace;

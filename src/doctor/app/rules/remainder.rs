@@ -3,7 +3,7 @@
 use jiff::SignedDuration;
 
 use super::{Diagnosis, Subject, Topic, diagnosis::between, listed};
-use crate::doctor::app::{compare::Presence, model::AppResource};
+use crate::{client::AppResource, doctor::app::compare::Presence};
 
 /// Argo CD 3 waits up to five minutes between two self-heals.
 const LONGEST_BACKOFF: SignedDuration = SignedDuration::from_mins(6);
@@ -81,7 +81,7 @@ fn out_of_date(subject: &Subject<'_>) -> Option<Diagnosis> {
             subject.waiting("Its annotation skip-reconcile has the controller leave it, so its state may be old."),
         );
     }
-    if app.metadata.annotations["argocd.argoproj.io/refresh"].is_string() && app.errors().next().is_none() {
+    if app.is_refresh_asked_for() && app.errors().next().is_none() {
         return Some(subject.under_way("It is being refreshed."));
     }
     let age = between(app.status.reconciled_at.filter(|_| app.is_stale(now))?, now);

@@ -2,10 +2,10 @@
 
 use jiff::SignedDuration;
 
-use super::{Diagnosis, Scope, deletion::obstacle, listed};
-use crate::doctor::app::{
-    model::{Application, ApplicationSet, Condition, Message},
-    report::PendingState::UnderWay,
+use super::{Diagnosis, RuleScope, deletion::obstacle, listed};
+use crate::{
+    client::{Application, ApplicationSet, Condition, Message},
+    doctor::app::report::PendingState::UnderWay,
 };
 
 /// A running controller gives a new set its conditions within a second or two.
@@ -20,11 +20,11 @@ const GENERATOR_ERRORS: [(&str, &[&str]); 6] = [
     ("list", &["element", "list generator"]),
 ];
 
-fn sets<'a>(scope: &'a Scope<'a>) -> impl Iterator<Item = &'a ApplicationSet> {
-    scope.tree.iter().filter(|branch| !branch.is_repeat).filter_map(|branch| branch.set)
+fn sets<'a>(scope: &'a RuleScope<'a>) -> impl Iterator<Item = &'a ApplicationSet> {
+    scope.tree.iter().filter(|branch| !branch.is_repeat).filter_map(|branch| scope.estate.set(&branch.id))
 }
 
-pub fn appset_failed(scope: &Scope<'_>) -> Vec<Diagnosis> {
+pub fn appset_failed(scope: &RuleScope<'_>) -> Vec<Diagnosis> {
     let live = sets(scope).filter(|set| set.metadata.deletion_timestamp.is_none());
     let diagnose = |set: &ApplicationSet| match set.error() {
         Some(error) => {
@@ -39,7 +39,7 @@ pub fn appset_failed(scope: &Scope<'_>) -> Vec<Diagnosis> {
     live.filter_map(diagnose).collect()
 }
 
-fn unprocessed(scope: &Scope<'_>, set: &ApplicationSet) -> Diagnosis {
+fn unprocessed(scope: &RuleScope<'_>, set: &ApplicationSet) -> Diagnosis {
     let age = set.metadata.creation_timestamp.map(|at| scope.evidence.now.duration_since(at));
     if age.is_some_and(|age| age <= FIRST_LOOK.min(scope.options.stuck_after)) {
         return Diagnosis::pending(
@@ -112,7 +112,7 @@ fn failing_generator(set: &ApplicationSet, message: &Message, show: &str) -> (St
     (format!("generates nothing, since {which} {fields} fails{why}"), fix)
 }
 
-pub fn deletion_stuck(scope: &Scope<'_>) -> Vec<Diagnosis> {
+pub fn deletion_stuck(scope: &RuleScope<'_>) -> Vec<Diagnosis> {
     let diagnose = |set: &ApplicationSet| {
         let (id, since) = (set.id(), set.metadata.deletion_timestamp?);
         let waits_for_child = scope

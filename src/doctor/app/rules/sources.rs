@@ -1,7 +1,7 @@
 //! Rules about what an application's sources render.
 
 use super::{Diagnosis, Subject, Topic, blocked::UNKNOWN_CAUSE, helm, listed};
-use crate::doctor::app::model::{Message, Source};
+use crate::client::{Message, Source};
 
 const RENDERERS: [&str; 4] = ["helm", "kustomize", "directory", "plugin"];
 /// A fragment of the error, what it means, and what to do. `SOURCE` stands for the source's field, and

@@ -7,26 +7,25 @@ use jiff::Timestamp;
 use super::{Diagnosis, RuleOptions, Topic};
 use crate::{
     base::text,
+    client::{Application, Branch, Estate, ObjectId},
     doctor::app::{
         commands::Commands,
         compare::Compared,
-        estate::{Branch, Estate},
         evidence::{Evidence, Facts},
-        model::{Application, ObjectId},
         report::PendingState,
     },
 };
 
-pub struct Scope<'a> {
+pub struct RuleScope<'a> {
     pub estate: &'a Estate,
-    pub tree: &'a [Branch<'a>],
+    pub tree: &'a [Branch],
     pub evidence: &'a Evidence,
     pub options: &'a RuleOptions,
     pub explained: RefCell<HashSet<(ObjectId, Topic)>>,
 }
 
 pub struct Subject<'a> {
-    pub scope: &'a Scope<'a>,
+    pub scope: &'a RuleScope<'a>,
     pub estate: &'a Estate,
     pub app: &'a Application,
     pub facts: &'a Facts,
@@ -36,9 +35,9 @@ fn selector(part: &str) -> String {
     format!("app.kubernetes.io/name={part}")
 }
 
-impl Scope<'_> {
+impl RuleScope<'_> {
     pub fn subjects(&self) -> impl DoubleEndedIterator<Item = Subject<'_>> {
-        Estate::members(self.tree).into_iter().filter_map(|app| {
+        self.estate.members(self.tree).into_iter().filter_map(|app| {
             Some(Subject { scope: self, estate: self.estate, app, facts: self.evidence.facts.get(&app.id())? })
         })
     }
@@ -49,13 +48,15 @@ impl Scope<'_> {
 
     /// The command that lists the pods of one of Argo CD's parts.
     pub fn pods(&self, part: &str) -> String {
-        self.options.commands.kubectl(&self.estate.home, &["get", "pods", "-l", &selector(part)])
+        self.options.commands.kubectl(&self.estate.installation.home, &["get", "pods", "-l", &selector(part)])
     }
 
     /// Deleting the pods works for a `StatefulSet` and for a Deployment. kubectl can wait for ever for a pod that is
     /// back under the same name.
     pub fn restart(&self, part: &str) -> String {
-        self.options.commands.kubectl(&self.estate.home, &["delete", "pods", "-l", &selector(part), "--wait=false"])
+        self.options
+            .commands
+            .kubectl(&self.estate.installation.home, &["delete", "pods", "-l", &selector(part), "--wait=false"])
     }
 
     /// The command that applies a JSON patch to an application or a set.
@@ -98,19 +99,12 @@ impl Subject<'_> {
     }
 
     pub fn is_explained_in_tree(&self, id: &ObjectId, topic: &Topic) -> bool {
-        let is_explained = |id| self.scope.is_explained(id, topic.clone());
-        is_explained(id)
-            || self
-                .estate
-                .tree(std::slice::from_ref(id))
-                .iter()
-                .any(|it| self.scope.is_explained(&it.id, topic.clone()))
+        self.estate.tree(std::slice::from_ref(id)).iter().any(|it| self.scope.is_explained(&it.id, topic.clone()))
     }
 
     /// Whether its set syncs in steps, and has lately been busy with another of its applications.
     pub fn awaits_rolling_sync(&self) -> bool {
-        let is_rolling =
-            |id: &ObjectId| self.estate.set(id).is_some_and(|set| set.spec["strategy"]["type"] == "RollingSync");
+        let is_rolling = |id: &ObjectId| self.estate.set(id).is_some_and(|set| !set.steps().is_empty());
         let siblings = self.app.set().filter(is_rolling).map(|set| self.estate.below(&set)).unwrap_or_default();
         siblings.into_iter().filter_map(|id| self.estate.get(id)).any(|app| {
             let last_step = app.status.operation_state.finished_at.or(app.metadata.creation_timestamp);

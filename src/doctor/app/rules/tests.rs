@@ -1,17 +1,17 @@
 //! What the lab's cases cannot stage, or only slowly. The rest is in `tests/doctor`.
 
-use std::collections::HashMap;
-
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::doctor::app::{
-    estate::LOCAL_CLUSTER,
-    evidence::{Facts, Suspect},
-    model::{Application, LiveObject, ObjectId},
-    report::{AppReport, Finding},
-    resources::ResourceTree,
+use crate::{
+    client::{Application, Finding, Installation, LOCAL_CLUSTER, ObjectId},
+    doctor::app::{
+        evidence::{Facts, Suspect},
+        live::LiveObject,
+        report::AppReport,
+        resources::ResourceTree,
+    },
 };
 
 fn application(name: &str, server: &str, status: &Value) -> Application {
@@ -40,7 +40,7 @@ fn report(applications: Vec<Application>, facts: Facts, options: &RuleOptions) -
     let mut evidence = Evidence::default();
     evidence.facts.extend(applications.iter().map(|app| (app.id(), Facts::default())));
     evidence.facts.insert(applications[0].id(), facts);
-    let estate = Estate::new("argocd".into(), applications, Vec::new(), HashMap::new());
+    let estate = Estate::new(Installation::new(&Value::Null, Vec::new()), applications, Vec::new());
     let tree = estate.tree(&estate.roots());
     (tree.len(), AppReport::new(&estate, &tree, run(&estate, &tree, &evidence, options), Vec::new()))
 }

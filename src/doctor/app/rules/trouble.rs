@@ -4,9 +4,12 @@
 use jiff::SignedDuration;
 
 use super::{Subject, listed};
-use crate::doctor::app::{
-    evidence::Suspect,
-    model::{ContainerStatus, KubeEvent, LiveObject, Message, ObjectId},
+use crate::{
+    client::{Message, ObjectId},
+    doctor::app::{
+        evidence::Suspect,
+        live::{KubeEvent, LiveContainer, LiveObject},
+    },
 };
 
 /// What `kubectl get pods` shows for a pod that does not mend itself.
@@ -150,7 +153,7 @@ impl Inquiry<'_> {
         containers.find_map(|container| self.cannot_start(container).or_else(|| self.crashes(container)))
     }
 
-    fn cannot_start(&self, ContainerStatus { name, image, state, .. }: &ContainerStatus) -> Option<Trouble> {
+    fn cannot_start(&self, LiveContainer { name, image, state, .. }: &LiveContainer) -> Option<Trouble> {
         let (reason, message) = state.waiting.as_ref().map(|it| (it.reason.as_str(), &it.message))?;
         let found = match reason {
             "ErrImagePull" | "ImagePullBackOff" | "ErrImageNeverPull" | "InvalidImageName" => Trouble::new(
@@ -185,8 +188,8 @@ impl Inquiry<'_> {
         Some(found.lasting().from(message))
     }
 
-    fn crashes(&self, container: &ContainerStatus) -> Option<Trouble> {
-        let ContainerStatus { name, state, last_state, restart_count, ready, .. } = container;
+    fn crashes(&self, container: &LiveContainer) -> Option<Trouble> {
+        let LiveContainer { name, state, last_state, restart_count, ready, .. } = container;
         let has_failed = self.object.status.phase == "Failed";
         let end = state.terminated.as_ref().or(last_state.terminated.as_ref())?;
         let is_recent = end.finished_at.is_some_and(|at| self.subject.facts.now.duration_since(at) < BACK_OFF_RESET);

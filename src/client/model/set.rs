@@ -1,4 +1,4 @@
-//! The parts of an `ApplicationSet` that the rules read.
+//! The parts of an `ApplicationSet` that our commands read.
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -18,7 +18,7 @@ pub struct ApplicationSet {
 pub struct SetStatus {
     pub conditions: Vec<Condition>,
     /// The applications that it has generated.
-    pub resources: Vec<ObjectId>,
+    resources: Vec<ObjectId>,
     /// Empty unless its controller rolls it out in steps.
     pub application_status: Vec<RolloutEntry>,
 }
@@ -32,7 +32,19 @@ pub struct RolloutEntry {
 
 impl ApplicationSet {
     pub fn id(&self) -> ObjectId {
-        ObjectId::of_argocd("ApplicationSet", &self.metadata.namespace, &self.metadata.name)
+        ObjectId::of_set(&self.metadata.namespace, &self.metadata.name)
+    }
+
+    /// The applications that its status lists.
+    pub fn listed(&self) -> impl Iterator<Item = ObjectId> {
+        self.status.resources.iter().map(|it| ObjectId::of_application(&self.metadata.namespace, &it.name))
+    }
+
+    /// Empty unless it is meant to roll out in steps.
+    pub fn steps(&self) -> &[Value] {
+        let strategy = &self.spec["strategy"];
+        let steps = strategy["rollingSync"]["steps"].as_array().filter(|_| strategy["type"] == "RollingSync");
+        steps.map_or(&[], Vec::as_slice)
     }
 
     pub fn error(&self) -> Option<&Condition> {

@@ -34,6 +34,7 @@ pub struct ObjectId {
 pub struct Metadata {
     pub name: String,
     pub namespace: String,
+    pub uid: String,
     pub generation: u64,
     pub creation_timestamp: Option<Timestamp>,
     /// For a pod, the end of its grace period.
@@ -75,8 +76,12 @@ pub struct Condition {
 }
 
 impl ObjectId {
-    pub fn of_argocd(kind: &str, namespace: &str, name: &str) -> Self {
-        Self { group: "argoproj.io".into(), kind: kind.into(), namespace: namespace.into(), name: name.into() }
+    pub fn of_application(namespace: &str, name: &str) -> Self {
+        Self { group: "argoproj.io".into(), kind: "Application".into(), namespace: namespace.into(), name: name.into() }
+    }
+
+    pub fn of_set(namespace: &str, name: &str) -> Self {
+        Self { kind: "ApplicationSet".into(), ..Self::of_application(namespace, name) }
     }
 
     pub fn is_application(&self) -> bool {

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Condition, Message, Metadata};
+use crate::client::{Condition, Message, Metadata};
 
 #[derive(Default)]
 pub struct LiveObject {
@@ -19,13 +19,13 @@ pub struct LiveStatus {
     pub phase: String,
     pub reason: String,
     pub conditions: Vec<Condition>,
-    pub init_container_statuses: Vec<ContainerStatus>,
-    pub container_statuses: Vec<ContainerStatus>,
+    pub init_container_statuses: Vec<LiveContainer>,
+    pub container_statuses: Vec<LiveContainer>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct ContainerStatus {
+pub struct LiveContainer {
     pub name: String,
     pub image: String,
     pub ready: bool,

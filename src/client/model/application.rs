@@ -1,20 +1,10 @@
-//! The parts of an Application that the rules and `deploy` read.
-
-mod live;
-mod message;
-mod metadata;
-mod set;
+//! The parts of an Application that our commands read.
 
 use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-pub use self::{
-    live::{ContainerStatus, KubeEvent, LiveObject},
-    message::Message,
-    metadata::{Condition, Metadata, ObjectId},
-    set::ApplicationSet,
-};
+use super::{Condition, Message, Metadata, ObjectId};
 
 /// Argo CD compares every application about every three minutes, unless `timeout.reconciliation` says otherwise.
 const STALE_AFTER: SignedDuration = SignedDuration::from_mins(10);
@@ -29,7 +19,7 @@ pub struct Application {
     pub operation: Value,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize, PartialEq)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Spec {
     pub project: String,
@@ -37,9 +27,11 @@ pub struct Spec {
     pub sources: Vec<Value>,
     pub destination: Destination,
     pub sync_policy: Value,
+    #[serde(flatten)]
+    pub other: Value,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize, PartialEq)]
 #[serde(default)]
 pub struct Destination {
     pub server: String,
@@ -155,6 +147,13 @@ pub struct Source<'a> {
     pub value: &'a Value,
 }
 
+impl AppResource {
+    /// Whether the sources render it, and not as a hook.
+    pub fn is_rendered(&self) -> bool {
+        !self.hook && !self.requires_pruning
+    }
+}
+
 impl Revisions {
     /// One for each source.
     pub fn all(&self) -> &[String] {
@@ -173,12 +172,9 @@ impl SourceFields {
 
     /// Argo CD writes an empty `source` beside `sources`, or leaves it out.
     pub fn as_spec(&self) -> Value {
-        let (key, value) = if self.sources.is_empty() {
-            ("source", self.source.clone())
-        } else {
-            ("sources", self.sources.clone().into())
-        };
-        serde_json::json!({ "spec": { key: value } })
+        let spec =
+            if self.sources.is_empty() { json!({ "source": self.source }) } else { json!({ "sources": self.sources }) };
+        json!({ "spec": spec })
     }
 }
 
@@ -217,13 +213,13 @@ pub fn without_login(url: &str) -> String {
 
 impl Application {
     pub fn id(&self) -> ObjectId {
-        ObjectId::of_argocd("Application", &self.metadata.namespace, &self.metadata.name)
+        ObjectId::of_application(&self.metadata.namespace, &self.metadata.name)
     }
 
     /// The `ApplicationSet` that generated it.
     pub fn set(&self) -> Option<ObjectId> {
         let owner = self.metadata.owner_references.iter().find(|owner| owner.kind == "ApplicationSet")?;
-        Some(ObjectId::of_argocd(&owner.kind, &self.metadata.namespace, &owner.name))
+        Some(ObjectId::of_set(&self.metadata.namespace, &owner.name))
     }
 
     pub fn is_deleting(&self) -> bool {
@@ -285,14 +281,13 @@ impl Application {
     pub fn awaited(&self) -> impl Iterator<Item = &ResourceResult> {
         let operation = &self.status.operation_state;
         let is_waiting = self.is_syncing() && operation.finished_at.is_none() && !self.is_blocked_by_window();
-        operation.sync_result.resources.iter().filter(move |outcome| is_waiting && outcome.hook_phase == "Running")
+        self.sync_results().filter(move |outcome| is_waiting && outcome.hook_phase == "Running")
     }
 
     /// The objects that its last sync applied, and gave up on as they became Degraded.
     pub fn degraded_in_sync(&self) -> impl Iterator<Item = &ObjectId> {
-        let results = self.status.operation_state.sync_result.resources.iter();
-        let failed = results.filter(|it| it.hook_phase == "Failed" && it.hook_type.is_empty() && it.status == "Synced");
-        failed.map(|outcome| &outcome.id)
+        let failed = self.sync_results().filter(|it| it.hook_phase == "Failed" && it.status == "Synced");
+        failed.filter(|it| it.hook_type.is_empty()).map(|it| &it.id)
     }
 
     pub fn has_last_sync_failed(&self) -> bool {
@@ -309,7 +304,27 @@ impl Application {
 
     /// The objects that its sources render, hooks aside.
     pub fn objects(&self) -> impl Iterator<Item = &AppResource> {
-        self.status.resources.iter().filter(|resource| !resource.hook && !resource.requires_pruning)
+        self.status.resources.iter().filter(|resource| resource.is_rendered())
+    }
+
+    /// The applications and sets among its resources.
+    pub fn children(&self) -> impl Iterator<Item = &AppResource> {
+        self.status.resources.iter().filter(|resource| resource.id.is_application() || resource.id.is_set())
+    }
+
+    /// What its last sync did with each object.
+    pub fn sync_results(&self) -> impl Iterator<Item = &ResourceResult> {
+        self.status.operation_state.sync_result.resources.iter()
+    }
+
+    /// When it began to apply the revisions that it is compared with now.
+    pub fn began_applying(&self) -> Option<Timestamp> {
+        let operation = &self.status.operation_state;
+        operation.started_at.filter(|_| operation.sync_result.at == self.status.sync.at)
+    }
+
+    pub fn is_refresh_asked_for(&self) -> bool {
+        self.metadata.annotations["argocd.argoproj.io/refresh"].is_string()
     }
 
     pub fn condition(&self, fragment: &str) -> Option<&Condition> {

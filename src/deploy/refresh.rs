@@ -1,0 +1,67 @@
+//! Has Argo CD compare applications anew: a few at a time, and in the order of their set's rollout.
+
+use std::{collections::HashMap, sync::Arc};
+
+use futures_util::future::try_join_all;
+use serde::de::IgnoredAny;
+use tokio::{
+    sync::{Mutex, Semaphore},
+    time::Instant,
+};
+
+use crate::{
+    base::{limits, lock},
+    client::{ApiError, ArgoClient, ObjectId, app_path},
+};
+
+/// Refreshes at one time. The controller has 20 workers for them by default.
+const REFRESH_LIMIT: usize = 16;
+
+pub struct Refresher {
+    pub argocd: ArgoClient,
+    turns: Semaphore,
+    /// When each application's last refresh for the sake of a later step began.
+    for_later_steps: std::sync::Mutex<HashMap<ObjectId, Arc<Mutex<Option<Instant>>>>>,
+}
+
+impl Refresher {
+    pub fn new(argocd: ArgoClient) -> Self {
+        Self { argocd, turns: Semaphore::new(REFRESH_LIMIT), for_later_steps: std::sync::Mutex::default() }
+    }
+
+    /// Refreshes an application, after those in the `earlier` steps of its set's rollout.
+    pub async fn refresh(&self, id: &ObjectId, was_asked_for: bool, earlier: &[Vec<ObjectId>]) -> Result<(), ApiError> {
+        let asked_at = Instant::now();
+        for step in earlier {
+            try_join_all(step.iter().map(|id| self.refresh_since(id, asked_at))).await?;
+        }
+        self.refresh_one(id, was_asked_for).await
+    }
+
+    /// The applications of the later steps share one refresh of this one.
+    async fn refresh_since(&self, id: &ObjectId, since: Instant) -> Result<(), ApiError> {
+        let last_began = lock(&self.for_later_steps).entry(id.clone()).or_default().clone();
+        let mut last_began = last_began.lock().await;
+        if *last_began < Some(since) {
+            let began = Instant::now();
+            if let Some(app) = self.argocd.application(id).await? {
+                self.refresh_one(id, app.is_refresh_asked_for()).await?;
+            }
+            *last_began = Some(began);
+        }
+        Ok(())
+    }
+
+    /// Returns when a comparison has ended that began after this call.
+    ///
+    /// A refresh is an annotation, which a comparison removes as it ends. So one that was asked for already may be
+    /// answered by a comparison that has read Git before the push.
+    async fn refresh_one(&self, id: &ObjectId, was_asked_for: bool) -> Result<(), ApiError> {
+        let _turn = self.turns.acquire().await;
+        for _ in 0..=usize::from(was_asked_for) {
+            // After this long the caller asks again, in case the answer was lost.
+            self.argocd.slow_get::<IgnoredAny>(&app_path(id, "", &[("refresh", "normal")]), limits::HOLD).await?;
+        }
+        Ok(())
+    }
+}
