@@ -6,14 +6,14 @@ use http::Request;
 use hyper::body::Incoming;
 use tracing::Instrument;
 
-use super::{AdminCommand, Hub, Target, http::serve_one_request};
+use super::{AdminCommand, Hub, TargetHandle, http::serve_one_request};
 use crate::{
     base::{Fault, accepted, body, lock, platform::LocalListener},
     control::{ControlReply, ControlRequest, MESSAGE_LIMIT, Report},
 };
 
 /// There is no target while none of the daemon's has started.
-pub async fn serve(listener: LocalListener, hub: Arc<Hub>, target: Option<Arc<Target>>) {
+pub async fn serve(listener: LocalListener, hub: Arc<Hub>, target: Option<Arc<TargetHandle>>) {
     loop {
         let io = accepted(|| listener.accept()).await;
         let hub = hub.clone();
@@ -27,7 +27,7 @@ pub async fn serve(listener: LocalListener, hub: Arc<Hub>, target: Option<Arc<Ta
     }
 }
 
-async fn answer(hub: &Hub, target: Option<&Target>, request: Request<Incoming>) -> Result<ControlReply, Fault> {
+async fn answer(hub: &Hub, target: Option<&TargetHandle>, request: Request<Incoming>) -> Result<ControlReply, Fault> {
     let (head, content) = request.into_parts();
     let content = body::read(body::boxed(content), MESSAGE_LIMIT).await.unwrap_or_default();
     let started = || target.ok_or_else(|| Fault::config("the target has not started", "see `argotether status`"));

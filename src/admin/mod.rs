@@ -16,7 +16,7 @@ use jiff::Timestamp;
 pub use self::hub::{AdminCommand, AdminRequest, Hub};
 use crate::{
     auth::{LocalAccess, StoredLogin},
-    backend::pool::Pool,
+    backend::Pool,
     base::{Fault, lock},
     calls::Calls,
     config::{Address, Settings},
@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// What may be asked about one running target.
-pub struct Target {
+pub struct TargetHandle {
     /// With the real port.
     pub address: Address,
     pub listening_since: Timestamp,
@@ -41,18 +41,19 @@ pub struct Target {
     pub settings: Mutex<Settings>,
 }
 
-impl Target {
+impl TargetHandle {
     pub fn client_config(&self) -> ClientConfig {
+        let settings = lock(&self.settings).clone();
         ClientConfig {
             address: self.address.clone(),
-            is_plaintext_only: self.status_store.read(|status| status.plaintext_only),
+            is_plaintext_only: settings.is_plaintext_only,
             local_token: self.local.loan.map(|_| self.local.token.clone()),
             login_token: self.has_stored_login().then(|| self.local.token.clone()),
             loan: self.local.loan.unwrap_or_default(),
             listening_since: self.listening_since,
             logins: self.calls.credentials.logins.get().map(|logins| logins.folder.clone()),
             certificate: lock(&self.certificate).clone(),
-            kubeconfig: lock(&self.settings).cluster.kubeconfig.clone(),
+            kubeconfig: settings.cluster.kubeconfig,
         }
     }
 
@@ -62,7 +63,13 @@ impl Target {
             return StoredLogin::exists_in(&logins.folder);
         }
         let settings = lock(&self.settings);
-        settings.lending.is_none() && likely_login(&settings, &self.status_store.snapshot()).is_some()
+        let likely =
+            |pinned: &Pinned| StoredLogin::likely_folder(&pinned.server_text(), &pinned.context, &settings.wanted);
+        let folder = match self.pool.search.cluster() {
+            Some(cluster) => likely(&cluster.pinned),
+            None => likely_login(&settings, &Snapshot::default()),
+        };
+        settings.lending.is_none() && folder.is_some()
     }
 
     /// The path at which a browser should begin.

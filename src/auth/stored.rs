@@ -14,7 +14,7 @@ use super::{Provider, saved};
 use crate::{
     argo::{Key, caller},
     base::{Fault, clock, files},
-    kube::service::Wanted,
+    config::Wanted,
     telemetry::Snapshot,
 };
 

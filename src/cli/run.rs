@@ -1,6 +1,6 @@
 //! `argotether run`
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use clap::Args;
 use tokio::sync::mpsc;
@@ -9,13 +9,14 @@ use tracing::{error, info, warn};
 use super::{Failure, General, detach};
 use crate::{
     admin::{self, AdminCommand, AdminRequest, Hub},
+    backend::Pool,
     base::{
         self, Fault, Kind, ci_job, limits,
         platform::{self, Signal, Signals},
     },
     config::{Address, CallOptions, ListenOptions, Options, Settings, Sources, TargetOptions},
     control,
-    daemon::{Fleet, Progress, Purpose},
+    daemon::{Fleet, Purpose},
     listen::Listener,
     telemetry::logs::Prefix,
 };
@@ -80,10 +81,10 @@ pub async fn main(arguments: RunArguments) -> Result<u8, Failure> {
     let mut fleet = Fleet::start(loaded.targets, hub, Purpose::Shared, arguments.keep_trying)?;
     platform::tell_service_manager(true);
 
-    let first_answer = fleet.tethers().next().filter(|_| is_strict).map(|tether| tether.progress.clone());
+    let strict_pool = fleet.tethers().next().filter(|_| is_strict).map(|tether| tether.target.pool.clone());
     let reload = Reload { sources, admin: loaded.admin };
     tokio::select! {
-        Some(fault) = refusal_at_start(first_answer) => return Err(fault.into()),
+        Some(fault) = refusal_at_start(strict_pool) => return Err(fault.into()),
         () = serve(&mut fleet, &reload, &mut signals, &mut orders, is_in_terminal) => {}
     }
     drop(orders);
@@ -182,9 +183,6 @@ impl Reload {
 
 /// Only the cluster's first answer can stop the daemon. One that started offline keeps trying, and a credential
 /// plugin may be failing for the same reason.
-async fn refusal_at_start(progress: Option<tokio::sync::watch::Receiver<Progress>>) -> Option<Fault> {
-    match Progress::first(progress?).await {
-        Progress::Looking(Some(fault)) if fault.is_lasting() && fault.kind != Kind::Credentials => Some(fault),
-        _ => None,
-    }
+async fn refusal_at_start(pool: Option<Arc<Pool>>) -> Option<Fault> {
+    pool?.search.first_attempt(|fault| fault.is_lasting() && fault.kind != Kind::Credentials).await.err()
 }

@@ -14,7 +14,7 @@ use crate::{
     base::{Body, BoxError, BoxIo, Fault, Kind, body, platform},
     config::{Address, Settings},
     control::{ClientConfig, Running},
-    daemon::{Fleet, Progress, Purpose, Tether},
+    daemon::{Fleet, Purpose, Tether},
     telemetry::Snapshot,
 };
 
@@ -129,9 +129,7 @@ impl Session {
         let fleet = Fleet::start(vec![settings.into_private()], Hub::new().0, Purpose::Private, false)?;
         let gone = || Fault::new(Kind::Tunnel, "the tether ended as it began", "try again");
         let tether = fleet.tethers().next().ok_or_else(gone)?;
-        if let Progress::Looking(fault) = Progress::settled(tether.progress.clone(), patience).await {
-            return Err(fault.unwrap_or_else(gone));
-        }
+        tether.target.pool.search.found_within(patience).await?;
         Ok(Self::new(tether.target.client_config(), SessionWay::Own(fleet)))
     }
 

@@ -1,6 +1,7 @@
 //! Settings, from flags, then `ARGOTETHER_*` variables, then the TOML file.
 
 mod check;
+mod cluster;
 pub mod file;
 mod gateway;
 mod layers;
@@ -13,16 +14,14 @@ use std::{path::PathBuf, time::Duration};
 use serde::{Deserialize, Serialize};
 
 pub use self::{
+    cluster::{Choice, Wanted},
     gateway::{Concealed, GatewaySettings, parse_headers},
     layers::{OWN_KEYS, Sources, default_file},
     lending::{Lending, Origin},
     options::{CallOptions, ListenOptions, Options, TargetOptions},
     values::{Address, AppName, Span, Transport},
 };
-use crate::{
-    base::Fault,
-    kube::{kubeconfig::Choice, service::Wanted},
-};
+use crate::base::Fault;
 
 /// The name of the one target where the file names none.
 pub const DEFAULT_TARGET: &str = "default";

@@ -8,14 +8,14 @@ use tracing::{Instrument, Span, error, error_span, info};
 
 use super::{
     Tether,
-    tether::{Reconfiguration, Socket},
-    upstream::Findings,
+    tether::{BoundSocket, Reconfiguration},
 };
 use crate::{
     admin::{Hub, control_socket},
     base::{self, Fault, Task, platform::LocalListener},
     config::{DEFAULT_TARGET, Settings},
     control,
+    kube::Cluster,
     listen::Listener,
     telemetry::{Program, StatusStore},
 };
@@ -30,7 +30,7 @@ pub enum Purpose {
 }
 
 pub struct Fleet {
-    members: Vec<Member>,
+    members: Vec<FleetMember>,
     hub: Arc<Hub>,
     purpose: Purpose,
     /// Targets that were removed or replaced, finishing their calls.
@@ -39,7 +39,7 @@ pub struct Fleet {
     standby: Option<Task>,
 }
 
-struct Member {
+struct FleetMember {
     settings: Settings,
     status_store: Arc<StatusStore>,
     span: Span,
@@ -48,7 +48,9 @@ struct Member {
     /// Absent while something local, such as a taken port, keeps it from starting.
     tether: Option<Tether>,
     /// The socket of the target that it replaces, until its first start.
-    inherited: Option<Socket>,
+    inherited: Option<BoundSocket>,
+    /// Why it could not start, as that was last logged.
+    reported: Option<Fault>,
 }
 
 impl Fleet {
@@ -57,9 +59,10 @@ impl Fleet {
     pub fn start(targets: Vec<Settings>, hub: Arc<Hub>, purpose: Purpose, is_patient: bool) -> Result<Self, Fault> {
         let mut fleet = Self { members: Vec::new(), hub, purpose, leaving: JoinSet::new(), standby: None };
         let is_alone = targets.len() == 1;
-        let (mut last_fault, mut may_start_later) = (None, false);
+        let mut last_fault = None;
+        let mut may_start_later = false;
         for settings in targets {
-            let mut member = Member::new(settings, !is_alone);
+            let mut member = FleetMember::new(settings, !is_alone);
             last_fault = member.start(&fleet.hub, purpose, is_patient || !is_alone).err();
             let waits_for_port = is_patient && last_fault.is_some() && Listener::is_taken(&member.settings.listen);
             if !is_alone || waits_for_port {
@@ -69,7 +72,10 @@ impl Fleet {
             fleet.members.push(member);
         }
         fleet.publish();
-        last_fault.filter(|_| fleet.tethers().next().is_none() && !may_start_later).map_or(Ok(fleet), Err)
+        match last_fault {
+            Some(fault) if fleet.tethers().next().is_none() && !may_start_later => Err(fault),
+            _ => Ok(fleet),
+        }
     }
 
     pub fn tethers(&self) -> impl Iterator<Item = &Tether> {
@@ -101,12 +107,15 @@ impl Fleet {
                 "restore it, or use `argotether stop`",
             ));
         }
-        let (mut changes, mut leaving) = (Vec::new(), Vec::new());
+        let mut changes = Vec::new();
+        let mut leaving = Vec::new();
         for member in self.members.iter().filter(|member| !targets.contains(&member.settings)) {
-            let (name, is_ready) = (&member.settings.name, member.status_store.snapshot().ready);
+            let name = &member.settings.name;
+            // A target that works is not given up for settings that cannot.
+            let is_sound = member.tether.as_ref().is_some_and(Tether::is_sound);
             match (&member.tether, targets.iter().find(|new| new.name == *name)) {
                 (Some(tether), Some(new)) if tether.can_become(&member.with_context(new)) => {
-                    changes.push((new.clone(), Reconfiguration::check(&member.with_context(new), !is_ready)?));
+                    changes.push((new.clone(), Reconfiguration::check(&member.with_context(new), !is_sound)?));
                     continue;
                 }
                 // Its callers would read their result from whatever has the address next.
@@ -116,8 +125,10 @@ impl Fleet {
                         "reload again when those commands have ended",
                     ));
                 }
-                (_, Some(new)) if is_ready && !new.is_lazy => {
-                    Findings::pin(new, &Arc::default())?;
+                (_, Some(new)) if is_sound && !new.is_lazy => {
+                    if new.gateway.is_none() {
+                        Cluster::pin(&new.cluster, Arc::default())?;
+                    }
                     Reconfiguration::check(new, false)?;
                 }
                 _ => {}
@@ -125,14 +136,8 @@ impl Fleet {
             leaving.push(name.clone());
         }
         // A target that restarts for another setting must not move to whichever context is current by now.
-        let pinned =
-            |member: &Member| (member.settings.clone(), member.status_store.read(|status| status.context.clone()));
-        let pinned: Vec<_> = self
-            .members
-            .iter()
-            .map(pinned)
-            .filter(|(old, context)| !context.is_empty() && !old.cluster.in_cluster)
-            .collect();
+        let pinned: Vec<_> =
+            self.members.iter().map(|member| (member.settings.clone(), member.pinned_context())).collect();
         let changed = changes.len();
         for (settings, change) in changes {
             if let Some(member) = self.members.iter_mut().find(|member| member.settings.name == settings.name)
@@ -143,19 +148,22 @@ impl Fleet {
             }
         }
         let mut sockets = self.remove(|settings| leaving.contains(&settings.name)).await;
-        let (kept, is_named) = (self.members.len(), targets.len() > 1);
+        let kept = self.members.len();
+        let is_named = targets.len() > 1;
         for settings in targets {
             if self.members.iter().all(|member| member.settings != settings) {
                 let same = pinned.iter().find(|(old, _)| old.name == settings.name && old.cluster == settings.cluster);
-                let context = same.map(|(_, context)| context.clone());
+                let context = same.and_then(|(_, context)| context.clone());
                 let inherited =
                     sockets.extract_if(.., |(old, _)| old.has_same_address(&settings)).next().map(|(_, socket)| socket);
-                self.members.push(Member { context, inherited, ..Member::new(settings, is_named) });
+                self.members.push(FleetMember { context, inherited, ..FleetMember::new(settings, is_named) });
             }
         }
         drop(sockets);
         self.retry_broken();
-        let (unchanged, stopped, started) = (kept - changed, leaving.len(), self.members.len() - kept);
+        let unchanged = kept - changed;
+        let stopped = leaving.len();
+        let started = self.members.len() - kept;
         let summary = format!(
             "reloaded: {unchanged} targets unchanged, {stopped} stopped, {started} started, {changed} changed in place"
         );
@@ -164,10 +172,10 @@ impl Fleet {
     }
 
     /// Their calls finish in the background. Returns their sockets, but for those that a sync's caller still needs.
-    pub async fn remove(&mut self, should: impl Fn(&Settings) -> bool) -> Vec<(Settings, Socket)> {
+    pub async fn remove(&mut self, should: impl Fn(&Settings) -> bool) -> Vec<(Settings, BoundSocket)> {
         let removed: Vec<_> = self.members.extract_if(.., |member| should(&member.settings)).collect();
         let mut sockets = Vec::new();
-        for Member { settings, span, tether, .. } in removed {
+        for FleetMember { settings, span, tether, .. } in removed {
             let Some(mut tether) = tether else { continue };
             tether.target.calls.drain();
             if !tether.target.calls.has_sync_callers() {
@@ -201,18 +209,26 @@ impl Fleet {
     }
 }
 
-impl Member {
+impl FleetMember {
     fn new(settings: Settings, is_named: bool) -> Self {
         let status_store = Arc::new(StatusStore::default());
         status_store.update(|status| {
-            (status.name, status.listen) = (settings.name.clone(), settings.listen.to_string());
-            (status.is_default, status.program) = (settings.is_default_target, Program::own().clone());
+            status.name.clone_from(&settings.name);
+            status.listen = settings.listen.to_string();
+            status.is_default = settings.is_default_target;
+            status.program = Program::own().clone();
             // A lazy target pins its context only at the first call, but is bound to the one that it names.
             status.context =
                 settings.cluster.context.clone().filter(|_| settings.gateway.is_none()).unwrap_or_default();
         });
         let span = if is_named { error_span!("target", target = %settings.name) } else { Span::none() };
-        Self { settings, status_store, span, context: None, tether: None, inherited: None }
+        Self { settings, status_store, span, context: None, tether: None, inherited: None, reported: None }
+    }
+
+    fn pinned_context(&self) -> Option<String> {
+        let cluster = self.tether.as_ref().and_then(|tether| tether.target.pool.search.cluster());
+        let pinned = cluster.map(|cluster| &cluster.pinned).filter(|pinned| !pinned.is_in_cluster());
+        pinned.map(|pinned| pinned.context.clone()).or(self.context.clone())
     }
 
     /// With the context that was pinned, as long as the choice of cluster is written the same.
@@ -237,11 +253,9 @@ impl Member {
         Ok(())
     }
 
-    fn report(&self, fault: Option<&Fault>) {
-        let Some(fault) = fault.filter(|fault| self.status_store.read(|status| status.fault.as_ref() != Some(fault)))
-        else {
-            return;
-        };
+    fn report(&mut self, fault: Option<&Fault>) {
+        let Some(fault) = fault.filter(|fault| self.reported.as_ref() != Some(fault)) else { return };
+        self.reported = Some(fault.clone());
         self.span.in_scope(|| error!("{fault}"));
         self.status_store.update(|status| status.fault = Some(fault.clone()));
     }

@@ -8,5 +8,4 @@ mod upstream;
 pub use self::{
     fleet::{Fleet, Purpose},
     tether::Tether,
-    upstream::Progress,
 };

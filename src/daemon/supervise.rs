@@ -6,12 +6,9 @@ use tokio::time::{Instant, sleep};
 use tracing::error;
 
 use crate::{
-    base::{self, Fault, clock},
+    base::{self, Fault, clock, limits},
     telemetry::StatusStore,
 };
-
-/// A task that ran this long before it died is started again as if it had never died before.
-const STABLE_AFTER: Duration = Duration::from_secs(10);
 
 /// Takes the fault off the status again, also if the supervisor is dropped.
 struct Reported<'a>(&'a StatusStore, Fault);
@@ -28,11 +25,11 @@ pub async fn supervise<F: Future>(job: &str, status_store: &StatusStore, mut sta
     loop {
         let began = Instant::now();
         base::survive(start()).await;
-        deaths = if began.elapsed() > STABLE_AFTER { 1 } else { deaths + 1 };
+        deaths = if began.elapsed() > limits::ANSWER { 1 } else { deaths + 1 };
         let reported = Reported(status_store, Fault::task_died(job));
         error!("{}", reported.1);
         status_store.update(|status| status.dead_tasks.push(reported.1.clone()));
-        sleep(clock::backoff(deaths * 2, Duration::from_secs(15))).await;
+        sleep(clock::backoff(deaths * 2, clock::retry_cap(Duration::MAX))).await;
     }
 }
 

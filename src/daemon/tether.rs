@@ -6,22 +6,15 @@ use std::{
     time::Duration,
 };
 
-use tokio::{
-    sync::watch,
-    time::{sleep, timeout},
-};
+use tokio::time::{sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{Instrument, info, warn};
 
-use super::{
-    Progress, Purpose,
-    supervise::supervise,
-    upstream::{Findings, Upstream},
-};
+use super::{Purpose, supervise::supervise, upstream::Upstream};
 use crate::{
-    admin::{Hub, Target, control_socket},
+    admin::{Hub, TargetHandle, control_socket},
     auth::{self, Lender, Loan, LocalAccess, saved::Logins},
-    backend::{core::child, pool::Pool, url},
+    backend::{Pool, Search, core::child, url},
     base::{
         self, Fault, Kind, Task, ci_job, lock,
         platform::{self, LocalListener},
@@ -30,6 +23,7 @@ use crate::{
     calls::Calls,
     config::{Address, GatewaySettings, Settings},
     control,
+    kube::kubeconfig::Pinned,
     listen::{Listener, Server, certificate::Certificates},
     route::{ListenerInfo, Router, guard::Guard},
     telemetry::StatusStore,
@@ -41,12 +35,11 @@ const FLUSH: Duration = Duration::from_millis(500);
 const LAST_WATCH_WITHIN: Duration = Duration::from_millis(1500);
 
 /// A listening socket, with its real port.
-pub type Socket = (Arc<Listener>, Address);
+pub type BoundSocket = (Arc<Listener>, Address);
 
 pub struct Tether {
-    pub target: Arc<Target>,
+    pub target: Arc<TargetHandle>,
     pub control_socket: Option<PathBuf>,
-    pub progress: watch::Receiver<Progress>,
     server: Arc<Server>,
     upstream: Upstream,
     accepting: Option<(Arc<Listener>, Task)>,
@@ -64,21 +57,20 @@ pub struct Reconfiguration {
 impl Reconfiguration {
     /// With `may_come_later`, the files of lent credentials need not exist yet.
     pub fn check(settings: &Settings, may_come_later: bool) -> Result<Self, Fault> {
-        settings.core.as_ref().map(|core| child::find_program(core.program.as_deref())).transpose()?;
-        settings
-            .lending
-            .as_ref()
-            .filter(|_| !may_come_later && !settings.is_lazy)
-            .map(auth::check_files)
-            .transpose()?;
-        settings.gateway.as_ref().filter(|_| !may_come_later && !settings.is_lazy).map(url::Route::load).transpose()?;
+        if let Some(core) = &settings.core {
+            child::find_program(core.program.as_deref())?;
+        }
+        if !may_come_later && !settings.is_lazy {
+            check_files(settings)?;
+        }
         let load = || Certificates::load(settings.certificate.as_ref(), &settings.allowed_hosts);
         Ok(Self { settings: settings.clone(), certificates: (!settings.is_plaintext_only).then(load).transpose()? })
     }
 
     /// Sets all that decides how clients are received.
-    fn apply(self, server: &Server, target: &Target, purpose: Purpose) -> Settings {
-        let (Self { settings, certificates }, address) = (self, &target.address);
+    fn apply(self, server: &Server, target: &TargetHandle, purpose: Purpose) -> Settings {
+        let Self { settings, certificates } = self;
+        let address = &target.address;
         let own_host = settings.own_host(address);
         let own_address = own_host.as_ref().zip(address.localhost_port()).map(|(host, port)| format!("{host}:{port}"));
         *lock(&target.certificate) = certificates.as_ref().and_then(|it| it.pem.clone());
@@ -95,7 +87,8 @@ impl Reconfiguration {
             offers_tls: !settings.is_plaintext_only,
         });
         target.status_store.update(|status| {
-            (status.plaintext_only, status.is_default) = (settings.is_plaintext_only, settings.is_default_target);
+            status.plaintext_only = settings.is_plaintext_only;
+            status.is_default = settings.is_default_target;
             status.browser_address = own_address;
         });
         settings
@@ -103,27 +96,37 @@ impl Reconfiguration {
 }
 
 impl Tether {
-    /// Fails on anything that is wrong locally. What the cluster has to say arrives through `progress`.
+    /// Fails on anything that is wrong locally. What the cluster has to say arrives through the pool's search.
     pub fn start(
         settings: &Settings,
-        inherited: Option<Socket>,
+        inherited: Option<BoundSocket>,
         status_store: Arc<StatusStore>,
         hub: Arc<Hub>,
         purpose: Purpose,
         is_patient: bool,
     ) -> Result<Self, Fault> {
-        let findings = Findings::pin(settings, &status_store);
-        let findings = findings.or_else(|fault| if is_patient { Ok(Findings::default()) } else { Err(fault) })?;
+        let search = Search::new(settings, status_store.clone());
+        if !settings.is_lazy
+            && search.has_yet_to_pin()
+            && let Err(fault) = search.pin()
+            && !is_patient
+        {
+            return Err(fault);
+        }
+        let pinned = search.cluster().map(|cluster| cluster.pinned.clone());
         let checked = Reconfiguration::check(settings, is_patient)?;
         let (listener, address) = inherited.map_or_else(|| bind(settings), Ok)?;
-        let local = Arc::new(local_access(settings, &address, purpose, &status_store)?);
+        let local = Arc::new(local_access(settings, &address, purpose, pinned.as_ref())?);
         status_store.update(|status| {
             status.listen = address.to_string();
-            (status.guarded, status.by_url) = (settings.is_guarded(), settings.gateway.is_some());
-            settings.gateway.as_ref().inspect(|gateway| status.server = gateway.url());
+            status.guarded = settings.is_guarded();
+            if let Some(gateway) = &settings.gateway {
+                status.by_url = true;
+                status.server = gateway.url();
+            }
         });
 
-        let pool = Pool::new(status_store.clone(), settings.gateway.as_ref().map(url::site));
+        let pool = Pool::new(search, status_store.clone(), settings.gateway.as_ref().map(url::site));
         let lender = settings.lending.clone().map(|source| Lender::new(source, status_store.clone()));
         let calls = Calls::new(pool.clone(), &status_store, settings.hold, settings.queue, lender);
         let _ = calls.credentials.local.set(local.clone());
@@ -143,20 +146,18 @@ impl Tether {
             clients: TaskTracker::new(),
         });
         let daemon = Some(&address).filter(|_| purpose == Purpose::Shared);
-        let (report, progress) = watch::channel(Progress::Looking(None));
+        let context = pinned.map(|pinned| pinned.context).unwrap_or_default();
         let upstream = Upstream {
             settings: settings.clone(),
-            findings: Arc::new(findings),
             pool: pool.clone(),
             status_store: status_store.clone(),
             calls: calls.clone(),
-            progress: report,
-            login_command: format!("argotether login {}", settings.flags(daemon, &status_store.snapshot().context)),
+            login_command: format!("argotether login {}", settings.flags(daemon, &context)),
         };
         if let Some(gateway) = settings.gateway.as_ref().filter(|_| settings.lending.is_none()) {
             upstream.keep_logins_in(Logins::open_by_url(&gateway.url()));
         }
-        let target = Arc::new(Target {
+        let target = Arc::new(TargetHandle {
             address,
             listening_since: base::clock::now(),
             status_store,
@@ -179,7 +180,7 @@ impl Tether {
             warn!("{warning}");
         }
         let connecting = upstream.clone().spawn();
-        Ok(Self { target, control_socket, progress, server, upstream, accepting, controlling, connecting })
+        Ok(Self { target, control_socket, server, upstream, accepting, controlling, connecting })
     }
 
     /// Whether these settings lead from the same address to the same Argo CD, so that clients can stay connected.
@@ -188,15 +189,20 @@ impl Tether {
         let access =
             |it: &Settings| (it.core.is_some(), it.lending.is_some(), it.is_guarded(), it.local_token_file.clone());
         // Only pinning anew gets a target out of this.
-        let is_wrong_cluster =
-            self.target.status_store.snapshot().fault.is_some_and(|it| it.kind == Kind::WrongCluster);
+        let is_wrong_cluster = self.target.pool.fault().is_some_and(|fault| fault.kind == Kind::WrongCluster);
         old.has_same_address(new) && access(old) == access(new) && self.upstream.leads_to(new) && !is_wrong_cluster
+    }
+
+    /// Whether it serves, and has every file that it needs.
+    pub fn is_sound(&self) -> bool {
+        self.target.pool.fault().is_none() && check_files(&self.upstream.settings).is_ok()
     }
 
     /// For settings that it [can become](Self::can_become). Clients, calls, queues and turns go on. Only a daemon that
     /// is shared reloads.
     pub async fn reconfigure(&mut self, checked: Reconfiguration) {
-        let (settings, calls) = (checked.apply(&self.server, &self.target, Purpose::Shared), &self.target.calls);
+        let settings = checked.apply(&self.server, &self.target, Purpose::Shared);
+        let calls = &self.target.calls;
         calls.reconfigure(settings.hold, settings.queue);
         if let Some((lender, source)) = calls.credentials.lender.as_ref().zip(settings.lending.as_ref()) {
             lender.set_source(source);
@@ -212,7 +218,7 @@ impl Tether {
     }
 
     /// Stops accepting. The socket closes when the result is dropped, and until then another target can take it over.
-    async fn release_socket(&mut self) -> Option<Socket> {
+    async fn release_socket(&mut self) -> Option<BoundSocket> {
         let (listener, task) = self.accepting.take()?;
         task.abort();
         let _ = task.await;
@@ -220,7 +226,7 @@ impl Tether {
     }
 
     /// Also closes the control socket, so that another target can have both at once.
-    pub async fn release_addresses(&mut self) -> Option<Socket> {
+    pub async fn release_addresses(&mut self) -> Option<BoundSocket> {
         if let Some(task) = self.controlling.take() {
             task.abort();
             let _ = task.await;
@@ -267,11 +273,18 @@ impl Tether {
     }
 }
 
+fn check_files(settings: &Settings) -> Result<(), Fault> {
+    if let Some(lending) = &settings.lending {
+        auth::check_files(lending)?;
+    }
+    settings.gateway.as_ref().map_or(Ok(()), |gateway| url::Route::load(gateway).map(drop))
+}
+
 fn local_access(
     settings: &Settings,
     address: &Address,
     purpose: Purpose,
-    status_store: &StatusStore,
+    pinned: Option<&Pinned>,
 ) -> Result<LocalAccess, Fault> {
     let loan = match settings.lending {
         Some(_) => Loan::Login,
@@ -280,7 +293,8 @@ fn local_access(
     };
     // A change to any of these makes it another target, to which a shell that was prepared before must not get in.
     let identity = (purpose == Purpose::Shared && settings.lending.is_none()).then(|| {
-        let pinned = status_store.read(|status| [status.context.clone(), status.server.clone()]);
+        let named = settings.cluster.context.clone().filter(|_| settings.gateway.is_none()).unwrap_or_default();
+        let pinned = pinned.map_or([named, String::new()], |pinned| [pinned.context.clone(), pinned.server_text()]);
         let Settings { name, cluster, wanted, gateway, .. } = settings;
         let place =
             (&cluster.kubeconfig, &wanted.namespace, &wanted.service, gateway.as_ref().map(GatewaySettings::url));
@@ -292,7 +306,7 @@ fn local_access(
 }
 
 /// CI jobs that share a host cannot all have the default port, and each finds its own daemon without it.
-fn bind(settings: &Settings) -> Result<Socket, Fault> {
+fn bind(settings: &Settings) -> Result<BoundSocket, Fault> {
     // A client that has been told the default address would reach whoever has it.
     let is_relied_on =
         ["ARGOCD_SERVER", "ARGOCD_OPTS"].into_iter().flat_map(std::env::var).any(|it| it.contains(":8080"));

@@ -17,13 +17,14 @@ use tracing::Instrument;
 use super::{
     credentials::{self, CredentialSource},
     identity::KnownService,
-    kubeconfig::{Choice, Pinned},
+    kubeconfig::Pinned,
     refusal::{self, Refusal},
     retry_after::RetryAfter,
     session::{Session, SessionCache, SessionContext},
 };
 use crate::{
     base::{self, Body, Fault, Kind, lock},
+    config::Choice,
     net::{connect::ApiDialer, meter::Network},
     telemetry::StatusStore,
 };
@@ -38,6 +39,20 @@ pub struct Cluster {
     session: Mutex<Option<Shared<Opening>>>,
     cache: Arc<tokio::sync::Mutex<SessionCache>>,
     is_renewal_asked_for: Arc<AtomicBool>,
+    prompt: Arc<PluginPrompt>,
+}
+
+/// What a running credential plugin has printed for a person to read. Held calls and the status both show it.
+pub struct PluginPrompt {
+    text: Mutex<Option<String>>,
+    status_store: Arc<StatusStore>,
+}
+
+impl PluginPrompt {
+    pub fn set(&self, text: Option<String>) {
+        self.status_store.update(|status| status.hint.clone_from(&text));
+        *lock(&self.text) = text;
+    }
 }
 
 /// What a call needs RBAC to allow, for the message if it does not.
@@ -76,17 +91,27 @@ impl Cluster {
             pinned.authority()?.map_or(pinned.context.clone(), |pem| String::from_utf8_lossy(&pem).into_owned());
         let fingerprint = base::text::digest(&format!("{} {authority}", pinned.server_text()));
         let is_renewal_asked_for = Arc::<AtomicBool>::default();
+        let prompt = Arc::new(PluginPrompt { text: Mutex::default(), status_store: status_store.clone() });
         let source =
-            CredentialSource::new(pinned.clone(), dialer.clone(), status_store.clone(), is_renewal_asked_for.clone());
+            CredentialSource::new(pinned.clone(), dialer.clone(), prompt.clone(), is_renewal_asked_for.clone());
         let context = Arc::new(SessionContext {
             pinned: pinned.clone(),
             dialer,
             status_store,
             retry_after: RetryAfter::default(),
             known_service: Mutex::default(),
+            username: Mutex::default(),
         });
         let cache = Arc::new(SessionCache::new(context.clone(), source).into());
-        Ok(Arc::new(Self { pinned, fingerprint, context, session: Mutex::default(), cache, is_renewal_asked_for }))
+        Ok(Arc::new(Self {
+            pinned,
+            fingerprint,
+            context,
+            session: Mutex::default(),
+            cache,
+            is_renewal_asked_for,
+            prompt,
+        }))
     }
 
     pub fn network(&self) -> &Arc<Network> {
@@ -96,6 +121,11 @@ impl Cluster {
     /// Says that someone is waiting, so that a credential plugin which keeps failing is run once more.
     pub fn request_renewal(&self) {
         self.is_renewal_asked_for.store(true, Relaxed);
+    }
+
+    /// What a running credential plugin has printed for a person to read.
+    pub fn plugin_prompt(&self) -> Option<String> {
+        lock(&self.prompt.text).clone()
     }
 
     pub(super) fn note_service(&self, service: KnownService) {
@@ -192,7 +222,7 @@ impl Cluster {
     }
 
     fn who(&self) -> String {
-        self.context.status_store.snapshot().identity.unwrap_or_else(|| format!("user {}", self.pinned.user_name))
+        lock(&self.context.username).clone().unwrap_or_else(|| format!("user {}", self.pinned.user_name))
     }
 
     /// Everyone who asks while a session is being made shares that attempt, and none of them can cancel it.

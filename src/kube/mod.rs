@@ -7,6 +7,7 @@ mod identity;
 pub mod issuer;
 mod kube_pod;
 pub mod kubeconfig;
+pub mod leases;
 pub mod pods;
 pub mod port_forward;
 pub mod refusal;

@@ -7,7 +7,10 @@ use k8s_openapi::{
 use kube::{Api, ResourceExt, api::ListParams};
 
 use super::{Access, Cluster, identity::KnownService};
-use crate::base::{Fault, Kind, text};
+use crate::{
+    base::{Fault, Kind, text},
+    config::Wanted,
+};
 
 pub const USUAL_NAMESPACE: &str = "argocd";
 
@@ -33,13 +36,6 @@ impl std::fmt::Display for Service {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(out, "{}/{}", self.namespace, self.name)
     }
-}
-
-/// What the user said about where argocd-server is.
-#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Wanted {
-    pub namespace: Option<String>,
-    pub service: Option<String>,
 }
 
 /// Looks in the context's namespace, then in `argocd`, then everywhere. An explicit namespace is the only place.

@@ -41,6 +41,8 @@ pub struct SessionContext {
     pub status_store: Arc<StatusStore>,
     pub retry_after: RetryAfter,
     pub known_service: Mutex<Option<KnownService>>,
+    /// Who the API server says that we are.
+    pub username: Mutex<Option<String>>,
 }
 
 /// What outlasts a session. Its lock also keeps plugin runs to one at a time.
@@ -106,7 +108,7 @@ impl SessionCache {
     }
 
     async fn confirm(&mut self, session: &Session) -> Result<(), Fault> {
-        let SessionContext { pinned, dialer, status_store, known_service, .. } = &*self.context;
+        let SessionContext { pinned, dialer, status_store, known_service, username, .. } = &*self.context;
         let answer = session.connections.bounded(Identity::ask(session.client.clone())).await?;
         let now = answer.map_err(|error| self.context.describe(error))?;
         if self.identity.is_none() {
@@ -121,6 +123,7 @@ impl SessionCache {
             identity.go_on_without_cluster_uid(is_there.unwrap_or(dialer.verifies_server()), &pinned.server_text())?;
         }
         identity.confirm(now, &pinned.server_text())?;
+        lock(username).clone_from(&identity.username);
         status_store.update(|status| status.identity.clone_from(&identity.username));
         Ok(())
     }

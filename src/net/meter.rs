@@ -1,17 +1,12 @@
-//! What is known of the network to one API server, so that a slow link is not taken for a dead one.
+//! What is known of the network to one server, so that a slow link is not taken for a dead one.
 
 use std::{
-    io,
-    pin::Pin,
     sync::{Arc, Mutex},
-    task::{Context, Poll, ready},
     time::Duration,
 };
 
-use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    time::{Instant, sleep_until},
-};
+use tokio::time::{Instant, sleep_until};
+use tokio_util::io::InspectReader;
 
 use crate::base::{BoxIo, lock};
 
@@ -23,8 +18,10 @@ const ROUND_TRIPS_PER_STEP: u32 = 8;
 const LONGEST_ROUND_TRIP: Duration = Duration::from_secs(15);
 /// However much data is queued on the way, no answer is awaited for longer.
 pub const LONGEST_QUEUE: Duration = Duration::from_secs(15 * 60);
+/// How often an answer that is awaited is checked for being overdue.
+pub const JUDGE_EVERY: Duration = Duration::from_millis(200);
 
-/// Every connection to one API server shares this, since one's download delays the answers on all the others.
+/// Every connection to one server shares this, since one's download delays the answers on all the others.
 #[derive(Default)]
 pub struct Network(Mutex<NetworkReadings>);
 
@@ -49,10 +46,12 @@ pub struct Arrivals {
 
 impl Arrivals {
     fn add(&mut self, bytes: usize, now: Instant) {
-        (self.bytes, self.last_at) = (self.bytes + bytes as u64, Some(now));
+        self.bytes += bytes as u64;
+        self.last_at = Some(now);
         let (since, before) = self.window.filter(|(since, _)| now - *since < BULK_WINDOW).unwrap_or((now, 0));
         if before + bytes >= BULK_BYTES {
-            (self.bulk_at, self.window) = (Some(now), None);
+            self.bulk_at = Some(now);
+            self.window = None;
         } else {
             self.window = Some((since, before + bytes));
         }
@@ -106,7 +105,7 @@ impl Network {
 }
 
 /// Counts what one connection receives. It counts below TLS, since on a slow link one record can take seconds.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Meter {
     own: Arc<Mutex<Arrivals>>,
     network: Arc<Network>,
@@ -122,54 +121,16 @@ impl Meter {
     }
 
     pub fn add(&self, bytes: usize) {
+        if bytes == 0 {
+            return;
+        }
         let now = Instant::now();
         lock(&self.own).add(bytes, now);
         lock(&self.network.0).arrivals.add(bytes, now);
     }
 
     pub fn wrap(&self, io: BoxIo) -> BoxIo {
-        Box::new(Metered { io, meter: self.clone() })
-    }
-}
-
-struct Metered {
-    io: BoxIo,
-    meter: Meter,
-}
-
-impl AsyncRead for Metered {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let before = buffer.filled().len();
-        ready!(Pin::new(&mut self.io).poll_read(cx, buffer))?;
-        if buffer.filled().len() > before {
-            self.meter.add(buffer.filled().len() - before);
-        }
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl AsyncWrite for Metered {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.io).poll_write(cx, bytes)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        slices: &[io::IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.io).poll_write_vectored(cx, slices)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.io.is_write_vectored()
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_shutdown(cx)
+        let meter = self.clone();
+        Box::new(InspectReader::new(io, move |bytes| meter.add(bytes.len())))
     }
 }

@@ -8,11 +8,11 @@ use super::redis::{self, RedisSettings};
 use crate::{
     auth::mint,
     base::{Fault, Kind},
-    config::CoreSettings,
+    config::{CoreSettings, Wanted},
     kube::{
         Access, Cluster,
         resources::{ContainerSettings, Variable},
-        service::{self, Service, Wanted},
+        service::{self, Service},
     },
 };
 

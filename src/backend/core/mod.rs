@@ -9,152 +9,60 @@ mod install;
 pub mod k8s_auth;
 mod redis;
 mod relay;
+mod server;
 mod skew;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc};
 
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep},
-};
-use tracing::{Instrument, info, warn};
+use futures_util::future::BoxFuture;
+use tokio::sync::watch;
+use tracing::info;
 
-use self::{api_proxy::ApiProxy, child::Child, relay::Relay, skew::SkewGuard};
+use self::server::CoreServer;
 pub use self::{api_proxy::REPLY_LOST, install::Install};
+use super::{
+    Driver,
+    pool::PoolControl,
+    replicas::{self, Connector},
+};
 use crate::{
-    base::{self, Fault, Kind, Task, clock, files, platform::LocalListener},
-    config::{CoreSettings, Settings},
-    kube::{Found, Pod, pods::Phase, port_forward::Dialer},
+    base::Fault,
+    config::{CoreSettings, Settings, Transport},
+    kube::{Found, port_forward::Dialer},
+    telemetry::StatusStore,
 };
 
-/// How often we check that nobody has turned anonymous access on.
-const AUDIT_EVERY: Duration = Duration::from_secs(15);
-
-pub struct CoreServer {
-    install: Install,
-    settings: CoreSettings,
-    program: PathBuf,
-    dialer: Arc<Dialer>,
-    relays: [Arc<Relay>; 2],
-    skew: Arc<SkewGuard>,
-    folder: tempfile::TempDir,
-    /// The relays and the proxy.
-    tasks: Vec<Task>,
+pub struct CoreDriver<'a> {
+    pub settings: &'a Settings,
+    pub core: &'a CoreSettings,
+    pub status_store: &'a Arc<StatusStore>,
 }
 
-fn local_fault(error: impl std::fmt::Display) -> Fault {
-    Fault::config(
-        format!("cannot prepare the local argocd-server: {error}"),
-        "set XDG_RUNTIME_DIR to a short, writable path",
-    )
-}
-
-impl CoreServer {
-    pub fn prepare(
-        install: Install,
-        dialer: Arc<Dialer>,
-        settings: &Settings,
-        core: &CoreSettings,
-    ) -> Result<Self, Fault> {
-        let program = child::find_program(core.program.as_deref())?;
-        let folder =
-            tempfile::Builder::new().prefix("core-").tempdir_in(files::runtime_folder()?).map_err(local_fault)?;
-        let (mut tasks, any_tunnel_failed) = (Vec::new(), Arc::default());
-        let mut relay = |service: &crate::kube::service::Service, socket: &str| {
-            let listener = LocalListener::bind(&folder.path().join(socket)).map_err(local_fault)?;
-            let relay = Relay::new(dialer.clone(), settings.hold, Arc::clone(&any_tunnel_failed));
-            tasks.push(base::spawn(relay.clone().run(service.clone(), listener).in_current_span()));
-            Ok::<_, Fault>(relay)
-        };
-        let relays = [relay(&install.repo_server, child::REPO_SOCKET)?, relay(&install.redis, child::REDIS_SOCKET)?];
-        let skew = Arc::new(SkewGuard::new(program.clone(), relays[0].pods.subscribe(), settings.hold));
-        let proxy = ApiProxy {
-            cluster: dialer.cluster().clone(),
-            relays: relays.clone(),
-            skew: skew.clone(),
-            hold: settings.hold,
-            token: base::text::secret()?,
-        };
-        tasks.push(
-            proxy.start(&folder.path().join(child::KUBECONFIG), &install.repo_server.namespace).map_err(local_fault)?,
-        );
-        Ok(Self { install, settings: core.clone(), program, dialer, relays, folder, tasks, skew })
-    }
-
-    /// Returns only if a relay or the proxy has died.
-    pub async fn run(mut self, found: &watch::Sender<Found>) {
-        let any_task = futures_util::future::select_all(std::mem::take(&mut self.tasks));
-        tokio::select! {
-            () = self.keep_running(found) => {}
-            _ = any_task => {}
-        }
-    }
-
-    /// Keeps the child running for ever, and publishes it as a pod that is ready while all that it needs is too.
-    async fn keep_running(&self, found: &watch::Sender<Found>) {
-        let mut failures = 0;
-        for generation in 1_u64.. {
-            let began = Instant::now();
-            let fault = self.run_once(generation, found).await;
-            failures = if began.elapsed() > Duration::from_secs(10) { 1 } else { failures + 1 };
-            if failures <= 3 {
-                warn!("{}; starting it again", fault.cause);
+impl Driver for CoreDriver<'_> {
+    fn run<'a>(&'a self, control: &'a mut PoolControl) -> BoxFuture<'a, Result<Infallible, Fault>> {
+        Box::pin(async move {
+            let cluster = control.pin_cluster()?;
+            let mut wanted = self.settings.wanted.clone();
+            if let Some(known) = control.search().service.get() {
+                wanted.namespace = Some(known.namespace.clone());
             }
-            found.send_replace(Found { pods: Vec::new(), fault: Some(fault) });
-            sleep(clock::backoff(failures * 2, Duration::from_secs(15))).await;
-        }
-    }
-
-    async fn run_once(&self, generation: u64, found: &watch::Sender<Found>) -> Fault {
-        let (cluster, namespace) = (self.dialer.cluster(), &self.install.repo_server.namespace);
-        let audit = || async {
-            install::check_access(cluster, namespace, &self.settings).await.err().filter(Fault::is_lasting)
-        };
-        if generation > 1
-            && let Some(fault) = audit().await
-        {
-            return fault;
-        }
-        self.skew.read_program_again();
-        let mut child = match Child::start(&self.program, self.folder.path(), &self.install) {
-            Ok(child) => child,
-            Err(fault) => return fault,
-        };
-        info!("started a local argocd-server from {}", self.program.display());
-        let pod = Pod {
-            namespace: namespace.clone(),
-            name: "local-argocd-server".into(),
-            uid: generation.to_string(),
-            address: Some(std::net::Ipv4Addr::LOCALHOST.into()),
-            port: child.port,
-            ..Pod::default()
-        };
-        let skew = self.skew.clone();
-        let _warning = base::spawn(async move { skew.warn_of_skew().await }.in_current_span());
-        let publish = async {
-            let [mut repo_server, mut redis] = self.relays.each_ref().map(|relay| relay.fault.subscribe());
-            loop {
-                let fault = repo_server.borrow_and_update().clone().or(redis.borrow_and_update().clone());
-                let phase = if fault.is_none() { Phase::Ready } else { Phase::Starting };
-                found.send_replace(Found { pods: vec![Pod { phase, ..pod.clone() }], fault });
-                tokio::select! {
-                    _ = repo_server.changed() => {}
-                    _ = redis.changed() => {}
-                }
+            let install = Box::pin(Install::inspect(&cluster, &wanted, self.core)).await?;
+            let namespace = control.search().service.get_or_init(|| install.repo_server.clone()).namespace.clone();
+            info!("found Services {} and {}", install.repo_server, install.redis);
+            let dialer = |transport| Dialer::new(cluster.clone(), transport, self.status_store.clone());
+            let server = CoreServer::prepare(install, dialer(self.settings.transport), self.settings.hold, self.core)?;
+            self.status_store.update(|status| {
+                status.namespace = Some(namespace);
+                status.core = true;
+            });
+            control.found();
+            let connector = Connector::new(dialer(Transport::Direct), Some(""));
+            let (publish, found) = watch::channel(Found::default());
+            tokio::select! {
+                () = server.run(&publish) => {}
+                () = replicas::supervise(control, connector, found, Arc::default()) => {}
             }
-        };
-        let audits = async {
-            loop {
-                sleep(clock::scaled(AUDIT_EVERY)).await;
-                if let Some(fault) = audit().await {
-                    break fault;
-                }
-            }
-        };
-        tokio::select! {
-            cause = child.until_dead_or_hung() => Fault::new(Kind::Server, cause, "if this lasts, use an argocd binary of the cluster's own version"),
-            fault = audits => fault,
-            never = publish => never,
-        }
+            Err(Fault::task_died("the local argocd-server"))
+        })
     }
 }

@@ -10,7 +10,6 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Gateway, Route,
-    h2_pool::{H2Member, H2Pool},
     header_source::LentHeaders,
     origin::{self, ReplyOrigin},
     rewrite,
@@ -19,7 +18,11 @@ use super::{
 };
 use crate::{
     argo::{Code, Doc, Encoding, Protocol, unary},
-    backend::{Payload, Undelivered, http1, own_reply, own_request, socket::Socket},
+    backend::{
+        Payload, Undelivered,
+        http::{H2Connection, H2Pool, Http1Connection, Http1Pool, Socket},
+        own_reply, own_request,
+    },
     base::{Body, Fault, body, text},
 };
 
@@ -28,23 +31,23 @@ const VERSION_LIMIT: usize = 1 << 20;
 pub struct Channel {
     pub gateway: Arc<Gateway>,
     pub socket: Arc<GatewaySocket>,
-    pub http: http1::Connections,
+    pub http: Http1Pool,
     /// For small calls, and for those that may be downloads.
     grpc: [H2Pool; 2],
 }
 
 /// A connection, for one exchange after another.
-pub enum Carrier {
-    Http1(http1::Sender),
-    Http2(Arc<H2Member>),
+pub enum CheckedOut {
+    Http1(Http1Connection),
+    Http2(Arc<H2Connection>),
 }
 
-impl Carrier {
+impl CheckedOut {
     /// Cancelled once it takes no new requests.
     pub fn closed(&self) -> &CancellationToken {
         match self {
             Self::Http1(sender) => &sender.closed,
-            Self::Http2(member) => &member.leaving,
+            Self::Http2(connection) => &connection.leaving,
         }
     }
 }
@@ -52,32 +55,33 @@ impl Carrier {
 impl Channel {
     pub fn new(gateway: Arc<Gateway>, route: Route) -> Self {
         let socket = Arc::new(GatewaySocket::new(route, gateway.settings.url()));
-        let (http, grpc) = (http1::Connections::new(socket.clone()), [(); 2].map(|()| H2Pool::new(socket.clone())));
+        let http = Http1Pool::new(socket.clone());
+        let grpc = [(); 2].map(|()| H2Pool::new(socket.clone()));
         Self { gateway, socket, http, grpc }
     }
 
-    pub async fn checkout(&self, is_native: bool, may_be_large: bool) -> Result<Carrier, Fault> {
+    pub async fn checkout(&self, is_native: bool, may_be_large: bool) -> Result<CheckedOut, Fault> {
         Ok(if is_native {
-            Carrier::Http2(self.grpc[usize::from(may_be_large)].checkout().await?)
+            CheckedOut::Http2(self.grpc[usize::from(may_be_large)].checkout().await?)
         } else {
-            Carrier::Http1(self.http.checkout().await?)
+            CheckedOut::Http1(self.http.checkout().await?)
         })
     }
 
     /// The same connection for another exchange, or a new one if the gateway has closed it since the last.
-    pub async fn unless_closed(&self, carrier: Carrier) -> Result<Carrier, Fault> {
+    pub async fn unless_closed(&self, carrier: CheckedOut) -> Result<CheckedOut, Fault> {
         match carrier {
-            Carrier::Http1(mut sender) => match sender.ready().await {
-                Ok(()) => Ok(Carrier::Http1(sender)),
-                Err(_) => self.http.open().await.map(Carrier::Http1),
+            CheckedOut::Http1(mut sender) => match sender.ready().await {
+                Ok(()) => Ok(CheckedOut::Http1(sender)),
+                Err(_) => self.http.open().await.map(CheckedOut::Http1),
             },
-            Carrier::Http2(_) if carrier.closed().is_cancelled() => self.checkout(true, false).await,
-            Carrier::Http2(_) => Ok(carrier),
+            CheckedOut::Http2(_) if carrier.closed().is_cancelled() => self.checkout(true, false).await,
+            CheckedOut::Http2(_) => Ok(carrier),
         }
     }
 
-    pub fn release(&self, carrier: Carrier) {
-        if let Carrier::Http1(sender) = carrier {
+    pub fn release(&self, carrier: CheckedOut) {
+        if let CheckedOut::Http1(sender) = carrier {
             self.http.recycle(sender);
         }
     }
@@ -92,21 +96,21 @@ impl Channel {
     /// Over HTTP/1.1, gRPC goes as gRPC-web, and its reply comes back as gRPC.
     pub async fn exchange(
         &self,
-        carrier: &mut Carrier,
+        carrier: &mut CheckedOut,
         protocol: Protocol,
         mut request: Request<Payload>,
         lent: &LentHeaders,
     ) -> Result<ReplyOrigin, Undelivered> {
-        let is_translated = protocol == Protocol::Grpc && matches!(carrier, Carrier::Http1(_));
-        let (sent_as, path) =
-            (if is_translated { Protocol::GrpcWeb } else { protocol }, request.uri().path().to_owned());
+        let is_translated = protocol == Protocol::Grpc && matches!(carrier, CheckedOut::Http1(_));
+        let sent_as = if is_translated { Protocol::GrpcWeb } else { protocol };
+        let path = request.uri().path().to_owned();
         if is_translated {
             web::adapt_request(request.headers_mut());
         }
         rewrite::request(&mut request, sent_as, &self.gateway.settings, &lent.map).map_err(Undelivered::unsent)?;
         let response = match carrier {
-            Carrier::Http1(sender) => self.http.exchange(sender, request).await?,
-            Carrier::Http2(member) => keeping(member.connection.send(request).await?, member.clone()),
+            CheckedOut::Http1(sender) => self.http.exchange(sender, request).await?,
+            CheckedOut::Http2(connection) => keeping(connection.send(request).await?, connection.clone()),
         };
         let origin = origin::of(response, protocol, &path).await;
         Ok(match origin.map_err(|error| Undelivered::lost(self.socket.fault(&*error)))? {
@@ -118,14 +122,17 @@ impl Channel {
     /// Also begins any pause that the reply asks for.
     pub fn explain(&self, head: &Parts, content: &[u8], path: &str) -> Fault {
         let fault = origin::explain(head, content, path, &self.gateway.settings);
-        origin::pause_for(head).inspect(|pause| self.gateway.retry_after.pause(*pause, fault.clone()));
+        if let Some(pause) = origin::pause_for(head) {
+            self.gateway.retry_after.pause(pause, fault.clone());
+        }
         fault
     }
 
-    /// Argo CD tells its version to anyone, so every refusal of this call is the gateway's. Also returns how long it took.
+    /// Argo CD tells its version to anyone, so every refusal of this call is the gateway's. Also returns the time
+    /// that it took.
     pub async fn ask_version(
         &self,
-        carrier: &mut Carrier,
+        carrier: &mut CheckedOut,
         protocol: Protocol,
         lent: &LentHeaders,
     ) -> Result<(String, Duration), Fault> {
@@ -137,7 +144,8 @@ impl Channel {
         } else {
             (method, own_request(method, HeaderMap::new(), &Doc::empty(Encoding::Protobuf)))
         };
-        let (asked, settings) = (Instant::now(), &self.gateway.settings);
+        let asked = Instant::now();
+        let settings = &self.gateway.settings;
         let answer = match self.exchange(carrier, protocol, request, lent).await.map_err(|failure| failure.fault)? {
             ReplyOrigin::Unknown(head, content) => return Err(self.explain(&head, &content, path)),
             ReplyOrigin::ArgoCd(_, Some(error)) => Ok(Err(error)),
@@ -163,10 +171,10 @@ impl Channel {
 }
 
 /// The stream counts against its connection's limit for as long as its body lives.
-fn keeping(response: Response<Body>, member: Arc<H2Member>) -> Response<Body> {
+fn keeping(response: Response<Body>, connection: Arc<H2Connection>) -> Response<Body> {
     response.map(|content| {
         body::boxed(content.map_frame(move |frame| {
-            let _counted = &member;
+            let _counted = &connection;
             frame
         }))
     })

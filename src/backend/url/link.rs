@@ -15,19 +15,21 @@ use tokio::time::{Instant, timeout};
 
 use super::{
     Gateway, Route,
-    channel::{Carrier, Channel},
+    channel::{Channel, CheckedOut},
     header_source::LentHeaders,
-    monitor::Monitor,
-    negotiate::{Greeting, greet, negotiate},
+    negotiate::{greet, negotiate},
     origin::{self, ReplyOrigin},
+    probes::Prober,
     rewrite,
     socket::gateway_fault,
 };
 use crate::{
     argo::{Protocol, Status},
     backend::{
-        Buffering, Connection, LeaseStore, Lifecycle, LinkSpeed, MayBeLarge, Payload, Site, Undelivered, pool::About,
-        socket::Socket,
+        Buffering, Connection, LeaseStore, Lifecycle, LinkSpeed, MayBeLarge, Payload, Site, Undelivered,
+        http::Socket,
+        monitor,
+        pool::{About, Endpoint},
     },
     base::{self, Body, BoxError, Fault, Kind, Task, body, text},
     kube::Cluster,
@@ -42,53 +44,44 @@ const STALE_AFTER: Duration = Duration::from_millis(200);
 
 pub struct GatewayLink {
     pub about: About,
-    site: Site,
     speed: LinkSpeed,
-    monitor: Arc<Monitor>,
-    _monitoring: Task,
+    prober: Arc<Prober>,
+    _monitor: Task,
 }
 
 impl GatewayLink {
     /// Reads the certificates again, so that a link after their rotation has the new ones.
     pub async fn establish(gateway: Arc<Gateway>) -> Result<Self, Fault> {
         let settings = gateway.settings.clone();
-        let (site, root_path) = (super::site(&settings), settings.root_path.clone());
+        let endpoint = Endpoint::Url(settings.url());
+        let site = super::site(&settings);
         let channel = Channel::new(gateway, base::blocking(move || Route::load(&settings)).await?);
-        let Greeting { carrier, version, round_trip } = negotiate(&channel, &*channel.admission().await?).await?;
-        let is_native = matches!(carrier, Carrier::Http2(_));
-        let transport = if is_native { "grpc" } else { "grpc-web" };
-        let about =
-            About { pod: None, transport, uses_tls: channel.socket.uses_tls(), root_path, version: version.clone() };
-        let monitor = Arc::new(Monitor::new(channel, is_native, version, round_trip));
-        let watched = monitor.clone();
-        let monitoring = base::spawn(async move {
-            if base::survive(watched.clone().run(carrier)).await.is_none() {
-                watched.lifecycle.kill(Fault::task_died("watching the link"));
-            }
-        });
-        Ok(Self { about, site, speed: LinkSpeed::default(), monitor, _monitoring: monitoring })
+        let greeting = negotiate(&channel, &*channel.admission().await?).await?;
+        let version = greeting.version.clone();
+        let prober = Arc::new(Prober::new(channel, greeting));
+        let about = About { endpoint, transport: if prober.is_native { "grpc" } else { "grpc-web" }, site, version };
+        Ok(Self { about, speed: LinkSpeed::default(), _monitor: monitor::spawn(prober.clone()), prober })
     }
 
     /// Whether REST gets through too, which a link that has native gRPC does not depend on.
     pub async fn check_rest(&self) -> Result<(), Fault> {
-        let channel = &self.monitor.channel;
+        let channel = &self.prober.channel;
         greet(channel, Protocol::Rest, false, &*channel.admission().await?).await.map(drop)
     }
 
     /// Whether a call in this protocol goes over HTTP/2.
     fn goes_natively(&self, protocol: Protocol) -> bool {
-        self.monitor.is_native && protocol == Protocol::Grpc
+        self.prober.is_native && protocol == Protocol::Grpc
     }
 
     /// Has Argo CD answer in this protocol, with these very headers. Returns the connection, if that is HTTP/2.
-    async fn confirm(&self, protocol: Protocol, lent: &LentHeaders) -> Result<Option<Carrier>, Fault> {
-        let Monitor { channel, lifecycle, .. } = &*self.monitor;
+    async fn confirm(&self, protocol: Protocol, lent: &LentHeaders) -> Result<Option<CheckedOut>, Fault> {
+        let Prober { channel, lifecycle, .. } = &*self.prober;
         let confirmed = async {
             let mut carrier = channel.checkout(self.goes_natively(protocol), false).await?;
-            channel
-                .ask_version(&mut carrier, if protocol == Protocol::Rest { protocol } else { Protocol::Grpc }, lent)
-                .await?;
-            if matches!(carrier, Carrier::Http2(_)) {
+            let asked_in = if protocol == Protocol::Rest { protocol } else { Protocol::Grpc };
+            channel.ask_version(&mut carrier, asked_in, lent).await?;
+            if matches!(carrier, CheckedOut::Http2(_)) {
                 return channel.unless_closed(carrier).await.map(Some);
             }
             channel.release(carrier);
@@ -103,10 +96,10 @@ impl GatewayLink {
 
     /// A gateway may close an HTTP/1.1 connection between any two requests, as it does when it reloads, and a write
     /// that crossed that would have an unknown outcome. So a write gets a new one. HTTP/2 tells what it has not taken.
-    async fn carrier_for_write(&self, protocol: Protocol, lent: &LentHeaders) -> Result<Carrier, Fault> {
-        let new = OptionFuture::from((!self.goes_natively(protocol)).then(|| self.monitor.channel.http.open()));
+    async fn carrier_for_write(&self, protocol: Protocol, lent: &LentHeaders) -> Result<CheckedOut, Fault> {
+        let new = OptionFuture::from((!self.goes_natively(protocol)).then(|| self.prober.channel.http.open()));
         let (confirmed, new) = tokio::try_join!(self.confirm(protocol, lent), async { new.await.transpose() })?;
-        confirmed.or(new.map(Carrier::Http1)).ok_or_else(|| gateway_fault("the link has no connection"))
+        confirmed.or(new.map(CheckedOut::Http1)).ok_or_else(|| gateway_fault("the link has no connection"))
     }
 
     async fn deliver(
@@ -115,9 +108,10 @@ impl GatewayLink {
         request: Request<Payload>,
         is_safe_to_repeat: bool,
     ) -> Result<Response<Body>, Undelivered> {
-        let (monitor, channel) = (&self.monitor, &self.monitor.channel);
-        let (asked, lent) = (Instant::now(), channel.admission().await);
-        let lent = lent.map_err(|fault| Undelivered::unsent(monitor.judge(fault, None)))?;
+        let prober = &self.prober;
+        let channel = &prober.channel;
+        let asked = Instant::now();
+        let lent = channel.admission().await.map_err(|fault| Undelivered::unsent(prober.judge(fault, None)))?;
         if !is_safe_to_repeat && asked.elapsed() > STALE_AFTER && matches!(request.body(), Payload::Whole(_)) {
             return Err(Undelivered::unsent(gateway_fault(
                 "the write had to wait for the gateway's login or its pause",
@@ -133,7 +127,8 @@ impl GatewayLink {
             Ok(carrier) => carrier,
             Err(fault) => return Err(Undelivered::unsent(self.judge(fault, protocol, &lent).await)),
         };
-        let (path, sent_at) = (request.uri().path().to_owned(), Instant::now());
+        let path = request.uri().path().to_owned();
+        let sent_at = Instant::now();
         let outcome = channel.exchange(&mut carrier, protocol, request, &lent).await;
         channel.release(carrier);
         let cut_off = async |failure: Undelivered| Box::pin(self.explain_loss(failure, protocol, sent_at)).await;
@@ -156,38 +151,36 @@ impl GatewayLink {
             }
             Ok(ReplyOrigin::ArgoCd(response, _)) => response,
             Ok(ReplyOrigin::Unknown(head, content)) => {
-                Box::pin(self.examine(head, content, (protocol, &path), &lent)).await?
+                Box::pin(self.examine(head, content, protocol, &path, &lent)).await?
             }
         };
         rewrite::reply(response.headers_mut(), &channel.gateway.settings);
-        let has_trailers = protocol == Protocol::Grpc && !response.body().is_end_stream();
-        let response =
-            if has_trailers { response.map(|it| self.with_trailers_checked(it, is_safe_to_repeat)) } else { response };
-        let monitor = monitor.clone();
-        let explain = move |error: BoxError| -> BoxError {
-            aged(&monitor, monitor.channel.socket.fault(&*error), sent_at).into()
-        };
+        if protocol == Protocol::Grpc && !response.body().is_end_stream() {
+            response = response.map(|content| self.with_trailers_checked(content, is_safe_to_repeat));
+        }
+        let prober = prober.clone();
+        let explain =
+            move |error: BoxError| -> BoxError { aged(&prober, prober.channel.socket.fault(&*error), sent_at).into() };
         Ok(response.map(|content| body::boxed(content.map_err(explain))))
     }
 
     /// The probes may all have reached one replica, and this call another that has hung. So before its own length is
     /// blamed, some more calls have to get through in its protocol.
     async fn explain_loss(&self, failure: Undelivered, protocol: Protocol, sent_at: Instant) -> Undelivered {
-        let fault = aged(&self.monitor, failure.fault.clone(), sent_at);
+        let fault = aged(&self.prober, failure.fault.clone(), sent_at);
         let others = async {
-            let lent = self.monitor.channel.admission().await?;
+            let lent = self.prober.channel.admission().await?;
             try_join_all([(); WITNESSES].map(|()| self.confirm(protocol, &lent))).await
         };
         // Headers that expire meanwhile say nothing against a replica.
         let are_sound = async { !others.await.is_err_and(|fault| fault.kind != Kind::Rejected) };
-        let is_own =
-            fault.kind == Kind::Timeout && timeout(self.monitor.answer_deadline(), are_sound).await == Ok(true);
+        let is_own = fault.kind == Kind::Timeout && timeout(self.prober.answer_deadline(), are_sound).await == Ok(true);
         if is_own { Undelivered { fault, ..failure } } else { failure }
     }
 
     /// A gRPC reply that ends with no status, or with one that only says that it was cut off, has broken off.
     fn with_trailers_checked(&self, content: Body, is_read: bool) -> Body {
-        let gateway = self.monitor.channel.gateway.clone();
+        let gateway = self.prober.channel.gateway.clone();
         let frames =
             BodyStream::new(content).map(Some).chain(stream::iter([None])).scan(false, move |has_ended, frame| {
                 let status =
@@ -212,7 +205,7 @@ impl GatewayLink {
         {
             return Fault { kind: Kind::Denied, ..fault };
         }
-        self.monitor.judge(fault, Some(lent))
+        self.prober.judge(fault, Some(lent))
     }
 
     async fn unless_login_is_refused(&self, protocol: Protocol, lent: &LentHeaders) -> Result<(), Undelivered> {
@@ -229,10 +222,12 @@ impl GatewayLink {
         &self,
         head: Parts,
         content: Bytes,
-        (protocol, path): (Protocol, &str),
+        protocol: Protocol,
+        path: &str,
         lent: &LentHeaders,
     ) -> Result<Response<Body>, Undelivered> {
-        let (channel, status) = (&self.monitor.channel, head.status);
+        let channel = &self.prober.channel;
+        let status = head.status;
         let is_page = protocol == Protocol::Rest && !origin::is_api(path);
         // Argo CD's own proxies, for extensions and Dex, fail as a gateway does, and its pages fail with a plain 500.
         let may_be_own = is_page
@@ -263,9 +258,9 @@ impl GatewayLink {
 }
 
 /// A call that is cut off after a while, with every probe answered meanwhile, has met a time limit.
-fn aged(monitor: &Monitor, fault: Fault, sent_at: Instant) -> Fault {
-    let is_alone = monitor.lifecycle.is_ready() && monitor.readings().troubled_at.is_none_or(|at| at < sent_at);
-    let least = SHORTEST_TIMEOUT + monitor.readings().round_trip * 2;
+fn aged(prober: &Prober, fault: Fault, sent_at: Instant) -> Fault {
+    let is_alone = prober.lifecycle.is_ready() && prober.readings().troubled_at.is_none_or(|at| at < sent_at);
+    let least = SHORTEST_TIMEOUT + prober.readings().round_trip * 2;
     if !matches!(fault.kind, Kind::Gateway | Kind::Server) || !is_alone || sent_at.elapsed() < least {
         return fault;
     }
@@ -288,24 +283,24 @@ impl Connection for GatewayLink {
     }
 
     fn request_probe(&self) {
-        self.monitor.probe_requested.notify_one();
+        self.prober.probe_requested.notify_one();
     }
 
     fn lifecycle(&self) -> &Lifecycle {
-        &self.monitor.lifecycle
+        &self.prober.lifecycle
     }
 
     fn site(&self) -> &Site {
-        &self.site
+        &self.about.site
     }
 
     fn round_trip(&self) -> Duration {
-        self.monitor.readings().round_trip
+        self.prober.readings().round_trip
     }
 
     fn shortest_round_trip(&self) -> Option<Duration> {
-        let handshake = self.monitor.channel.socket.network().readings().round_trip;
-        Some(self.monitor.readings().shortest_round_trip.min(handshake))
+        let handshake = self.prober.channel.socket.network().readings().round_trip;
+        Some(self.prober.readings().shortest_round_trip.min(handshake))
     }
 
     fn speed(&self) -> &LinkSpeed {
@@ -317,11 +312,11 @@ impl Connection for GatewayLink {
     }
 
     fn leases(&self) -> Result<Arc<dyn LeaseStore>, Fault> {
-        self.monitor.channel.gateway.leases()
+        self.prober.channel.gateway.leases()
     }
 
     fn probed_version(&self) -> Option<String> {
-        self.monitor.recent_version()
+        self.prober.recent_version()
     }
 
     fn spans_replicas(&self) -> bool {
@@ -330,12 +325,12 @@ impl Connection for GatewayLink {
 
     /// A gateway that knows gRPC knows streams.
     fn buffering(&self, protocol: Protocol) -> Option<&Buffering> {
-        (!self.goes_natively(protocol)).then_some(&self.monitor.channel.gateway.buffering)
+        (!self.goes_natively(protocol)).then_some(&self.prober.channel.gateway.buffering)
     }
 }
 
 impl Drop for GatewayLink {
     fn drop(&mut self) {
-        self.monitor.channel.socket.close(gateway_fault("the link was closed"));
+        self.prober.channel.socket.close(gateway_fault("the link was closed"));
     }
 }

@@ -5,26 +5,24 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout};
 
 use super::{
-    channel::{Carrier, Channel},
+    channel::{Channel, CheckedOut},
     header_source::LentHeaders,
     socket::gateway_fault,
 };
 use crate::{
     argo::Protocol,
-    backend::socket::Socket,
-    base::{Fault, Kind},
+    backend::http::Socket,
+    base::{Fault, Kind, limits},
 };
 
-/// From a connection to a first answer.
-const ANSWER_DEADLINE: Duration = Duration::from_secs(10);
 /// Some gateways never answer native gRPC. This is how long it may take once gRPC-web has got through.
-const NATIVE_GRACE: Duration = Duration::from_secs(1);
+const NATIVE_GRACE: Duration = limits::POLL;
 /// A replica that happens to be down must not make the link use gRPC-web for good.
 const NATIVE_TRIES: usize = 3;
 
 /// A Version call that got through.
 pub struct Greeting {
-    pub carrier: Carrier,
+    pub carrier: CheckedOut,
     pub version: String,
     pub round_trip: Duration,
 }
@@ -35,10 +33,11 @@ pub async fn greet(
     is_native: bool,
     lent: &LentHeaders,
 ) -> Result<Greeting, Fault> {
-    let (mut carrier, asked) = (channel.checkout(is_native, false).await?, Instant::now());
+    let mut carrier = channel.checkout(is_native, false).await?;
+    let asked = Instant::now();
     let (version, round_trip) = tokio::select! {
         answer = channel.ask_version(&mut carrier, protocol, lent) => answer?,
-        () = channel.socket.network().deadline(ANSWER_DEADLINE) => return Err(channel.socket.route.dialer.no_answer(asked)),
+        () = channel.socket.network().deadline(limits::ANSWER) => return Err(channel.socket.route.dialer.no_answer(asked)),
     };
     Ok(Greeting { carrier, version, round_trip })
 }
@@ -47,7 +46,10 @@ pub async fn greet(
 pub async fn negotiate(channel: &Channel, lent: &LentHeaders) -> Result<Greeting, Fault> {
     let mut native = Box::pin(async {
         // Native gRPC has no root path, so a gateway that routes by path could hand it to another Argo CD.
-        for _ in (0..NATIVE_TRIES).filter(|_| channel.gateway.settings.root_path.is_empty()) {
+        if !channel.gateway.settings.root_path.is_empty() {
+            return None;
+        }
+        for _ in 0..NATIVE_TRIES {
             match greet(channel, Protocol::Grpc, true, lent).await {
                 Err(fault) if fault.kind == Kind::Gateway && channel.admission().await.is_ok() => {}
                 outcome => return outcome.ok(),

@@ -8,14 +8,12 @@ use http::{HeaderMap, Response, StatusCode, Uri, header, response::Parts};
 use super::socket::gateway_fault;
 use crate::{
     argo::{Code, Doc, Encoding, Protocol, Status, absence::absent_part},
-    base::{Body, BoxError, Fault, Kind, body, text},
+    base::{Body, BoxError, Fault, Kind, body, limits, text},
     config::GatewaySettings,
     kube::retry_after::requested_pause,
 };
 
 const ERROR_LIMIT: usize = 4 << 20;
-/// For a gateway that says that there are too many requests, and not for how long.
-const USUAL_PAUSE: Duration = Duration::from_secs(1);
 
 /// How Envoy's own errors begin (`source/common/router/router.cc` and `http/conn_manager_impl.cc`). Its time limits
 /// come with codes that Argo CD uses too.
@@ -40,7 +38,8 @@ pub fn has_type(headers: &HeaderMap, kind: &str) -> bool {
 }
 
 pub async fn of(response: Response<Body>, protocol: Protocol, path: &str) -> Result<ReplyOrigin, BoxError> {
-    let (status, headers) = (response.status(), response.headers());
+    let status = response.status();
+    let headers = response.headers();
     let in_head = Status::from_headers(headers);
     let has_form = match protocol {
         Protocol::Rest if status.is_success() => !(is_api(path) && has_type(headers, "text/html")),
@@ -97,9 +96,10 @@ pub fn is_failure(status: StatusCode) -> bool {
         || matches!(status, StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS | StatusCode::NO_CONTENT)
 }
 
+/// A gateway may say that there are too many requests, and not for how long.
 pub fn pause_for(head: &Parts) -> Option<Duration> {
     let is_throttled = head.status == StatusCode::TOO_MANY_REQUESTS;
-    requested_pause(head.status, &head.headers).or(is_throttled.then_some(USUAL_PAUSE))
+    requested_pause(head.status, &head.headers).or(is_throttled.then_some(limits::POLL))
 }
 
 pub fn login_refusal(settings: &GatewaySettings, answer: &str) -> Fault {
@@ -119,7 +119,8 @@ pub fn not_argocd(settings: &GatewaySettings, answer: &str) -> Fault {
 /// For a reply to a call that Argo CD would have answered in its own form. Nothing of the body is quoted, nor a
 /// location's query, since a gateway may repeat our headers there.
 pub fn explain(head: &Parts, content: &[u8], path: &str, settings: &GatewaySettings) -> Fault {
-    let (url, status) = (settings.url(), head.status);
+    let url = settings.url();
+    let status = head.status;
     if is_failure(status) {
         let pause = pause_for(head).map(|pause| format!(", and asks us to wait {}", text::duration(pause)));
         return gateway_fault(format!("the gateway at {url} answers {status}{}", pause.unwrap_or_default()));

@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Route;
 use crate::{
-    backend::socket::Socket,
+    backend::http::Socket,
     base::{BoxIo, Fault, Kind, fault::root_cause},
     net::meter::Network,
 };
@@ -38,7 +38,8 @@ impl GatewaySocket {
 impl Socket for GatewaySocket {
     fn connect(&self, version: Version) -> BoxFuture<'_, Result<BoxIo, Fault>> {
         Box::pin(async move {
-            let (Route { dialer, certificate }, is_h2) = (&self.route, version == Version::HTTP_2);
+            let Route { dialer, certificate } = &self.route;
+            let is_h2 = version == Version::HTTP_2;
             let offer = [if is_h2 { "h2" } else { "http/1.1" }];
             let connected = dialer.connect_offering(certificate.as_ref(), &offer).await?;
             if is_h2 && self.uses_tls() && !connected.is_h2 {

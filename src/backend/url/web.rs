@@ -44,7 +44,7 @@ pub fn to_grpc(response: Response<Body>) -> Response<Body> {
 
 /// Only a reply that has been read to its end gives its connection back.
 fn finish(rest: Body) {
-    tokio::spawn(tokio::time::timeout(super::monitor::SILENCE, body::read(rest, TRAILER_LIMIT)));
+    tokio::spawn(tokio::time::timeout(super::probes::SILENCE, body::read(rest, TRAILER_LIMIT)));
 }
 
 struct WebReply {

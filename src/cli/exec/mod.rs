@@ -32,7 +32,7 @@ use crate::{
     calls::{HOLDERS_VARIABLE, LockError},
     config::{AppName, CallOptions, ListenOptions, Options, Settings, TargetOptions},
     control,
-    daemon::{Fleet, Progress, Purpose, Tether},
+    daemon::{Fleet, Purpose, Tether},
     telemetry::logs::Prefix,
 };
 
@@ -199,10 +199,8 @@ async fn wait(child: &mut Child, witness: &mut Witness, signals: &mut Signals) -
 /// at all; among several, a broken one fails just its own calls.
 async fn found(tether: &Tether, is_alone: bool) -> Result<(), Fault> {
     let Settings { is_lazy: false, hold, .. } = *lock(&tether.target.settings) else { return Ok(()) };
-    match Progress::settled(tether.progress.clone(), if is_alone { hold } else { Duration::ZERO }).await {
-        Progress::Looking(Some(fault)) if is_alone => Err(fault),
-        _ => Ok(()),
-    }
+    let search = &tether.target.pool.search;
+    if is_alone { search.found_within(hold).await } else { search.first_attempt(|_| false).await }
 }
 
 fn start(words: &[OsString], fleet: &Fleet, variables: Variables) -> Result<Child, Failure> {

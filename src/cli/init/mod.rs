@@ -17,12 +17,13 @@ use super::Failure;
 use crate::{
     auth::CALLBACK_PORT,
     base::{Fault, files, text},
+    config::Choice,
     config::{
         self, Address, OWN_KEYS,
         file::{self, DEFAULT_TARGET_KEY, File, Layer},
     },
     kube::{
-        kubeconfig::{self, Choice, Pinned},
+        kubeconfig::{self, Pinned},
         service::Installed,
     },
 };

@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use crate::{
     backend::{
         core::{Install, child},
-        pod::Connector,
+        replicas::Connector,
     },
     base::{self, Fault, Kind, text},
     client::{Session, SessionTarget, UserInfo},

@@ -22,6 +22,7 @@ use self::{oidc::Oidc, plugin::Plugin, renewals::Renewals};
 use super::kubeconfig::{Entry, ExecPlugin, KubeUser, Pinned};
 use crate::{
     base::{self, Fault, Kind, files},
+    kube::api::PluginPrompt,
     net::{
         connect::{
             ApiDialer,
@@ -29,7 +30,6 @@ use crate::{
         },
         tls,
     },
-    telemetry::StatusStore,
 };
 
 /// How long files are trusted not to have rotated. A refusal makes us read them sooner.
@@ -58,7 +58,7 @@ impl Credentials {
 pub struct CredentialSource {
     pinned: Pinned,
     dialer: Arc<ApiDialer>,
-    status_store: Arc<StatusStore>,
+    prompt: Arc<PluginPrompt>,
     /// Set when someone is waiting, which is what starts a plugin that keeps failing.
     is_asked_for: Arc<AtomicBool>,
     renewals: Renewals,
@@ -72,11 +72,11 @@ impl CredentialSource {
     pub fn new(
         pinned: Pinned,
         dialer: Arc<ApiDialer>,
-        status_store: Arc<StatusStore>,
+        prompt: Arc<PluginPrompt>,
         is_asked_for: Arc<AtomicBool>,
     ) -> Self {
         let (renewals, plugin, oidc) = Default::default();
-        Self { pinned, dialer, status_store, is_asked_for, renewals, is_unproven: false, plugin, oidc }
+        Self { pinned, dialer, prompt, is_asked_for, renewals, is_unproven: false, plugin, oidc }
     }
 
     pub async fn obtain(&mut self) -> Result<Credentials, Fault> {
@@ -161,7 +161,7 @@ impl CredentialSource {
         user: &Entry<KubeUser>,
         into: &mut Credentials,
     ) -> Result<(), Fault> {
-        let issued = self.plugin.run(exec, user, &self.pinned, &self.status_store).await?;
+        let issued = self.plugin.run(exec, user, &self.pinned, &self.prompt).await?;
         if let Some(token) = issued.token.given() {
             into.headers.insert(AUTHORIZATION, secret(user, "exec", &format!("Bearer {token}"))?);
         }

@@ -15,8 +15,9 @@ use tracing::warn;
 
 use crate::{
     base::{Fault, Kind, clock, text, yaml},
+    kube::api::PluginPrompt,
     kube::kubeconfig::{Entry, ExecPlugin, KubeUser, OrEmpty, Pinned},
-    telemetry::{StatusStore, logs::PROMPTS},
+    telemetry::logs::PROMPTS,
 };
 
 /// Long enough for a login in a browser.
@@ -52,14 +53,14 @@ impl Plugin {
         exec: &ExecPlugin,
         user: &Entry<KubeUser>,
         pinned: &Pinned,
-        status_store: &StatusStore,
+        prompt: &PluginPrompt,
     ) -> Result<Issued, Fault> {
         // Later runs leave the terminal alone: by then it may belong to the command under `exec`.
         let interactive = !std::mem::replace(&mut self.has_run, true)
             && *exec.interactive_mode != "Never"
             && std::io::stdin().is_terminal();
-        let outcome = run_once(exec, user, pinned, interactive, status_store).await;
-        status_store.update(|status| status.hint = None);
+        let outcome = run_once(exec, user, pinned, interactive, prompt).await;
+        prompt.set(None);
         outcome
     }
 }
@@ -69,7 +70,7 @@ async fn run_once(
     user: &Entry<KubeUser>,
     pinned: &Pinned,
     interactive: bool,
-    status_store: &StatusStore,
+    prompt: &PluginPrompt,
 ) -> Result<Issued, Fault> {
     let name = exec.command.as_str();
     // The program is looked for on our own PATH first, even where the plugin's `env` sets another.
@@ -93,7 +94,7 @@ async fn run_once(
     let finished = async {
         let read = async { stdout?.take(OUTPUT_LIMIT).read_to_end(&mut output).await.ok() };
         let ended = async { tokio::join!(read, child.wait()).1 };
-        let relay = relay_hint(stderr, &mut hint, interactive, status_store);
+        let relay = relay_hint(stderr, &mut hint, interactive, prompt);
         tokio::pin!(ended, relay);
         // A browser that the plugin opened can keep its stderr for hours, so that end is not waited for.
         tokio::select! {
@@ -141,7 +142,7 @@ async fn relay_hint(
     stderr: Option<impl AsyncRead + Unpin>,
     hint: &mut Vec<u8>,
     interactive: bool,
-    status_store: &StatusStore,
+    prompt: &PluginPrompt,
 ) {
     let Some(mut stderr) = stderr else { return };
     let mut chunk = [0; 1024];
@@ -155,7 +156,7 @@ async fn relay_hint(
                 warn!(target: PROMPTS, "the credential plugin says: {}", String::from_utf8_lossy(said));
             }
             hint.extend_from_slice(said);
-            status_store.update(|status| status.hint = Some(text::one_line(&String::from_utf8_lossy(hint))));
+            prompt.set(Some(text::one_line(&String::from_utf8_lossy(hint))));
         }
     }
 }

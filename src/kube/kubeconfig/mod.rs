@@ -19,6 +19,7 @@ pub use self::{
 };
 use crate::{
     base::{Fault, files, text, yaml},
+    config::Choice,
     net::connect::proxy::is_loopback,
 };
 
@@ -29,15 +30,7 @@ const BASE64: GeneralPurpose =
 pub const IN_CLUSTER: &str = "in-cluster";
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
-/// What the user asked for.
-#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Choice {
-    pub kubeconfig: Option<PathBuf>,
-    pub context: Option<String>,
-    pub in_cluster: bool,
-}
-
-/// What that came to. Only the user's secrets are ever read again.
+/// What a [`Choice`] came to. Only the user's secrets are ever read again.
 #[derive(Clone)]
 pub struct Pinned {
     pub context: String,

@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     base::{Fault, lock},
-    net::meter::{LONGEST_QUEUE, Meter, Network},
+    net::meter::{JUDGE_EVERY, LONGEST_QUEUE, Meter, Network},
 };
 
 /// Below the idle limit of every known load balancer.
@@ -230,7 +230,6 @@ pub async fn keep_watch(
     with_heartbeat: impl Fn(&mut dyn FnMut(&mut Heartbeat)),
     send_pings: impl Fn(),
 ) -> &'static str {
-    const JUDGE_EVERY: Duration = Duration::from_millis(200);
     loop {
         send_pings();
         let next_round = Instant::now() + PING_EVERY;

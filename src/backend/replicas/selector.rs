@@ -5,7 +5,7 @@ use std::{cmp::Reverse, time::Duration};
 use tokio::time::Instant;
 
 use crate::{
-    base::clock,
+    base::{clock, limits},
     kube::{Pod, pods::Phase},
 };
 
@@ -13,9 +13,9 @@ use crate::{
 const HEDGE_AFTER: Duration = Duration::from_millis(400);
 const DIAL_LIMIT: usize = 3;
 /// A new pod is probably a rollout, so a link to it is kept warm this long in case the serving pod is next to go.
-const STANDBY_FOR: Duration = Duration::from_secs(60);
+const STANDBY_FOR: Duration = limits::HOLD;
 /// A link that lasted this long clears its pod's record.
-const STABLE_AFTER: Duration = Duration::from_secs(2);
+const STABLE_AFTER: Duration = limits::GRACE;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
@@ -122,7 +122,8 @@ impl PodSelector {
             && let Some(slot) =
                 self.slots.iter_mut().find(|slot| slot.stage == Stage::Warm && slot.pod.phase == Phase::Ready)
         {
-            (slot.stage, slot.standby_until) = (Stage::Serving(now), now);
+            slot.stage = Stage::Serving(now);
+            slot.standby_until = now;
             steps.push(PodAction::Promote(slot.pod.clone()));
         }
         let wake = if self.is_serving() { self.keep_standby(now, &mut steps) } else { self.seek(now, &mut steps) };

@@ -1,8 +1,15 @@
-//! What the HTTP/1.1 and HTTP/2 connections need from whatever carries them.
+//! The HTTP connections of every backend, over whatever carries them.
+
+mod http1;
+mod http2;
 
 use futures_util::future::BoxFuture;
 use http::Version;
 
+pub use self::{
+    http1::{Http1Connection, Http1Pool},
+    http2::{H2Connection, H2Pool},
+};
 use crate::{
     base::{BoxIo, Fault},
     net::meter::Network,

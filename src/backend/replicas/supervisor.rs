@@ -4,17 +4,18 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use tokio::{
     sync::{Notify, mpsc, watch},
-    time::{Instant, interval, sleep_until},
+    time::{Instant, interval},
 };
 use tracing::{Instrument, debug};
 
 use super::{
-    Connector, Link,
-    pod_selector::{PodAction, PodSelector},
+    Connector,
+    link::PodLink,
+    selector::{PodAction, PodSelector},
 };
 use crate::{
-    backend::{Connection, pool::Control},
-    base::{self, Fault, Kind, Task, clock},
+    backend::{Connection, pool::PoolControl},
+    base::{self, Fault, Kind, Task, clock, limits},
     kube::{Found, Pod, pods::Phase},
 };
 
@@ -24,18 +25,18 @@ const LONGEST_PAUSE_FOR_A_CALL: Duration = Duration::from_millis(500);
 /// A pod that is being dialled or has a link. Its task reports under `serial`, so that stale reports can be told.
 struct Contact {
     serial: u64,
-    link: Option<Arc<Link>>,
+    link: Option<Arc<PodLink>>,
     _task: Task,
 }
 
 struct DialResult {
     uid: String,
     serial: u64,
-    news: Result<Arc<Link>, Fault>,
+    news: Result<Arc<PodLink>, Fault>,
 }
 
-struct Supervisor {
-    control: Control,
+struct Supervisor<'a> {
+    control: &'a mut PoolControl,
     connector: Arc<Connector>,
     selector: PodSelector,
     contacts: HashMap<String, Contact>,
@@ -46,7 +47,7 @@ struct Supervisor {
 
 /// Runs until `found` is closed. `retry_discovery` is notified when a call is waiting.
 pub async fn supervise(
-    control: Control,
+    control: &mut PoolControl,
     connector: Arc<Connector>,
     mut found: watch::Receiver<Found>,
     retry_discovery: Arc<Notify>,
@@ -61,7 +62,7 @@ pub async fn supervise(
         serial: 0,
         reports,
     };
-    let mut readings = interval(Duration::from_secs(5));
+    let mut readings = interval(limits::PING);
     readings.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     loop {
         let wake = this.act();
@@ -79,7 +80,6 @@ pub async fn supervise(
             }
             Some(report) = inbox.recv() => this.hear(report),
             () = this.control.retry_requested() => {
-                this.connector.request_renewal();
                 this.selector.retry_now(Instant::now(), LONGEST_PAUSE_FOR_A_CALL);
                 retry_discovery.notify_one();
                 // The watch is live, so there is nothing fresher to try: the answer stands.
@@ -89,12 +89,12 @@ pub async fn supervise(
                 }
             }
             _ = readings.tick() => this.control.report_readings(),
-            () = sleep_until(wake.unwrap_or_else(Instant::now)), if wake.is_some() => {}
+            () = clock::until(wake) => {}
         }
     }
 }
 
-impl Supervisor {
+impl Supervisor<'_> {
     fn act(&mut self) -> Option<Instant> {
         let (steps, wake) = self.selector.plan(Instant::now());
         for step in steps {
@@ -103,7 +103,7 @@ impl Supervisor {
                 PodAction::Leave(pod) => self.leave(&pod),
                 PodAction::Promote(pod) => {
                     if let Some(link) = self.contacts.get(&pod.uid).and_then(|contact| contact.link.clone()) {
-                        self.control.serve(&link.about.clone(), link);
+                        self.control.serve(&link.about, link.clone());
                         self.serving = Some(pod.uid);
                     }
                 }
@@ -114,8 +114,10 @@ impl Supervisor {
 
     fn dial(&mut self, pod: Pod) {
         self.serial += 1;
-        let (connector, reports, serial, uid) =
-            (self.connector.clone(), self.reports.clone(), self.serial, pod.uid.clone());
+        let serial = self.serial;
+        let connector = self.connector.clone();
+        let reports = self.reports.clone();
+        let uid = pod.uid.clone();
         let task = async move {
             let report = |news| reports.send(DialResult { uid: pod.uid.clone(), serial, news });
             let established = base::survive(Box::pin(connector.establish(&pod))).await;
@@ -170,7 +172,7 @@ impl Supervisor {
         }
         let is_list_stale = fault.kind == Kind::NoPod && self.contacts.is_empty();
         if is_network || is_list_stale {
-            self.connector.distrust_network();
+            self.connector.dialer.cluster().distrust_session();
         }
         if was_serving || (self.serving.is_none() && self.selector.has_ready_pod()) {
             self.control.fail(fault);

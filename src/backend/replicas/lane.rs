@@ -12,20 +12,20 @@ use bytes::Bytes;
 use http_body::{Frame, SizeHint};
 use tokio::time::Instant;
 
-use super::pod_socket::LastHeard;
+use super::socket::PodSocket;
 use crate::{
-    backend::{grpc::H2Connection, http1},
-    base::{Body, BoxError, body, lock},
+    backend::http::{H2Connection, Http1Pool},
+    base::{Body, BoxError, body, limits, lock},
 };
 
 /// A reply counts as a download once this much of it has come, until it ends or pauses.
 const DOWNLOAD_FROM: usize = 64 << 10;
-const PAUSE: Duration = Duration::from_secs(1);
+const PAUSE: Duration = limits::POLL;
 
 pub struct Lane {
     pub grpc: H2Connection,
-    pub http: http1::Connections,
-    pub heard: LastHeard,
+    pub http: Http1Pool,
+    pub socket: Arc<PodSocket>,
     downloading_until: Arc<Mutex<Option<Instant>>>,
 }
 
@@ -46,8 +46,8 @@ impl Lanes {
 }
 
 impl Lane {
-    pub fn new(grpc: H2Connection, http: http1::Connections, heard: LastHeard) -> Self {
-        Self { grpc, http, heard, downloading_until: Arc::default() }
+    pub fn new(grpc: H2Connection, http: Http1Pool, socket: Arc<PodSocket>) -> Self {
+        Self { grpc, http, socket, downloading_until: Arc::default() }
     }
 
     fn is_downloading(&self) -> bool {

@@ -9,11 +9,27 @@ use kube::{
     api::{DeleteParams, ListParams, PostParams, Preconditions},
 };
 
-use super::{LeaseList, LeaseStore};
-use crate::{
-    base::Fault,
-    kube::{Access, Cluster},
-};
+use super::{Access, Cluster};
+use crate::base::Fault;
+
+/// Kubernetes' Leases. A write that meets a newer version returns `false`: another daemon was quicker.
+pub trait LeaseStore: Send + Sync {
+    fn get<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Option<KubeLease>, Fault>>;
+
+    /// Creates a Lease that has no version, and replaces one that has.
+    fn put<'a>(&'a self, lease: &'a KubeLease) -> BoxFuture<'a, Result<bool, Fault>>;
+
+    fn delete<'a>(&'a self, lease: &'a KubeLease) -> BoxFuture<'a, Result<bool, Fault>>;
+
+    fn list<'a>(&'a self, selector: &'a str, limit: u32) -> BoxFuture<'a, Result<LeaseList, Fault>>;
+}
+
+#[derive(Default)]
+pub struct LeaseList {
+    pub items: Vec<KubeLease>,
+    /// Kubernetes calls it opaque, but it is etcd's revision, which only grows.
+    pub version: u64,
+}
 
 pub struct ClusterLeases {
     pub cluster: Arc<Cluster>,
@@ -47,14 +63,10 @@ impl LeaseStore for ClusterLeases {
     fn put<'a>(&'a self, lease: &'a KubeLease) -> BoxFuture<'a, Result<bool, Fault>> {
         Box::pin(async move {
             let params = &PostParams::default();
-            let written = match lease.metadata.resource_version.as_ref().and(lease.metadata.name.as_deref()) {
-                Some(name) => {
-                    self.call("update", |api| async move { unless_conflict(api.replace(name, params, lease).await) })
-                        .await
-                }
-                None => {
-                    self.call("create", |api| async move { unless_conflict(api.create(params, lease).await) }).await
-                }
+            let written = if let (Some(_), Some(name)) = (&lease.metadata.resource_version, &lease.metadata.name) {
+                self.call("update", |api| async move { unless_conflict(api.replace(name, params, lease).await) }).await
+            } else {
+                self.call("create", |api| async move { unless_conflict(api.create(params, lease).await) }).await
             };
             Ok(written? == Some(true))
         })
@@ -66,8 +78,8 @@ impl LeaseStore for ClusterLeases {
                 resource_version: lease.metadata.resource_version.clone(),
                 uid: lease.metadata.uid.clone(),
             };
-            let (name, params) =
-                (lease.metadata.name.as_deref().unwrap_or_default(), &DeleteParams::default().preconditions(unchanged));
+            let name = lease.metadata.name.as_deref().unwrap_or_default();
+            let params = &DeleteParams::default().preconditions(unchanged);
             let deleted = self.call("delete", |api| async move { unless_conflict(api.delete(name, params).await) });
             Ok(deleted.await? != Some(false))
         })

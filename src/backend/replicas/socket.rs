@@ -1,28 +1,18 @@
 //! Connections to argocd-server over a path: plain or TLS, and noting when the pod was last heard.
 
-use std::{
-    io,
-    pin::Pin,
-    sync::{Arc, LazyLock, Mutex},
-    task::{Context, Poll, ready},
-    time::Duration,
-};
+use std::sync::{Arc, LazyLock};
 
 use futures_util::future::BoxFuture;
 use http::Version;
 use rustls::pki_types::ServerName;
-use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    time::Instant,
-};
 use tokio_rustls::TlsConnector;
 
 use crate::{
-    backend::{server_fault, socket::Socket},
-    base::{BoxIo, Fault, fault::root_cause, lock},
+    backend::{http::Socket, server_fault},
+    base::{BoxIo, Fault, fault::root_cause},
     kube::port_forward::{Path, TunnelHealth},
     net::{
-        meter::Network,
+        meter::{Meter, Network},
         tls::{self, Trust},
     },
 };
@@ -39,29 +29,16 @@ pub struct PodSocket {
     pub path: Arc<Path>,
     pub uses_tls: bool,
     pub tunnel_health: Arc<TunnelHealth>,
-    pub heard: LastHeard,
-}
-
-/// When the pod last sent anything, on any connection of one tunnel.
-#[derive(Clone)]
-pub struct LastHeard(Arc<Mutex<Instant>>);
-
-impl LastHeard {
-    pub fn just_now() -> Self {
-        Self(Arc::new(Mutex::new(Instant::now())))
-    }
-
-    pub fn ago(&self) -> Duration {
-        lock(&self.0).elapsed()
-    }
+    /// What the pod has sent, on all connections of this tunnel.
+    pub heard: Meter,
 }
 
 impl Socket for PodSocket {
     fn connect(&self, version: Version) -> BoxFuture<'_, Result<BoxIo, Fault>> {
         Box::pin(async move {
-            let io = Listening { io: self.path.connect().await?, heard: self.heard.clone() };
+            let io = self.heard.wrap(self.path.connect().await?);
             if !self.uses_tls {
-                return Ok(Box::new(io) as BoxIo);
+                return Ok(io);
             }
             let name = ServerName::try_from("localhost").map_err(|error| self.fault(&error))?;
             let tls = if version == Version::HTTP_2 { &H2 } else { &HTTP1 };
@@ -87,35 +64,5 @@ impl Socket for PodSocket {
 
     fn network(&self) -> &Network {
         &self.tunnel_health.network
-    }
-}
-
-struct Listening {
-    io: BoxIo,
-    heard: LastHeard,
-}
-
-impl AsyncRead for Listening {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let before = buffer.filled().len();
-        ready!(Pin::new(&mut self.io).poll_read(cx, buffer))?;
-        if buffer.filled().len() > before {
-            *lock(&self.heard.0) = Instant::now();
-        }
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl AsyncWrite for Listening {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.io).poll_write(cx, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_shutdown(cx)
     }
 }

@@ -11,23 +11,26 @@ use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use super::{
-    Link,
     lane::{Lane, Lanes},
-    pod_socket::{LastHeard, PodSocket},
+    link::PodLink,
+    socket::PodSocket,
 };
 use crate::{
-    backend::{grpc, http1, pool::About, server_fault},
-    base::{Fault, clock, lock},
+    backend::{
+        Site,
+        http::{H2Connection, Http1Pool},
+        pool::{About, Endpoint},
+        server_fault,
+    },
+    base::{Fault, clock, limits, lock, text},
     config::Transport,
     kube::{Pod, port_forward::Dialer},
+    net::meter::Meter,
 };
-
-/// From open tunnels to a first answer. Within it, a port that refuses is asked again over the same tunnels.
-const ANSWER_DEADLINE: Duration = Duration::from_secs(10);
 
 /// What all links of one target have in common.
 pub struct Connector {
-    dialer: Arc<Dialer>,
+    pub(super) dialer: Arc<Dialer>,
     /// The user's word, or else what worked last.
     root_path: Mutex<String>,
     is_root_path_fixed: bool,
@@ -39,15 +42,7 @@ impl Connector {
         Arc::new(Self { dialer, root_path: known, is_root_path_fixed: root_path.is_some() })
     }
 
-    pub(super) fn distrust_network(&self) {
-        self.dialer.cluster().distrust_session();
-    }
-
-    pub(super) fn request_renewal(&self) {
-        self.dialer.cluster().request_renewal();
-    }
-
-    pub async fn establish(&self, pod: &Pod) -> Result<Link, Fault> {
+    pub async fn establish(&self, pod: &Pod) -> Result<PodLink, Fault> {
         let tunnel_health = self.dialer.new_tunnel_health();
         let (first, second) =
             tokio::try_join!(self.dialer.open(pod, &tunnel_health), self.dialer.open(pod, &tunnel_health))?;
@@ -56,13 +51,9 @@ impl Connector {
         let last_failure = Mutex::new(server_fault(format!("pod {} does not answer", pod.name)));
         let keep_asking = async |uses_tls| {
             let sockets = paths.clone().map(|path| {
-                Arc::new(PodSocket {
-                    path,
-                    uses_tls,
-                    tunnel_health: tunnel_health.clone(),
-                    heard: LastHeard::just_now(),
-                })
+                Arc::new(PodSocket { path, uses_tls, tunnel_health: tunnel_health.clone(), heard: Meter::default() })
             });
+            // A port that refuses is asked again over the same tunnels. On the legacy form, each try costs an upgrade.
             let cap = Duration::from_millis(if transport == Transport::Legacy { 800 } else { 300 });
             let mut failures = 1;
             loop {
@@ -79,20 +70,21 @@ impl Connector {
             answered = keep_asking(true) => Ok(answered),
             answered = keep_asking(false) => Ok(answered),
             fault = tunnel_health.failed() => Err(fault),
-            () = tunnel_health.network.deadline(ANSWER_DEADLINE) => Err(lock(&last_failure).clone()),
+            () = tunnel_health.network.deadline(limits::ANSWER) => Err(lock(&last_failure).clone()),
         };
-        let (about, lanes, leaving) = answered.inspect_err(|fault| tunnel_health.fail(fault.clone()))?;
-        Ok(Link::new(self.dialer.clone(), pod, about, lanes, leaving, tunnel_health))
+        if let Err(fault) = &answered {
+            tunnel_health.fail(fault.clone());
+        }
+        answered.map(|(about, lanes)| PodLink::new(self.dialer.clone(), pod, about, lanes))
     }
 
-    /// The token that it returns is cancelled when the server leaves.
-    async fn ask(&self, pod: &Pod, sockets: [Arc<PodSocket>; 2]) -> Result<(About, Lanes, CancellationToken), Fault> {
-        let (transport, uses_tls, leaving) = (sockets[0].path.transport, sockets[0].uses_tls, CancellationToken::new());
-        let [small_http, large_http] = sockets.clone().map(|socket| http1::Connections::new(socket));
-        let [small_heard, large_heard] = sockets.each_ref().map(|socket| socket.heard.clone());
+    async fn ask(&self, pod: &Pod, [small, large]: [Arc<PodSocket>; 2]) -> Result<(About, Lanes), Fault> {
+        let leaving = CancellationToken::new();
+        let small_http = Http1Pool::new(small.clone());
+        let large_http = Http1Pool::new(large.clone());
         // argocd-server sends no GOAWAY on a connection that has not been used.
-        let [small_grpc, large_grpc] = sockets.map(async |socket| {
-            let connection = grpc::H2Connection::open(socket, leaving.clone()).await?;
+        let [small_grpc, large_grpc] = [small.clone(), large.clone()].map(async |socket| {
+            let connection = H2Connection::open(socket, leaving.clone()).await?;
             Ok((connection.version().await?, connection))
         });
         let mut root_path = lock(&self.root_path).clone();
@@ -103,29 +95,27 @@ impl Connector {
             root_path = self.find_root_path(pod, &small_grpc, &small_http).await?.unwrap_or(root_path);
             lock(&self.root_path).clone_from(&root_path);
         }
-        let version = crate::base::text::one_line(&version);
-        let lanes = Lanes {
-            small: Lane::new(small_grpc, small_http, small_heard),
-            large: Lane::new(large_grpc, large_http, large_heard),
+        let about = About {
+            endpoint: Endpoint::Pod(pod.name.clone()),
+            transport: small.path.transport.name(),
+            site: Site {
+                namespace: pod.namespace.as_str().into(),
+                root_path: root_path.into(),
+                uses_tls: small.uses_tls,
+            },
+            version: text::one_line(&version),
         };
-        Ok((
-            About { pod: Some(pod.name.clone()), transport: transport.name(), uses_tls, root_path, version },
-            lanes,
-            leaving,
-        ))
+        let small = Lane::new(small_grpc, small_http, small);
+        let large = Lane::new(large_grpc, large_http, large);
+        Ok((about, Lanes { small, large }))
     }
 
     /// No reply gives a root path away, so the places that may name it are tried in turn.
-    async fn find_root_path(
-        &self,
-        pod: &Pod,
-        grpc: &grpc::H2Connection,
-        http: &http1::Connections,
-    ) -> Result<Option<String>, Fault> {
+    async fn find_root_path(&self, pod: &Pod, grpc: &H2Connection, http: &Http1Pool) -> Result<Option<String>, Fault> {
         if !self.is_root_path_fixed {
             let configured =
                 pod.container.resolve(self.dialer.cluster(), &pod.namespace, "--rootpath", "ARGOCD_SERVER_ROOTPATH");
-            let (configured, url) = tokio::join!(timeout(ANSWER_DEADLINE / 2, configured), grpc.public_url());
+            let (configured, url) = tokio::join!(timeout(limits::ANSWER / 2, configured), grpc.public_url());
             let in_url = url.and_then(|url| Some(url.parse::<http::Uri>().ok()?.path().to_owned()));
             let named = configured.ok().and_then(Result::ok).flatten().into_iter().chain(in_url);
             for guess in named.chain(["", "argocd", "argo-cd", "argo"].map(str::to_owned)).map(|path| normalise(&path))
@@ -140,7 +130,7 @@ impl Connector {
     }
 }
 
-async fn has_api(http: &http1::Connections, root_path: &str) -> Result<bool, Fault> {
+async fn has_api(http: &Http1Pool, root_path: &str) -> Result<bool, Fault> {
     Ok(http.status_of(&format!("{root_path}/api/version")).await? != StatusCode::NOT_FOUND)
 }
 

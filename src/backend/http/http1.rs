@@ -2,7 +2,7 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Mutex, Weak},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -13,52 +13,48 @@ use hyper_util::rt::TokioIo;
 use tokio::{sync::oneshot, time::Instant};
 use tokio_util::sync::CancellationToken;
 
-use super::{Dispatched, Payload, Undelivered, server_fault, socket::Socket};
-use crate::base::{Body, Fault, body, lock};
+use super::Socket;
+use crate::{
+    backend::{Dispatched, Payload, Undelivered, server_fault},
+    base::{Body, Fault, body, limits, lock},
+};
 
 /// Kept open however long they are idle.
 const WARM: usize = 2;
 const IDLE_LIMIT: usize = 32;
-const IDLE_FOR: Duration = Duration::from_secs(30);
+const IDLE_FOR: Duration = limits::PING.saturating_mul(6);
 /// A burst of calls opens connections this many at a time, and meanwhile shares those that come free.
 const OPENING_LIMIT: usize = 16;
-const OPEN_DEADLINE: Duration = Duration::from_secs(30);
 
-/// One connection.
-pub struct Sender {
+pub struct Http1Connection {
     requests: SendRequest<Body>,
     pub closed: CancellationToken,
 }
 
-impl Sender {
-    fn is_ready(&self) -> bool {
-        self.requests.is_ready()
-    }
-
+impl Http1Connection {
     /// Waits until the last reply has been read.
     pub async fn ready(&mut self) -> hyper::Result<()> {
         self.requests.ready().await
     }
 }
 
-#[derive(Clone)]
-pub struct Connections(Arc<Http1Pool>);
+pub struct Http1Pool(Arc<Http1Shared>);
 
-struct Http1Pool {
+struct Http1Shared {
     socket: Arc<dyn Socket>,
     state: Mutex<Http1State>,
 }
 
 #[derive(Default)]
 struct Http1State {
-    idle: VecDeque<(Sender, Instant)>,
-    waiting: VecDeque<oneshot::Sender<Result<Sender, Fault>>>,
+    idle: VecDeque<(Http1Connection, Instant)>,
+    waiting: VecDeque<oneshot::Sender<Result<Http1Connection, Fault>>>,
     opening: usize,
 }
 
-impl Connections {
+impl Http1Pool {
     pub fn new(socket: Arc<dyn Socket>) -> Self {
-        Self(Arc::new(Http1Pool { socket, state: Mutex::default() }))
+        Self(Arc::new(Http1Shared { socket, state: Mutex::default() }))
     }
 
     /// With `confirm`, the connection has to answer a health check first. One that the pod has closed can look open
@@ -76,11 +72,7 @@ impl Connections {
                 sender = async { self.healthy(self.checkout().await?).await } => sender,
             },
         };
-        self.send_on(sender.map_err(Undelivered::unsent)?, request).await
-    }
-
-    /// The connection comes back by itself.
-    pub async fn send_on(&self, mut sender: Sender, request: Request<Payload>) -> Result<Response<Body>, Undelivered> {
+        let mut sender = sender.map_err(Undelivered::unsent)?;
         let response = self.exchange(&mut sender, request).await?;
         self.recycle(sender);
         Ok(response)
@@ -88,7 +80,7 @@ impl Connections {
 
     pub async fn exchange(
         &self,
-        sender: &mut Sender,
+        sender: &mut Http1Connection,
         request: Request<Payload>,
     ) -> Result<Response<Body>, Undelivered> {
         Dispatched::note(request.extensions());
@@ -108,17 +100,18 @@ impl Connections {
     }
 
     pub async fn check_health(&self) -> Result<(), Fault> {
-        self.healthy(self.checkout().await?).await.map(|sender| self.0.offer(sender))
+        self.0.offer(self.healthy(self.checkout().await?).await?);
+        Ok(())
     }
 
-    async fn healthy(&self, mut sender: Sender) -> Result<Sender, Fault> {
+    async fn healthy(&self, mut sender: Http1Connection) -> Result<Http1Connection, Fault> {
         match self.get(&mut sender, "/healthz").await? {
             StatusCode::OK => sender.ready().await.map(|()| sender).map_err(|error| self.0.socket.fault(&error)),
             status => Err(server_fault(format!("argocd-server's health check answers {status}"))),
         }
     }
 
-    async fn get(&self, sender: &mut Sender, path: &str) -> Result<StatusCode, Fault> {
+    async fn get(&self, sender: &mut Http1Connection, path: &str) -> Result<StatusCode, Fault> {
         let socket = &self.0.socket;
         let request = Request::get(path).header(header::HOST, "localhost").body(body::empty());
         let response = sender.requests.send_request(request.map_err(|error| socket.fault(&error))?).await;
@@ -145,7 +138,7 @@ impl Connections {
 
     fn shortfall(&self) -> usize {
         let mut state = lock(&self.0.state);
-        state.idle.retain(|(sender, _)| sender.is_ready());
+        state.idle.retain(|(sender, _)| sender.requests.is_ready());
         while state.idle.len() > WARM && state.idle.front().is_some_and(|(_, since)| since.elapsed() > IDLE_FOR) {
             state.idle.pop_front();
         }
@@ -153,15 +146,15 @@ impl Connections {
     }
 
     /// A new connection, past the pool.
-    pub async fn open(&self) -> Result<Sender, Fault> {
+    pub async fn open(&self) -> Result<Http1Connection, Fault> {
         self.0.open().await
     }
 
-    pub async fn checkout(&self) -> Result<Sender, Fault> {
+    pub async fn checkout(&self) -> Result<Http1Connection, Fault> {
         let next_free = {
             let mut state = lock(&self.0.state);
             while let Some((sender, _)) = state.idle.pop_back() {
-                if sender.is_ready() {
+                if sender.requests.is_ready() {
                     return Ok(sender);
                 }
             }
@@ -174,20 +167,22 @@ impl Connections {
     }
 
     /// Takes the connection back once its reply has been read to the end.
-    pub fn recycle(&self, mut sender: Sender) {
-        if sender.is_ready() {
+    pub fn recycle(&self, mut sender: Http1Connection) {
+        if sender.requests.is_ready() {
             return self.0.offer(sender);
         }
         let shared = Arc::downgrade(&self.0);
         tokio::spawn(async move {
-            if let (Ok(()), Some(shared)) = (sender.ready().await, Weak::upgrade(&shared)) {
+            if sender.ready().await.is_ok()
+                && let Some(shared) = shared.upgrade()
+            {
                 shared.offer(sender);
             }
         });
     }
 }
 
-impl Http1Pool {
+impl Http1Shared {
     fn open_more(self: &Arc<Self>, state: &mut Http1State) {
         // Streams keep their connections, so one more is opened for the call that follows them.
         let wanted = state.waiting.len() + usize::from(state.waiting.len() > 1);
@@ -207,13 +202,14 @@ impl Http1Pool {
         }
     }
 
-    async fn open(&self) -> Result<Sender, Fault> {
+    async fn open(&self) -> Result<Http1Connection, Fault> {
         let opened = async {
             let io = TokioIo::new(self.socket.connect(Version::HTTP_11).await?);
             let handshake = Builder::new().title_case_headers(true).writev(false).handshake(io).await;
             let (requests, connection) = handshake.map_err(|error| self.socket.fault(&error))?;
-            let mut sender = Sender { requests, closed: CancellationToken::new() };
-            let (carrier, on_close) = (self.socket.clone(), sender.closed.clone().drop_guard());
+            let mut sender = Http1Connection { requests, closed: CancellationToken::new() };
+            let carrier = self.socket.clone();
+            let on_close = sender.closed.clone().drop_guard();
             tokio::spawn(async move {
                 let _on_close = on_close;
                 tokio::select! {
@@ -227,7 +223,7 @@ impl Http1Pool {
         };
         tokio::select! {
             opened = opened => opened,
-            () = self.socket.network().deadline(OPEN_DEADLINE) => {
+            () = self.socket.network().deadline(limits::SLOW_ANSWER) => {
                 Err(server_fault("argocd-server does not accept a new connection"))
             }
             fault = self.socket.failed() => Err(fault),
@@ -235,7 +231,7 @@ impl Http1Pool {
     }
 
     /// Gives a free connection to the call that has waited longest, or keeps it.
-    fn offer(&self, mut sender: Sender) {
+    fn offer(&self, mut sender: Http1Connection) {
         let mut state = lock(&self.state);
         while let Some(slot) = state.waiting.pop_front() {
             match slot.send(Ok(sender)) {

@@ -1,4 +1,4 @@
-//! An HTTP/2 connection that carries gRPC calls.
+//! HTTP/2 connections, which carry gRPC calls.
 
 use std::{future::poll_fn, pin::pin, sync::Arc};
 
@@ -6,11 +6,13 @@ use bytes::Bytes;
 use h2::{Reason, SendStream, client::SendRequest};
 use http::{HeaderMap, Request, Response, Uri, Version, uri::Authority};
 use http_body_util::BodyExt;
+use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::{Dispatched, Payload, Undelivered, own_reply, own_request, server_fault, socket::Socket};
+use super::Socket;
 use crate::{
     argo::{Doc, Encoding, Key, Status, unary},
+    backend::{Dispatched, Payload, Undelivered, own_reply, own_request, server_fault},
     base::{self, Body, Fault, Task, body},
     net::http2,
 };
@@ -19,16 +21,47 @@ use crate::{
 /// window is ever memory in use, and no stream can use up the connection's.
 const STREAM_WINDOW: u32 = 32 << 20;
 const CONNECTION_WINDOW: u32 = 1 << 30;
+/// What is assumed until a gateway has named its limit, which RFC 9113 advises to be no lower.
+const STREAM_LIMIT: usize = 100;
 
-#[derive(Clone)]
+/// As many connections as the open streams need. A gateway allows about a hundred streams on each, and retires it
+/// after a number of requests, or when it reloads.
+pub struct H2Pool {
+    socket: Arc<dyn Socket>,
+    /// Each reference beyond the pool's own stands for one stream, and keeps the connection open.
+    open: Mutex<Vec<Arc<H2Connection>>>,
+}
+
 pub struct H2Connection {
+    /// Cancelled once the server has sent GOAWAY or closed the connection.
+    pub leaving: CancellationToken,
     sender: SendRequest<Bytes>,
     socket: Arc<dyn Socket>,
-    _driver: Arc<Task>,
+    _driver: Task,
+}
+
+impl H2Pool {
+    pub fn new(socket: Arc<dyn Socket>) -> Self {
+        Self { socket, open: Mutex::default() }
+    }
+
+    pub async fn checkout(&self) -> Result<Arc<H2Connection>, Fault> {
+        let mut open = self.open.lock().await;
+        open.retain(|connection| !connection.leaving.is_cancelled());
+        let has_room = |connection: &&Arc<H2Connection>| {
+            Arc::strong_count(connection) <= connection.sender.current_max_send_streams().min(STREAM_LIMIT)
+        };
+        if let Some(connection) = open.iter().find(has_room).cloned() {
+            open.retain(|other| Arc::strong_count(other) > 1);
+            return Ok(connection);
+        }
+        let connection = Arc::new(H2Connection::open(self.socket.clone(), CancellationToken::new()).await?);
+        open.push(connection.clone());
+        Ok(connection)
+    }
 }
 
 impl H2Connection {
-    /// `leaving` is cancelled once the server has sent GOAWAY or closed the connection.
     pub async fn open(socket: Arc<dyn Socket>, leaving: CancellationToken) -> Result<Self, Fault> {
         let io = socket.connect(Version::HTTP_2).await?;
         let (sender, connection) = h2::client::Builder::new()
@@ -39,14 +72,16 @@ impl H2Connection {
             .handshake(io)
             .await
             .map_err(|error| socket.fault(&error))?;
-        let (mut spare, carrier) = (sender.clone(), socket.clone());
+        let mut spare = sender.clone();
+        let carrier = socket.clone();
+        let signal = leaving.clone();
         let driver = base::spawn(async move {
-            let _on_close = leaving.clone().drop_guard();
+            let _on_close = signal.clone().drop_guard();
             let mut connection = pin!(connection);
             let run = poll_fn(|cx| {
                 let progress = connection.as_mut().poll(cx);
                 if http2::refusal(&mut spare).is_some() {
-                    leaving.cancel();
+                    signal.cancel();
                 }
                 progress
             });
@@ -56,12 +91,7 @@ impl H2Connection {
                 _ = carrier.failed() => {}
             }
         });
-        Ok(Self { sender, socket, _driver: Arc::new(driver) })
-    }
-
-    /// How many streams the server allows at once. Further ones would wait.
-    pub fn stream_limit(&self) -> usize {
-        self.sender.current_max_send_streams()
+        Ok(Self { leaving, sender, socket, _driver: driver })
     }
 
     pub async fn version(&self) -> Result<String, Fault> {
