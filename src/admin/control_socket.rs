@@ -34,7 +34,8 @@ async fn answer(hub: &Hub, target: Option<&TargetHandle>, request: Request<Incom
     Ok(match ControlRequest::from_http(&Request::from_parts(head, content))? {
         ControlRequest::Status => {
             // A target that could not start has no socket of its own, so its siblings speak for it.
-            let stores = target.map(|target| target.status_store.clone()).into_iter().chain(hub.unstarted());
+            let stores =
+                target.map(|target| target.status_store.clone()).into_iter().chain(lock(&hub.unstarted).clone());
             ControlReply::Status(Report::new(stores.map(|store| store.snapshot()).collect()))
         }
         ControlRequest::Stop(name) => ControlReply::Summary(hub.order(AdminCommand::Stop(name)).await?),

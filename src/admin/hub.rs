@@ -3,11 +3,9 @@
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::{mpsc, oneshot};
+use tokio_util::task::TaskTracker;
 
-use crate::{
-    base::{Fault, lock},
-    telemetry::StatusStore,
-};
+use crate::{base::Fault, telemetry::StatusStore};
 
 pub enum AdminCommand {
     /// One target, or all.
@@ -19,34 +17,35 @@ pub enum AdminCommand {
 pub type AdminRequest = (AdminCommand, oneshot::Sender<Result<String, Fault>>);
 
 pub struct Hub {
-    /// Each with whether it has started, and so has a control socket of its own.
-    status_stores: Mutex<Vec<(Arc<StatusStore>, bool)>>,
+    pub status_stores: Mutex<Vec<Arc<StatusStore>>>,
+    /// Of the targets that have not started, and so have no control socket of their own.
+    pub unstarted: Mutex<Vec<Arc<StatusStore>>>,
+    answering: TaskTracker,
     orders: mpsc::Sender<AdminRequest>,
 }
 
 impl Hub {
     pub fn new() -> (Arc<Self>, mpsc::Receiver<AdminRequest>) {
         let (orders, receiver) = mpsc::channel(8);
-        (Arc::new(Self { status_stores: Mutex::default(), orders }), receiver)
+        (
+            Arc::new(Self {
+                status_stores: Mutex::default(),
+                unstarted: Mutex::default(),
+                answering: TaskTracker::new(),
+                orders,
+            }),
+            receiver,
+        )
     }
 
-    pub fn set_status_stores(&self, status_stores: Vec<(Arc<StatusStore>, bool)>) {
-        *lock(&self.status_stores) = status_stores;
-    }
-
-    pub fn status_stores(&self) -> Vec<Arc<StatusStore>> {
-        lock(&self.status_stores).iter().map(|(status_store, _)| status_store.clone()).collect()
-    }
-
-    pub fn unstarted(&self) -> Vec<Arc<StatusStore>> {
-        lock(&self.status_stores)
-            .iter()
-            .filter(|(_, has_started)| !has_started)
-            .map(|(status_store, _)| status_store.clone())
-            .collect()
+    /// Returns once no order is waiting for its answer. A connection writes that before this thread does anything else.
+    pub async fn until_answered(&self) {
+        self.answering.close();
+        self.answering.wait().await;
     }
 
     pub async fn order(&self, order: AdminCommand) -> Result<String, Fault> {
+        let _answering = self.answering.token();
         let (answer, answered) = oneshot::channel();
         let _ = self.orders.send((order, answer)).await;
         answered.await.unwrap_or_else(|_| {

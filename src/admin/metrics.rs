@@ -1,16 +1,11 @@
 //! Prometheus metrics, read off the same snapshots as everything else.
 
-use std::sync::{Arc, atomic::AtomicU64};
+use std::{fmt, sync::Arc};
 
 use prometheus_client::{
     collector::Collector,
     encoding::{DescriptorEncoder, EncodeMetric, text::encode},
-    metrics::{
-        MetricType,
-        counter::{ConstCounter, Counter},
-        family::Family,
-        gauge::Gauge,
-    },
+    metrics::{MetricType, counter::ConstCounter, gauge::ConstGauge},
     registry::Registry,
 };
 
@@ -18,7 +13,6 @@ use crate::telemetry::{Snapshot, StatusStore, Traffic};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-type Labels = [(&'static str, String); 1];
 /// A name, its help, and how to read it.
 type Metric<T> = (&'static str, &'static str, fn(&Snapshot) -> T);
 
@@ -42,76 +36,66 @@ const TOTALS: [Metric<u64>; 6] = [
 ];
 
 pub fn render(status_stores: &[Arc<StatusStore>]) -> String {
-    let targets: Vec<(Labels, _)> = status_stores
-        .iter()
-        .map(|status_store| status_store.snapshot())
-        .map(|target| ([("target", target.name.clone())], target))
-        .collect();
+    let targets = status_stores.iter().map(|store| (store.snapshot(), store.traffic())).collect();
     let mut registry = Registry::with_prefix("argotether");
-    for (name, help, read) in LEVELS {
-        let family = Family::<Labels, Gauge>::default();
-        for (labels, target) in &targets {
-            family.get_or_create(labels).set(read(target).try_into().unwrap_or(i64::MAX));
-        }
-        registry.register(name, help, family);
-    }
-    for (name, help, read) in TOTALS {
-        let family = Family::<Labels, Counter>::default();
-        for (labels, target) in &targets {
-            family.get_or_create(labels).inc_by(read(target));
-        }
-        registry.register(name, help, family);
-    }
-    let round_trips = Family::<Labels, Gauge<f64, AtomicU64>>::default();
-    for (labels, milliseconds) in targets.iter().filter_map(|(labels, target)| Some((labels, target.round_trip_ms?))) {
-        round_trips.get_or_create(labels).set(milliseconds / 1000.0);
-    }
-    registry.register(
-        "round_trip_seconds",
-        "The smoothed round trip to the pod's node, or through a gateway",
-        round_trips,
-    );
-    let traffic = targets.iter().zip(status_stores).map(|((_, target), store)| (target.name.clone(), store.traffic()));
-    registry.register_collector(Box::new(TrafficMetrics(traffic.collect())));
+    registry.register_collector(Box::new(Metrics(targets)));
     let mut text = String::new();
     let _ = encode(&mut text, &registry);
     text
 }
 
-/// By the target's name.
 #[derive(Debug)]
-struct TrafficMetrics(Vec<(String, Traffic)>);
+struct Metrics(Vec<(Snapshot, Traffic)>);
 
-impl Collector for TrafficMetrics {
-    fn encode(&self, mut out: DescriptorEncoder) -> std::fmt::Result {
-        let mut calls =
-            out.encode_descriptor("calls", "Calls that have been answered or abandoned", None, MetricType::Counter)?;
+/// A value, with its labels besides `target`.
+type Series<M> = (Vec<(&'static str, &'static str)>, M);
+
+impl Metrics {
+    fn family<M: EncodeMetric>(
+        &self,
+        out: &mut DescriptorEncoder,
+        (name, help, kind): (&str, &str, MetricType),
+        series: impl Fn(&Snapshot, &Traffic) -> Vec<Series<M>>,
+    ) -> fmt::Result {
+        let mut family = out.encode_descriptor(name, help, None, kind)?;
         for (target, traffic) in &self.0 {
-            for ((kind, result), count) in &traffic.calls {
-                let labels = [("target", target.as_str()), ("kind", kind), ("result", result)];
-                ConstCounter::new(*count).encode(calls.encode_family(&labels)?)?;
-            }
-        }
-        let help = "From a call's arrival to its answer, with any time held and queued";
-        let mut latencies = out.encode_descriptor("call_duration_seconds", help, None, MetricType::Histogram)?;
-        for (target, traffic) in &self.0 {
-            for (kind, histogram) in &traffic.latencies {
-                histogram.encode(latencies.encode_family(&[("target", target.as_str()), ("kind", kind)])?)?;
-            }
-        }
-        let help = "How long syncs and rollbacks waited for their turn";
-        let mut waits = out.encode_descriptor("queue_wait_seconds", help, None, MetricType::Histogram)?;
-        for (target, traffic) in &self.0 {
-            traffic.queue_waits.encode(waits.encode_family(&[("target", target.as_str())])?)?;
-        }
-        let help = "Operations that the queue started and saw end";
-        let mut results = out.encode_descriptor("sync_results", help, None, MetricType::Counter)?;
-        for (target, traffic) in &self.0 {
-            for (result, count) in &traffic.sync_results {
-                let labels = [("target", target.as_str()), ("result", result)];
-                ConstCounter::new(*count).encode(results.encode_family(&labels)?)?;
+            for (labels, value) in series(target, traffic) {
+                value.encode(family.encode_family(&[vec![("target", target.name.as_str())], labels].concat())?)?;
             }
         }
         Ok(())
+    }
+}
+
+impl Collector for Metrics {
+    fn encode(&self, mut out: DescriptorEncoder) -> fmt::Result {
+        use MetricType::{Counter, Gauge, Histogram};
+        let out = &mut out;
+        for (name, help, read) in LEVELS {
+            self.family(out, (name, help, Gauge), |target, _| vec![(vec![], ConstGauge::new(read(target) as u64))])?;
+        }
+        for (name, help, read) in TOTALS {
+            self.family(out, (name, help, Counter), |target, _| vec![(vec![], ConstCounter::new(read(target)))])?;
+        }
+        let help = "The smoothed round trip to the pod's node, or through a gateway";
+        self.family(out, ("round_trip_seconds", help, Gauge), |target, _| {
+            target.round_trip_ms.iter().map(|milliseconds| (vec![], ConstGauge::new(milliseconds / 1000.0))).collect()
+        })?;
+        self.family(out, ("calls", "Calls that have been answered or abandoned", Counter), |_, traffic| {
+            let labels = |(kind, result)| vec![("kind", kind), ("result", result)];
+            traffic.calls.iter().map(|(key, count)| (labels(*key), ConstCounter::new(*count))).collect()
+        })?;
+        let help = "From a call's arrival to its answer, with any time held and queued";
+        self.family(out, ("call_duration_seconds", help, Histogram), |_, traffic| {
+            traffic.latencies.iter().map(|(kind, times)| (vec![("kind", *kind)], times.clone())).collect()
+        })?;
+        let help = "How long syncs and rollbacks waited for their turn";
+        self.family(out, ("queue_wait_seconds", help, Histogram), |_, traffic| {
+            vec![(vec![], traffic.queue_waits.clone())]
+        })?;
+        self.family(out, ("sync_results", "Operations that the queue started and saw end", Counter), |_, traffic| {
+            let results = traffic.sync_results.iter();
+            results.map(|(result, count)| (vec![("result", *result)], ConstCounter::new(*count))).collect()
+        })
     }
 }

@@ -8,10 +8,10 @@ use serde_json::json;
 
 use super::{AdminCommand, Hub, http::serve_one_request, metrics};
 use crate::{
-    base::{Body, accepted, body},
+    base::{Body, accepted, body, lock},
     listen::Listener,
     route::{Arrival, guard::Guard},
-    telemetry::Gauge,
+    telemetry::{Gauge, StatusStore},
 };
 
 const CONNECTION_LIMIT: usize = 256;
@@ -38,7 +38,7 @@ async fn answer(hub: Arc<Hub>, request: Parts, arrival: Arrival) -> Response<Bod
         ("GET" | "HEAD", "/readyz") => {
             readiness(&hub, request.uri.query().and_then(|query| query.strip_prefix("target=")))
         }
-        ("GET", "/metrics") => (StatusCode::OK, metrics::CONTENT_TYPE, metrics::render(&hub.status_stores())),
+        ("GET", "/metrics") => (StatusCode::OK, metrics::CONTENT_TYPE, metrics::render(&lock(&hub.status_stores))),
         _ if !is_local => {
             (StatusCode::FORBIDDEN, TEXT, "only /healthz, /readyz and /metrics are served beyond localhost\n".into())
         }
@@ -51,11 +51,8 @@ async fn answer(hub: Arc<Hub>, request: Parts, arrival: Arrival) -> Response<Bod
         ("GET", "/page.css") => (StatusCode::OK, "text/css", include_str!("page/page.css").into()),
         ("GET", "/page.js") => (StatusCode::OK, "text/javascript", include_str!("page/page.js").into()),
         ("GET", "/status.json") => {
-            let targets = hub
-                .status_stores()
-                .iter()
-                .map(|status_store| json!({ "status": status_store.snapshot(), "history": status_store.history() }))
-                .collect::<Vec<_>>();
+            let describe = |store: &Arc<StatusStore>| json!({ "status": store.snapshot(), "history": store.history() });
+            let targets: Vec<_> = lock(&hub.status_stores).iter().map(describe).collect();
             (StatusCode::OK, "application/json", json!(targets).to_string())
         }
         _ => (StatusCode::NOT_FOUND, TEXT, "there is /, /healthz, /readyz, /metrics and POST /quitquitquit\n".into()),
@@ -73,17 +70,11 @@ async fn answer(hub: Arc<Hub>, request: Parts, arrival: Arrival) -> Response<Bod
 }
 
 fn readiness(hub: &Hub, only: Option<&str>) -> (StatusCode, &'static str, String) {
-    let targets: Vec<_> = hub
-        .status_stores()
-        .iter()
-        .map(|status_store| status_store.snapshot())
-        .filter(|target| only.is_none_or(|name| name == target.name))
-        .collect();
-    let reasons: String = targets
-        .iter()
-        .filter(|target| !target.ready)
-        .flat_map(|target| [target.name.clone(), ": ".into(), target.reason(), "\n".into()])
-        .collect();
+    let mut targets: Vec<_> = lock(&hub.status_stores).iter().map(|store| store.snapshot()).collect();
+    targets.retain(|target| only.is_none_or(|name| name == target.name));
+    let unready = targets.iter().filter(|target| !target.ready);
+    let reasons: String =
+        unready.flat_map(|target| [target.name.clone(), ": ".into(), target.reason(), "\n".into()]).collect();
     match (targets.is_empty(), reasons.is_empty()) {
         (true, _) => (StatusCode::NOT_FOUND, TEXT, "there is no such target\n".into()),
         (_, true) => (StatusCode::OK, TEXT, "ok\n".into()),

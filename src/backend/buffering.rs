@@ -7,11 +7,10 @@ use std::{
 
 use tokio::{sync::Mutex, time::Instant};
 
-use crate::argo::framing::Framing;
+use crate::{argo::framing::Framing, base::limits};
 
 /// A gateway can be given new settings at any time.
-const VERDICT_LASTS: Duration = Duration::from_secs(300);
-const DOUBT_LASTS: Duration = Duration::from_secs(10);
+const VERDICT_LASTS: Duration = limits::HOLD.saturating_mul(5);
 
 /// For each framing, since a gateway may treat content types differently.
 #[derive(Default)]
@@ -35,7 +34,7 @@ impl Buffering {
         if let Some((is_buffered, _)) = known.filter(|(_, until)| Instant::now() < *until) {
             return is_buffered;
         }
-        let (is_buffered, lasts) = trial.await.map_or((true, DOUBT_LASTS), |verdict| (verdict, VERDICT_LASTS));
+        let (is_buffered, lasts) = trial.await.map_or((true, limits::ANSWER), |verdict| (verdict, VERDICT_LASTS));
         *known = Some((is_buffered, Instant::now() + lasts));
         is_buffered
     }

@@ -26,7 +26,7 @@ use crate::{
 const FRESH_ATTEMPT: Duration = limits::PING;
 /// An API server that has just started denies everything for a moment. So what worked before has to fail for this
 /// long before calls stop waiting.
-const LASTING_AFTER: Duration = Duration::from_secs(5);
+const LASTING_AFTER: Duration = limits::PING;
 
 /// What was found out while connecting.
 #[derive(Clone)]

@@ -36,9 +36,13 @@ impl LinkSpeed {
     /// For a reply that the server had ready before it sent the first byte.
     pub fn note_download(&self, bytes: usize, took: Duration) {
         if bytes >= TELLING_SIZE {
-            let (mut readings, is_slow) = (lock(&self.0), rate(bytes, took) < FAST);
-            (readings.is_slow, readings.timed_at) = (Some(is_slow), Some(Instant::now()));
-            readings.trials = if is_slow { readings.trials } else { 0 };
+            let mut readings = lock(&self.0);
+            let is_slow = rate(bytes, took) < FAST;
+            readings.is_slow = Some(is_slow);
+            readings.timed_at = Some(Instant::now());
+            if !is_slow {
+                readings.trials = 0;
+            }
         }
     }
 
@@ -76,8 +80,10 @@ mod tests {
 
     #[test]
     fn distance_decides_until_a_large_download_has_been_timed() {
-        let (near, far) = (LinkSpeed::default(), LinkSpeed::default());
-        let (short, long) = (Some(MILLISECOND), Some(MILLISECOND * 50));
+        let near = LinkSpeed::default();
+        let far = LinkSpeed::default();
+        let short = Some(MILLISECOND);
+        let long = Some(MILLISECOND * 50);
         far.note_download(1000, Duration::ZERO);
         assert!(!near.is_slow(None) && !near.is_slow(short) && far.is_slow(long));
         near.note_download(1 << 20, MILLISECOND * 400);

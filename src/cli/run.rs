@@ -78,7 +78,7 @@ pub async fn main(arguments: RunArguments) -> Result<u8, Failure> {
         info!("status page, probes and metrics on http://{address}");
         base::spawn(admin::port::serve(listener, hub.clone()))
     });
-    let mut fleet = Fleet::start(loaded.targets, hub, Purpose::Shared, arguments.keep_trying)?;
+    let mut fleet = Fleet::start(loaded.targets, hub.clone(), Purpose::Shared, arguments.keep_trying)?;
     platform::tell_service_manager(true);
 
     let strict_pool = fleet.tethers().next().filter(|_| is_strict).map(|tether| tether.target.pool.clone());
@@ -91,8 +91,7 @@ pub async fn main(arguments: RunArguments) -> Result<u8, Failure> {
     platform::tell_service_manager(false);
     info!("stopping");
     tokio::select! {
-        // The pause lets the answer to `stop` or `/quitquitquit` out first.
-        _ = async { tokio::join!(fleet.drain(), tokio::time::sleep(Duration::from_millis(50))) } => Ok(0),
+        _ = async { tokio::join!(fleet.drain(), hub.until_answered()) } => Ok(0),
         () = async { while signals.next().await == Signal::Hangup {} } => Ok(1),
     }
 }

@@ -71,7 +71,8 @@ fn table(targets: &[Snapshot]) -> String {
     let widths = [name, needed(STATE_COLUMN), address, room - name - address];
     let line = |row: &[String; 4], style_of: &dyn Fn(usize) -> Style| {
         let cell = |(column, width): (usize, usize)| {
-            let (style, text) = (style_of(column), shortened(&row[column], width));
+            let style = style_of(column);
+            let text = shortened(&row[column], width);
             format!("{style}{text:<0$}{style:#}", if column + 1 < widths.len() { width } else { 0 })
         };
         widths.into_iter().enumerate().map(cell).collect::<Vec<_>>().join(GAP) + "\n"

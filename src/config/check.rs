@@ -5,13 +5,10 @@ use std::{net::Ipv6Addr, path::PathBuf, time::Duration};
 use http::uri::{Authority, PathAndQuery};
 
 use super::{
-    Address, CallOptions, CoreSettings, GatewaySettings, Lending, Options, QueueSettings, Settings, TargetOptions,
-    Transport,
+    Address, CallOptions, Choice, CoreSettings, GatewaySettings, Lending, Options, QueueSettings, Settings,
+    TargetOptions, Transport, Wanted,
 };
-use crate::{
-    base::{Fault, files, limits},
-    kube::{kubeconfig::Choice, service::Wanted},
-};
+use crate::base::{Fault, files, limits};
 
 pub fn settings(name: &str, Options { target, calls, listener }: Options) -> Result<Settings, Fault> {
     let path = |path: Option<PathBuf>| path.map(|path| files::absolute(&path));

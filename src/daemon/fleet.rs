@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     admin::{Hub, control_socket},
-    base::{self, Fault, Task, platform::LocalListener},
+    base::{self, Fault, Task, lock, platform::LocalListener},
     config::{DEFAULT_TARGET, Settings},
     control,
     kube::Cluster,
@@ -203,9 +203,9 @@ impl Fleet {
             self.standby =
                 listener.map(|listener| base::spawn(control_socket::serve(listener, self.hub.clone(), None)));
         }
-        self.hub.set_status_stores(
-            self.members.iter().map(|member| (member.status_store.clone(), member.tether.is_some())).collect(),
-        );
+        let store = |member: &FleetMember| member.status_store.clone();
+        *lock(&self.hub.status_stores) = self.members.iter().map(store).collect();
+        *lock(&self.hub.unstarted) = self.members.iter().filter(|member| member.tether.is_none()).map(store).collect();
     }
 }
 

@@ -41,7 +41,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_task_that_panics_or_returns_fails_readiness_until_it_runs_again() {
-        let (status_store, starts) = (StatusStore::default(), Cell::new(0));
+        let status_store = StatusStore::default();
+        let starts = Cell::new(0);
         status_store.update(|status| status.ready = true);
         let task = async || match starts.replace(starts.get() + 1) {
             0 => panic!("on purpose"),

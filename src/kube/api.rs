@@ -19,24 +19,23 @@ use super::{
     identity::KnownService,
     kubeconfig::Pinned,
     refusal::{self, Refusal},
-    retry_after::RetryAfter,
-    session::{Session, SessionCache, SessionContext},
+    session::{ApiSession, SessionCache, SessionContext},
 };
 use crate::{
     base::{self, Body, Fault, Kind, lock},
     config::Choice,
-    net::{connect::ApiDialer, meter::Network},
+    net::{meter::Network, retry_after::RetryAfter},
     telemetry::StatusStore,
 };
 
-type Opening = BoxFuture<'static, Result<Session, Fault>>;
+type PendingSession = BoxFuture<'static, Result<ApiSession, Fault>>;
 
 pub struct Cluster {
     pub pinned: Pinned,
     /// Its address and its authority. Two clusters behind one SSH tunnel differ in the second.
     pub fingerprint: String,
     context: Arc<SessionContext>,
-    session: Mutex<Option<Shared<Opening>>>,
+    session: Mutex<Option<Shared<PendingSession>>>,
     cache: Arc<tokio::sync::Mutex<SessionCache>>,
     is_renewal_asked_for: Arc<AtomicBool>,
     prompt: Arc<PluginPrompt>,
@@ -81,7 +80,7 @@ impl Cluster {
     pub fn pin(choice: &Choice, status_store: Arc<StatusStore>) -> Result<Arc<Self>, Fault> {
         let pinned = Pinned::load(choice)?;
         credentials::from_files(&pinned.user, &pinned)?;
-        let dialer = Arc::new(ApiDialer::new(&pinned)?);
+        let dialer = Arc::new(pinned.dialer()?);
         status_store.update(|status| {
             status.context.clone_from(&pinned.context);
             status.server = pinned.server_text();
@@ -169,10 +168,11 @@ impl Cluster {
 
     /// Sends a request to switch protocols, on a connection of its own.
     pub async fn upgrade(&self, request: Request<()>) -> Result<Response<Body>, Fault> {
-        let (request, mut may_renew) = (request.map(|()| Bytes::new()), true);
+        let request = request.map(|()| Bytes::new());
+        let mut may_renew = true;
         loop {
             let connections = self.session().await?.connections;
-            let response = connections.bounded(self.context.retry_after.send(&connections, &request)).await??;
+            let response = connections.bounded(self.context.send(&connections, &request)).await??;
             if response.status() != StatusCode::UNAUTHORIZED {
                 return Ok(response);
             }
@@ -226,10 +226,10 @@ impl Cluster {
     }
 
     /// Everyone who asks while a session is being made shares that attempt, and none of them can cancel it.
-    async fn session(&self) -> Result<Session, Fault> {
+    async fn session(&self) -> Result<ApiSession, Fault> {
         let pending = {
             let mut slot = lock(&self.session);
-            let is_spent = |outcome: &Result<Session, Fault>| {
+            let is_spent = |outcome: &Result<ApiSession, Fault>| {
                 !outcome.as_ref().is_ok_and(|session| session.connections.is_sound() && !session.credentials.is_due())
             };
             slot.take_if(|pending| pending.clone().now_or_never().as_ref().is_some_and(is_spent));
@@ -238,7 +238,7 @@ impl Cluster {
         pending.await
     }
 
-    fn start_session(&self) -> Opening {
+    fn start_session(&self) -> PendingSession {
         let cache = self.cache.clone();
         let task = base::spawn(async move { cache.lock().await.open().await }.in_current_span());
         let lost = self.context.dialer.unreachable("the attempt was abandoned");

@@ -1,9 +1,6 @@
 //! The connections of one session with the API server.
 
-use std::{
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use h2::{Ping, PingPong, client::SendRequest};
@@ -15,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::credentials::Credentials;
 use crate::{
-    base::{Body, Fault, body, lock},
+    base::{Body, Fault, body, limits, lock},
     net::{
         connect::ApiDialer,
         http2,
@@ -23,9 +20,7 @@ use crate::{
     },
 };
 
-pub const REQUEST_DEADLINE: Duration = Duration::from_secs(10);
 pub const USER_AGENT: &str = concat!("argotether/", env!("CARGO_PKG_VERSION"));
-const PING_EVERY: Duration = Duration::from_secs(10);
 const STREAM_WINDOW: u32 = 2 << 20;
 const CONNECTION_WINDOW: u32 = 16 << 20;
 /// How many connections in a row may turn one request away unread.
@@ -99,12 +94,13 @@ impl ApiConnections {
 
     /// A long reply that is still arriving is not late.
     pub async fn bounded<T>(&self, call: impl Future<Output = T>) -> Result<T, Fault> {
-        let (began, progress) = (Instant::now(), || lock(&self.meter).as_ref()?.arrivals().bulk_at);
+        let began = Instant::now();
+        let progress = || lock(&self.meter).as_ref()?.arrivals().bulk_at;
         tokio::select! {
             biased;
             outcome = call => Ok(outcome),
             () = self.broken.cancelled() => Err(self.dialer.unreachable("the connection was lost")),
-            () = self.dialer.network.deadline_after(REQUEST_DEADLINE, progress) => {
+            () = self.dialer.network.deadline_after(limits::ANSWER, progress) => {
                 self.broken.cancel();
                 Err(self.dialer.no_answer(began))
             }
@@ -135,7 +131,8 @@ impl ApiConnections {
         let mut attempts = 0;
         loop {
             let Some(sender) = lock(&self.h2).clone() else { return Ok(None) };
-            let (head, content) = (self.address(request, Version::HTTP_2)?, request.body().clone());
+            let head = self.address(request, Version::HTTP_2)?;
+            let content = request.body().clone();
             let exchange = async {
                 let (response, mut stream) = sender.ready().await?.send_request(head, content.is_empty())?;
                 if !content.is_empty() {
@@ -201,7 +198,7 @@ impl ApiConnections {
 async fn until_silent(pings: Option<PingPong>, network: Arc<Network>, meter: Meter) -> Option<()> {
     let mut pings = pings?;
     loop {
-        sleep(PING_EVERY).await;
+        sleep(limits::PING * 2).await;
         let asked = Instant::now();
         tokio::select! {
             answer = pings.ping(Ping::opaque()) => match answer {
@@ -209,7 +206,7 @@ async fn until_silent(pings: Option<PingPong>, network: Arc<Network>, meter: Met
                 // The connection is ending, and says why itself.
                 Err(_) => std::future::pending().await,
             },
-            () = network.deadline_after(REQUEST_DEADLINE, || meter.arrivals().last_at) => return None,
+            () = network.deadline_after(limits::ANSWER, || meter.arrivals().last_at) => return None,
         }
     }
 }

@@ -48,8 +48,10 @@ impl KnownService {
 
 impl Identity {
     pub async fn ask(client: kube::Client) -> Result<Self, kube::Error> {
-        let (reviews, namespaces) = (Api::<SelfSubjectReview>::all(client.clone()), Api::<Namespace>::all(client));
-        let (params, question) = (PostParams::default(), SelfSubjectReview::default());
+        let reviews = Api::<SelfSubjectReview>::all(client.clone());
+        let namespaces = Api::<Namespace>::all(client);
+        let params = PostParams::default();
+        let question = SelfSubjectReview::default();
         let (review, namespace) = tokio::join!(reviews.create(&params, &question), namespaces.get("kube-system"));
         let user = if_told(review)?.and_then(|review| review.status?.user_info).unwrap_or_default();
         Ok(Self {

@@ -38,12 +38,12 @@ pub struct PodStatus {
     #[serde(rename = "podIP")]
     pub pod_ip: Option<String>,
     pub conditions: Option<Vec<PodCondition>>,
-    pub container_statuses: Option<Vec<ContainerStatus>>,
+    pub container_statuses: Option<Vec<KubeContainerStatus>>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct ContainerStatus {
+pub struct KubeContainerStatus {
     pub name: String,
     pub state: Option<ContainerState>,
 }

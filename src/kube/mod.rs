@@ -12,7 +12,6 @@ pub mod pods;
 pub mod port_forward;
 pub mod refusal;
 pub mod resources;
-pub mod retry_after;
 pub mod service;
 mod session;
 

@@ -20,12 +20,10 @@ use super::{
     resources::ContainerSettings,
     service::{self, Service},
 };
-use crate::base::{Fault, Kind, clock};
+use crate::base::{Fault, Kind, clock, limits};
 
 /// Each watch is renewed this often, which also bounds how long one can be dead unnoticed over HTTP/1.1.
 const WATCH_SECONDS: u32 = 120;
-/// How often the Service is read while no pod is ready, and the pods where `watch` is denied.
-const POLL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pod {
@@ -104,8 +102,8 @@ pub async fn follow(cluster: Arc<Cluster>, service: Service, found: watch::Sende
     loop {
         let started = Instant::now();
         match follower.list_and_watch(&mut outage).await {
-            Ok(()) if follower.may_watch => sleep_until(started + Duration::from_millis(250)).await,
-            Ok(()) => sleep(POLL).await,
+            Ok(()) if follower.may_watch => sleep_until(started + limits::POLL / 4).await,
+            Ok(()) => sleep(limits::POLL).await,
             Err(fault) => {
                 debug!("cannot follow the pods of {}: {fault}", follower.service);
                 follower.found.send_modify(|found| found.fault = Some(fault));
@@ -130,7 +128,8 @@ struct PodWatcher {
 
 impl PodWatcher {
     async fn list_and_watch(&mut self, outage: &mut Option<(Instant, u32)>) -> Result<(), Fault> {
-        let (cluster, Service { namespace, selector, .. }) = (self.cluster.clone(), self.service.clone());
+        let cluster = self.cluster.clone();
+        let Service { namespace, selector, .. } = self.service.clone();
         let api = |client| Api::<KubePod>::namespaced(client, &namespace);
         let session_end = cluster.session_end().await?;
         let params = &ListParams::default().labels(&selector);
@@ -147,21 +146,21 @@ impl PodWatcher {
         self.publish(&pods);
         *outage = None;
 
-        let (params, version) =
-            (&WatchParams::default().labels(&selector).timeout(WATCH_SECONDS), &version.unwrap_or_default());
+        let params = &WatchParams::default().labels(&selector).timeout(WATCH_SECONDS);
+        let version = &version.unwrap_or_default();
         let watch = |client| async move { api(client).watch(params, version).await.map(StreamExt::boxed) };
-        let could_watch = self.may_watch;
         let watched = cluster.call(Access::to("watch", "pods", &namespace), watch).await;
-        self.may_watch = !watched.as_ref().is_err_and(|fault| fault.kind == Kind::Denied);
-        if !self.may_watch {
-            if let (true, Err(denial)) = (could_watch, watched) {
+        if let Err(denial @ Fault { kind: Kind::Denied, .. }) = &watched {
+            if self.may_watch {
                 warn!("{denial}; until then the pods are polled");
             }
+            self.may_watch = false;
             return Ok(());
         }
+        self.may_watch = true;
         let Some(mut events) = watched? else { return Ok(()) };
-        let renew_at = Instant::now() + Duration::from_secs(u64::from(WATCH_SECONDS) + 10);
-        let mut polls = tokio::time::interval_at(Instant::now() + POLL, POLL);
+        let renew_at = Instant::now() + Duration::from_secs(WATCH_SECONDS.into()) + limits::ANSWER;
+        let mut polls = tokio::time::interval_at(Instant::now() + limits::POLL, limits::POLL);
         polls.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             let has_ready_pod = pods.iter().any(|pod| pod.phase == Phase::Ready);
@@ -189,7 +188,8 @@ impl PodWatcher {
         let now = service::refresh(&self.cluster, &self.service).await?;
         self.is_installed = now.is_some();
         let Some(changed) = now.filter(|now| *now != self.service) else { return Ok(false) };
-        (self.service, self.is_fresh) = (changed, true);
+        self.service = changed;
+        self.is_fresh = true;
         Ok(true)
     }
 

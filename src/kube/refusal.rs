@@ -1,14 +1,13 @@
 //! Reads why a request was refused. A 403 or 404 can come from RBAC, a missing object, a policy or a gateway.
 
-use std::{fmt, time::Duration};
+use std::fmt;
 
 use http::{Response, StatusCode, header::LOCATION};
 use serde_json::Value;
 
-use crate::base::{Body, body, text};
+use crate::base::{Body, body, limits, text};
 
 const BODY_LIMIT: usize = 64 << 10;
-const BODY_DEADLINE: Duration = Duration::from_secs(2);
 const MESSAGE_LIMIT: usize = 500;
 
 #[derive(Clone, Debug)]
@@ -27,7 +26,7 @@ pub async fn read(response: Response<Body>) -> Refusal {
         let location = String::from_utf8_lossy(location.as_bytes());
         return Refusal::new(status, &format!("to {}", location.split('?').next().unwrap_or_default()));
     }
-    let content = tokio::time::timeout(BODY_DEADLINE, body::read(response.into_body(), BODY_LIMIT)).await;
+    let content = tokio::time::timeout(limits::GRACE, body::read(response.into_body(), BODY_LIMIT)).await;
     let content = content.ok().and_then(Result::ok).unwrap_or_default();
     let json: Value = serde_json::from_slice(&content).unwrap_or_default();
     let message = json["message"].as_str().map_or_else(|| String::from_utf8_lossy(&content), Into::into);

@@ -49,7 +49,11 @@ pub async fn find(cluster: &Cluster, wanted: &Wanted, component: &Component) -> 
     for &place in &places {
         match candidates(cluster, place, wanted.service.as_deref(), component).await {
             Ok(found) if found.is_empty() => {}
-            Ok(found) => return only_one(&found).inspect(|_| note(cluster, found.first())),
+            Ok(found) => {
+                let service = only_one(&found)?;
+                note(cluster, found.first());
+                return Ok(service);
+            }
             Err(fault) if fault.kind == Kind::Denied => denials.push(fault),
             Err(fault) => return Err(fault),
         }
@@ -196,7 +200,8 @@ fn serves_the_api(service: &KubeService) -> bool {
 }
 
 pub fn describe(service: &KubeService) -> Result<Service, Fault> {
-    let (namespace, name) = (service.namespace().unwrap_or_default(), service.name_any());
+    let namespace = service.namespace().unwrap_or_default();
+    let name = service.name_any();
     let unfit = |problem: &str| {
         let cause = format!("the Service {namespace}/{name} {problem}");
         Fault::new(Kind::NoService, cause, "name argocd-server's own Service with --service")

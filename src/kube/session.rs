@@ -5,21 +5,24 @@ use std::{
     time::Duration,
 };
 
-use http::{Request, StatusCode};
+use bytes::Bytes;
+use http::{Request, Response, StatusCode};
 use tokio::time::{Instant, sleep_until};
 use tracing::info;
 
 use super::{
-    api_connections::{ApiConnections, REQUEST_DEADLINE},
+    api_connections::ApiConnections,
     credentials::{CredentialSource, Credentials},
     identity::{Identity, KnownService},
     kubeconfig::Pinned,
     refusal::{self, Refusal},
-    retry_after::RetryAfter,
 };
 use crate::{
-    base::{BoxError, Fault, Kind, fault::root_cause, lock},
-    net::connect::ApiDialer,
+    base::{Body, BoxError, Fault, Kind, fault::root_cause, limits, lock, text},
+    net::{
+        connect::ApiDialer,
+        retry_after::{RetryAfter, requested_pause},
+    },
     telemetry::StatusStore,
 };
 
@@ -27,7 +30,7 @@ use crate::{
 const SESSION_GAP: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
-pub struct Session {
+pub struct ApiSession {
     pub connections: Arc<ApiConnections>,
     pub credentials: Credentials,
     /// Its errors hold a [`Refusal`] for every answer but success and Conflict, and a [`Fault`] for no answer.
@@ -49,7 +52,7 @@ pub struct SessionContext {
 pub struct SessionCache {
     context: Arc<SessionContext>,
     source: CredentialSource,
-    last: Option<Session>,
+    last: Option<ApiSession>,
     identity: Option<Identity>,
     attempted: Option<Instant>,
 }
@@ -59,13 +62,13 @@ impl SessionCache {
         Self { context, source, last: None, identity: None, attempted: None }
     }
 
-    pub async fn open(&mut self) -> Result<Session, Fault> {
+    pub async fn open(&mut self) -> Result<ApiSession, Fault> {
         if let Some(attempted) = self.attempted {
             sleep_until(attempted + SESSION_GAP).await;
         }
         self.attempted = Some(Instant::now());
         self.context.retry_after.wait(Instant::now()).await?;
-        let usable = |last: &&Session| !last.credentials.is_due() && !last.connections.refused.is_cancelled();
+        let usable = |last: &&ApiSession| !last.credentials.is_due() && !last.connections.refused.is_cancelled();
         let credentials = match self.last.as_ref().filter(usable) {
             Some(last) => last.credentials.clone(),
             None => self.source.obtain().await?,
@@ -83,9 +86,10 @@ impl SessionCache {
         // Kept even if it fails, so that an outage does not run the plugin again for every attempt.
         if let Some(replaced) = self.last.replace(session.clone()) {
             // Its calls in flight may finish; then its watches move over.
-            let (broken, network) = (replaced.connections.broken.clone(), self.context.dialer.network.clone());
+            let broken = replaced.connections.broken.clone();
+            let network = self.context.dialer.network.clone();
             tokio::spawn(async move {
-                broken.run_until_cancelled(network.deadline(REQUEST_DEADLINE)).await;
+                broken.run_until_cancelled(network.deadline(limits::ANSWER)).await;
                 broken.cancel();
             });
         }
@@ -107,12 +111,13 @@ impl SessionCache {
         Err(fault)
     }
 
-    async fn confirm(&mut self, session: &Session) -> Result<(), Fault> {
+    async fn confirm(&mut self, session: &ApiSession) -> Result<(), Fault> {
         let SessionContext { pinned, dialer, status_store, known_service, username, .. } = &*self.context;
         let answer = session.connections.bounded(Identity::ask(session.client.clone())).await?;
         let now = answer.map_err(|error| self.context.describe(error))?;
         if self.identity.is_none() {
-            let (who, server) = (now.username.as_deref().unwrap_or("not reported"), pinned.server_text());
+            let who = now.username.as_deref().unwrap_or("not reported");
+            let server = pinned.server_text();
             info!("context {}, server {server}, user {}, identity {who}", pinned.context, pinned.user_name);
         }
         let identity = self.identity.get_or_insert_default();
@@ -130,7 +135,7 @@ impl SessionCache {
 }
 
 impl SessionContext {
-    fn session(self: &Arc<Self>, credentials: Credentials) -> Session {
+    fn session(self: &Arc<Self>, credentials: Credentials) -> ApiSession {
         let connections =
             Arc::new(ApiConnections::new(self.dialer.clone(), self.pinned.server.clone(), credentials.clone()));
         let shared = (self.clone(), connections.clone());
@@ -139,21 +144,35 @@ impl SessionContext {
             async move {
                 let (head, content) = request.into_parts();
                 let request = Request::from_parts(head, content.collect_bytes().await?);
-                let response = context.retry_after.send(&connections, &request).await?;
+                let response = context.send(&connections, &request).await?;
                 if response.status().is_success() || response.status() == StatusCode::CONFLICT {
                     return Ok(response);
                 }
                 Err::<_, BoxError>(refusal::read(response).await.into())
             }
         });
-        Session { connections, credentials, client: kube::Client::new(service, "default") }
+        ApiSession { connections, credentials, client: kube::Client::new(service, "default") }
+    }
+
+    /// Sends one of our own requests, again after each pause that the server asks for.
+    pub async fn send(&self, connections: &ApiConnections, request: &Request<Bytes>) -> Result<Response<Body>, Fault> {
+        let began = Instant::now();
+        loop {
+            self.retry_after.wait(began).await?;
+            let response = connections.send(request).await?;
+            let Some(pause) = requested_pause(response.status(), response.headers()) else { return Ok(response) };
+            let Refusal { status, message, .. } = refusal::read(response).await;
+            let answer = format!("{status} and asks us to wait {}: {message}", text::duration(pause));
+            self.retry_after.pause(pause, self.dialer.failing(&answer));
+        }
     }
 
     /// `reason` is the server's, which is worth showing where a gateway says more than Kubernetes does.
     pub fn rejected(&self, reason: &str) -> Fault {
         let Pinned { user_name, user, .. } = &self.pinned;
         let reason = if ["", "Unauthorized"].contains(&reason) { String::new() } else { format!(": {reason}") };
-        let (server, file) = (self.pinned.server_text(), user.file.display());
+        let server = self.pinned.server_text();
+        let file = user.file.display();
         let cause = format!("{server} rejects the credentials of user {user_name} in {file}{reason}");
         Fault::new(Kind::Rejected, cause, "they may have expired, so log in to the cluster again")
     }

@@ -8,16 +8,16 @@ use std::{
 use tokio::time::{Instant, sleep_until};
 use tokio_util::io::InspectReader;
 
-use crate::base::{BoxIo, lock};
+use crate::base::{BoxIo, limits, lock};
 
 /// This much within the window counts as bulk data: about 22 kbit/s.
 const BULK_BYTES: usize = 8 << 10;
 const BULK_WINDOW: Duration = Duration::from_secs(3);
 /// No step that has a deadline takes more round trips than this.
 const ROUND_TRIPS_PER_STEP: u32 = 8;
-const LONGEST_ROUND_TRIP: Duration = Duration::from_secs(15);
+const LONGEST_ROUND_TRIP: Duration = limits::PING.saturating_mul(3);
 /// However much data is queued on the way, no answer is awaited for longer.
-pub const LONGEST_QUEUE: Duration = Duration::from_secs(15 * 60);
+pub const LONGEST_QUEUE: Duration = limits::HOLD.saturating_mul(15);
 /// How often an answer that is awaited is checked for being overdue.
 pub const JUDGE_EVERY: Duration = Duration::from_millis(200);
 
@@ -101,6 +101,23 @@ impl Network {
 
     pub async fn deadline(&self, usual: Duration) {
         self.deadline_after(usual, || None).await;
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct RoundTrip {
+    pub smoothed: Duration,
+    pub shortest: Duration,
+}
+
+impl RoundTrip {
+    pub fn new(sample: Duration) -> Self {
+        Self { smoothed: sample, shortest: sample }
+    }
+
+    pub fn add(&mut self, sample: Duration) {
+        self.smoothed = (self.smoothed * 3 + sample) / 4;
+        self.shortest = self.shortest.min(sample);
     }
 }
 

@@ -3,4 +3,5 @@
 pub mod connect;
 pub mod http2;
 pub mod meter;
+pub mod retry_after;
 pub mod tls;

@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{relay::Relay, skew::SkewGuard};
 use crate::{
     backend::PROBE_AFTER,
-    base::{self, Body, BoxError, Fault, Task, body, clock, files, text},
+    base::{self, Body, BoxError, Fault, Task, body, clock, files, limits, text},
     kube::Cluster,
     net::tls,
 };
@@ -26,7 +26,6 @@ use crate::{
 pub const REPLY_LOST: &str = "the API server's reply was lost";
 /// Kubernetes itself takes 3 MiB.
 const REQUEST_LIMIT: usize = 4 << 20;
-const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 
 pub struct ApiProxy {
     pub cluster: Arc<Cluster>,
@@ -54,23 +53,22 @@ impl ApiProxy {
             "users": [{ "name": "pinned", "user": { "token": self.token } }],
         });
         files::write_private(kubeconfig, config.to_string().as_bytes())?;
-        let (listener, proxy) = (tokio::net::TcpListener::from_std(listener)?, Arc::new(self));
+        let listener = tokio::net::TcpListener::from_std(listener)?;
+        let proxy = Arc::new(self);
         Ok(base::spawn(async move {
             loop {
                 let (stream, _) = base::accepted(|| listener.accept()).await;
-                let (proxy, _) = (proxy.clone(), stream.set_nodelay(true));
-                tokio::spawn(
-                    timeout(HANDSHAKE_DEADLINE, acceptor.accept(stream))
-                        .map(|handshake| handshake.ok()?.ok().map(|io| proxy.serve(io))),
-                );
+                let _ = stream.set_nodelay(true);
+                tokio::spawn(proxy.clone().serve(acceptor.accept(stream)));
             }
         }))
     }
 
-    fn serve(self: Arc<Self>, io: impl base::Io + 'static) {
+    async fn serve(self: Arc<Self>, handshake: tokio_rustls::Accept<tokio::net::TcpStream>) {
+        let Ok(Ok(io)) = timeout(limits::ANSWER, handshake).await else { return };
         let service = service_fn(move |request| self.clone().answer(request).map(Ok::<_, Infallible>).boxed());
         let builder = hyper_util::server::conn::auto::Builder::new(TokioExecutor::new());
-        tokio::spawn(builder.serve_connection_with_upgrades(TokioIo::new(io), service).into_owned());
+        let _ = builder.serve_connection_with_upgrades(TokioIo::new(io), service).await;
     }
 
     async fn answer(self: Arc<Self>, mut request: Request<Incoming>) -> Response<Body> {
@@ -120,7 +118,11 @@ impl ApiProxy {
                 Err(fault) => fault,
                 Ok(_) => match self.cluster.pass(&request).await {
                     // A watch over a dead connection would otherwise stay open and silent.
-                    Ok((response, ended)) if is_watch => return Ok(response.map(|content| until(ended, content))),
+                    Ok((response, ended)) if is_watch => {
+                        let cut =
+                            |content| body::from_frames(BodyStream::new(content).take_until(ended.cancelled_owned()));
+                        return Ok(response.map(cut));
+                    }
                     Ok((response, _)) => return Ok(response),
                     Err(fault) if request.method() == Method::GET => fault,
                     Err(fault) => {
@@ -132,14 +134,9 @@ impl ApiProxy {
                 return Err(fault);
             }
             failures += 1;
-            sleep(clock::backoff(failures, Duration::from_secs(1))).await;
+            sleep(clock::backoff(failures, limits::POLL)).await;
         }
     }
-}
-
-fn until(ended: tokio_util::sync::CancellationToken, content: Body) -> Body {
-    let frames = BodyStream::new(content).take_until(ended.cancelled_owned());
-    body::from_frames(frames)
 }
 
 fn refusal(code: StatusCode, message: &str) -> Response<Body> {

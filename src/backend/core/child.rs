@@ -15,7 +15,7 @@ use tokio::{
 };
 
 use super::Install;
-use crate::base::{Fault, files, platform};
+use crate::base::{Fault, files, limits, platform};
 
 pub const KUBECONFIG: &str = "kubeconfig";
 pub const REDIS_SOCKET: &str = "redis.sock";
@@ -49,17 +49,8 @@ impl Child {
             let mut command = Command::new(platform::own_program()?);
             command.arg("guard").arg(folder).arg("--").arg(program);
             // Without `--address` it would listen on every interface.
-            command.args([
-                "--insecure",
-                "--address",
-                "127.0.0.1",
-                "--port",
-                &port.to_string(),
-                "--metrics-port",
-                "0",
-                "--loglevel",
-                "error",
-            ]);
+            command.args(["--insecure", "--address", "127.0.0.1", "--port", &port.to_string()]);
+            command.args(["--metrics-port", "0", "--loglevel", "error"]);
             command.args(["--namespace", &install.repo_server.namespace, "--redis"]).arg(folder.join(REDIS_SOCKET));
             command.args(["--repo-server", &format!("unix://{}", folder.join(REPO_SOCKET).display())]);
             if install.redis_uses_tls {
@@ -69,14 +60,9 @@ impl Child {
             let is_inherited = |name: &OsString| {
                 !["ARGOCD_", "REDIS", "KUBE"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix))
             };
-            command
-                .env_clear()
-                .envs(std::env::vars_os().filter(|(name, _)| is_inherited(name)))
-                .envs(&install.variables);
-            command
-                .env("ARGOCD_BINARY_NAME", "argocd-server")
-                .env("ARGOCD_FAKE_IN_CLUSTER", "true")
-                .env("KUBECONFIG", folder.join(KUBECONFIG));
+            command.env_clear().envs(std::env::vars_os().filter(|(name, _)| is_inherited(name)));
+            command.envs(&install.variables).env("KUBECONFIG", folder.join(KUBECONFIG));
+            command.env("ARGOCD_BINARY_NAME", "argocd-server").env("ARGOCD_FAKE_IN_CLUSTER", "true");
             command.env("TMPDIR", folder).envs(super::k8s_auth::provide(folder, program)?);
             if let Some((certificate, key)) = &install.client_certificate {
                 for (variable, name, content) in [("CERT", "client.crt", certificate), ("CERT_KEY", "client.key", key)]
@@ -97,15 +83,16 @@ impl Child {
 
     /// Says which it was.
     pub async fn until_dead_or_hung(&mut self) -> String {
-        let (log, port) = (self.guard.stderr.take(), self.port);
+        let log = self.guard.stderr.take();
         // Waiting on a child closes its input, which for the guard is the order to kill.
         let _input = self.guard.stdin.take();
-        let last_line = std::sync::Mutex::new(String::new());
+        let mut last_line = String::new();
         let read_log = async {
-            let (mut log, mut line) = (BufReader::new(log?), Vec::new());
+            let mut log = BufReader::new(log?);
+            let mut line = Vec::new();
             while (&mut log).take(LINE_LIMIT).read_until(b'\n', &mut line).await.ok()? > 0 {
                 let entry: serde_json::Value = serde_json::from_slice(&line).unwrap_or_default();
-                *crate::base::lock(&last_line) =
+                last_line =
                     entry["msg"].as_str().map_or_else(|| String::from_utf8_lossy(&line).into_owned(), str::to_owned);
                 line.clear();
             }
@@ -115,9 +102,9 @@ impl Child {
             biased;
             _ = read_log => {}
             _ = self.guard.wait() => {}
-            () = until_hung(port) => return "the local argocd-server hangs".into(),
+            () = until_hung(self.port) => return "the local argocd-server hangs".into(),
         }
-        match crate::base::lock(&last_line).trim() {
+        match last_line.trim() {
             "" => "the local argocd-server ended".into(),
             words => format!("the local argocd-server ended, last saying: {words}"),
         }
@@ -126,12 +113,15 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        self.group.inspect(|group| platform::kill_group(*group));
+        if let Some(group) = self.group {
+            platform::kill_group(group);
+        }
     }
 }
 
 async fn until_hung(port: u16) {
-    let (mut answered, mut has_answered) = (Instant::now(), false);
+    let mut answered = Instant::now();
+    let mut has_answered = false;
     let check = || async {
         let mut stream = TcpStream::connect(("127.0.0.1", port)).await?;
         stream.write_all(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n").await?;
@@ -139,13 +129,16 @@ async fn until_hung(port: u16) {
     };
     while answered.elapsed() < CLOSED_LIMIT {
         match timeout(HUNG_AFTER, check()).await {
-            Ok(Ok(_)) => (answered, has_answered) = (Instant::now(), true),
+            Ok(Ok(_)) => {
+                answered = Instant::now();
+                has_answered = true;
+            }
             // While it starts, the port is open before anything reads it.
             Err(_) if has_answered => return,
             _ => {}
         }
         // The first answer must be seen at once, or an early hang would pass for a slow start.
-        sleep(Duration::from_millis(if has_answered { 2000 } else { 50 })).await;
+        sleep(if has_answered { limits::GRACE } else { limits::POLL / 20 }).await;
     }
 }
 

@@ -58,7 +58,7 @@ impl Install {
         let runs = |component: &'static str| containers.iter().filter(move |container| container.runs(component));
         let models: Vec<_> =
             runs("argocd-server").take(1).chain(runs("argocd-application-controller").take(1)).collect();
-        let mirror = Mirror { cluster, namespace, models: &models, parameters: &parameters };
+        let mirror = SettingsMirror { cluster, namespace, models: &models, parameters: &parameters };
 
         let mut variables = BTreeMap::new();
         for (variable, flag, key) in MIRRORED {
@@ -155,7 +155,7 @@ pub async fn check_access(cluster: &Cluster, namespace: &str, core: &CoreSetting
     ))
 }
 
-struct Mirror<'a> {
+struct SettingsMirror<'a> {
     cluster: &'a Cluster,
     namespace: &'a str,
     /// The install's own argocd-server if it has one, then its controller.
@@ -163,7 +163,7 @@ struct Mirror<'a> {
     parameters: &'a BTreeMap<String, String>,
 }
 
-impl Mirror<'_> {
+impl SettingsMirror<'_> {
     async fn setting(&self, flag: &str, variable: &str, key: &str) -> Result<Option<String>, Fault> {
         let for_controller = variable.replace("ARGOCD_SERVER_", "ARGOCD_APPLICATION_CONTROLLER_");
         for model in self.models {

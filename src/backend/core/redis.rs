@@ -101,7 +101,8 @@ fn has_host(service: &KubeService, host: &str, namespace: &str) -> bool {
 /// Argo CD's default, or else HA's proxy, or else the plain one under an installer's name.
 fn bundled(services: &[KubeService]) -> Option<&KubeService> {
     let rank = |service: &KubeService| {
-        let (name, component) = (service.name_any(), service.labels().get("app.kubernetes.io/component"));
+        let name = service.name_any();
+        let component = service.labels().get("app.kubernetes.io/component");
         let is_plain =
             component.is_some_and(|it| it == "redis") && !name.contains("-redis-ha") && !name.ends_with("-metrics");
         [name == "argocd-redis", name.ends_with("-redis-ha-haproxy"), is_plain, name.ends_with("-redis")]

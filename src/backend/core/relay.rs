@@ -9,7 +9,7 @@ use tokio::{
 };
 
 use crate::{
-    base::{BoxIo, Fault, Kind, accepted, clock, platform::LocalListener},
+    base::{BoxIo, Fault, Kind, accepted, clock, limits, platform::LocalListener},
     kube::{
         Found,
         pods::{self, Phase},
@@ -72,7 +72,8 @@ impl Relay {
     }
 
     async fn keep_open(&self, mut found: watch::Receiver<Found>) {
-        let (mut failures, mut since) = (0, Instant::now());
+        let mut failures = 0;
+        let mut since = Instant::now();
         loop {
             let Found { pods, fault } = found.borrow_and_update().clone();
             let ready: Vec<_> = pods.into_iter().filter(|pod| pod.phase == Phase::Ready).collect();
@@ -129,8 +130,10 @@ impl Relay {
     /// The child's connection waits for a pod that answers, just as a client's call waits for a link. The child's own
     /// retries would not do: they end after two seconds (Argo CD's `reposerver/apiclient/clientset.go`).
     async fn connect(&self, child: &mut BoxIo) -> Option<(BoxIo, Arc<Open>)> {
-        let (deadline, mut paths) = (Instant::now() + self.hold, self.open.subscribe());
-        let (mut opening, mut failures) = (Vec::with_capacity(OPENING_LIMIT), 0);
+        let deadline = Instant::now() + self.hold;
+        let mut paths = self.open.subscribe();
+        let mut opening = Vec::with_capacity(OPENING_LIMIT);
+        let mut failures = 0;
         loop {
             let open = timeout_at(deadline, paths.wait_for(Option::is_some)).await.ok()?.ok()?.clone()?;
             let (path, tunnel_health) = &*open;
@@ -150,7 +153,7 @@ impl Relay {
                 return None;
             }
             failures += 1;
-            sleep(clock::backoff(failures, Duration::from_secs(1))).await;
+            sleep(clock::backoff(failures, limits::POLL)).await;
         }
     }
 }
@@ -160,7 +163,8 @@ impl Relay {
 ///
 /// `None` means that one side closed the connection on purpose.
 async fn first_answer(child: &mut BoxIo, pod: &mut BoxIo, opening: &mut Vec<u8>) -> io::Result<Option<Vec<u8>>> {
-    let (mut answer, mut sent) = (Vec::new(), 0);
+    let mut answer = Vec::new();
+    let mut sent = 0;
     loop {
         pod.write_all(&opening[sent..]).await?;
         sent = opening.len();
@@ -196,7 +200,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn each_attempt_gets_the_whole_opening_once_and_the_rest_waits() {
-        let ((mut child, mut in_child), mut opening) = (pipe(), Vec::with_capacity(OPENING_LIMIT));
+        let (mut child, mut in_child) = pipe();
+        let mut opening = Vec::with_capacity(OPENING_LIMIT);
         in_child.write_all(b"hel").await.unwrap();
         assert_eq!(unanswered(&mut child, &mut opening).await, b"hel");
         in_child.write_all(b"lo").await.unwrap();
@@ -209,7 +214,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_clean_end_from_either_side_is_no_reason_to_try_again() {
         for is_pod_closing in [true, false] {
-            let ((mut child, in_child), (mut pod, in_pod)) = (pipe(), pipe());
+            let (mut child, in_child) = pipe();
+            let (mut pod, in_pod) = pipe();
             if is_pod_closing {
                 drop(in_pod);
             } else {

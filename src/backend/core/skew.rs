@@ -7,7 +7,6 @@
 use std::{
     fmt,
     path::{Path, PathBuf},
-    process::Stdio,
     sync::Mutex,
     time::Duration,
 };
@@ -18,23 +17,23 @@ use futures_util::{
     future::{BoxFuture, Shared},
 };
 use http::{Method, Request};
-use tokio::{process::Command, sync::watch, time::timeout};
+use tokio::{sync::watch, time::timeout};
 use tracing::warn;
 
 use crate::{
-    base::{Fault, Kind, lock},
+    base::{Fault, Kind, limits, lock, shell},
     kube::{Found, pods::Phase},
 };
 
 /// Argo CD adds fields only in a minor release.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Release {
+struct MinorVersion {
     /// A byte, so that a tag such as `2026.1.15` is not taken for a release.
     major: u8,
     minor: u8,
 }
 
-impl Release {
+impl MinorVersion {
     fn parse(version: &str) -> Option<Self> {
         let mut numbers = version.trim_start_matches('v').split(['.', '-', '+']);
         Some(Self { major: numbers.next()?.parse().ok()?, minor: numbers.next()?.parse().ok()? })
@@ -46,15 +45,14 @@ impl Release {
     }
 
     async fn of_program(program: &Path) -> Option<Self> {
-        let mut command = Command::new(program);
+        let mut command = shell::program(program);
         command.args(["version", "--client", "--short"]).env_remove("ARGOCD_OPTS");
-        command.stdin(Stdio::null()).kill_on_drop(true);
-        let printed = timeout(Duration::from_secs(30), command.output()).await.ok()?.ok()?.stdout;
-        Self::parse(String::from_utf8_lossy(&printed).split_whitespace().last()?)
+        let printed = shell::output(&mut command, limits::SLOW_ANSWER, 4096).await.ok()?;
+        Self::parse(printed.split_whitespace().last()?)
     }
 }
 
-impl fmt::Display for Release {
+impl fmt::Display for MinorVersion {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}.{}", self.major, self.minor)
     }
@@ -62,7 +60,7 @@ impl fmt::Display for Release {
 
 pub struct SkewGuard {
     program: PathBuf,
-    program_release: Mutex<Shared<BoxFuture<'static, Option<Release>>>>,
+    program_release: Mutex<Shared<BoxFuture<'static, Option<MinorVersion>>>>,
     /// Their images tell the cluster's release, also after an upgrade.
     repo_servers: watch::Receiver<Found>,
     hold: Duration,
@@ -77,7 +75,7 @@ impl SkewGuard {
     /// Has to come before each start of the child, since the binary may have been replaced.
     pub fn read_program_again(&self) {
         let program = self.program.clone();
-        *lock(&self.program_release) = async move { Release::of_program(&program).await }.boxed().shared();
+        *lock(&self.program_release) = async move { MinorVersion::of_program(&program).await }.boxed().shared();
     }
 
     pub async fn warn_of_skew(&self) {
@@ -101,7 +99,7 @@ impl SkewGuard {
     }
 
     /// The binary's and the cluster's, if both can be told. During an upgrade, the cluster's is the newer of its two.
-    async fn releases(&self) -> Result<Option<(Release, Release)>, Fault> {
+    async fn releases(&self) -> Result<Option<(MinorVersion, MinorVersion)>, Fault> {
         let program_release = lock(&self.program_release).clone();
         let Some(ours) = program_release.await else { return Ok(None) };
         let mut repo_servers = self.repo_servers.clone();
@@ -111,15 +109,15 @@ impl SkewGuard {
             return Err(Fault::new(Kind::NoPod, cause, "try again once it has one"));
         };
         let staying = found.pods.iter().filter(|pod| pod.phase != Phase::Terminating);
-        let theirs = staying.filter_map(|pod| Release::of_image(&pod.container.image)).max();
+        let theirs = staying.filter_map(|pod| MinorVersion::of_image(&pod.container.image)).max();
         Ok(theirs.map(|theirs| (ours, theirs)))
     }
 
-    fn describe(&self, ours: Release, theirs: Release) -> String {
+    fn describe(&self, ours: MinorVersion, theirs: MinorVersion) -> String {
         format!("{} is version {ours}, but the cluster runs {theirs}", self.program.display())
     }
 
-    fn too_old(&self, ours: Release, theirs: Release) -> Fault {
+    fn too_old(&self, ours: MinorVersion, theirs: MinorVersion) -> Fault {
         let skew = self.describe(ours, theirs);
         Fault::config(
             format!("{skew}, so writes are refused: they would erase the fields that {ours} does not know"),
@@ -169,7 +167,11 @@ mod tests {
             ("argocd:latest", None),
             ("argocd:2026.1.15", None),
         ] {
-            assert_eq!(Release::of_image(image).map(|release| release.to_string()).as_deref(), expected, "{image}");
+            assert_eq!(
+                MinorVersion::of_image(image).map(|release| release.to_string()).as_deref(),
+                expected,
+                "{image}"
+            );
         }
     }
 

@@ -121,11 +121,12 @@ impl Connection for PodLink {
     }
 
     fn round_trip(&self) -> Duration {
-        self.state.tunnel_health.round_trip().or(*lock(&self.state.probe_time)).unwrap_or_default()
+        let pinged = self.state.tunnel_health.round_trip().map(|it| it.smoothed);
+        pinged.or(*lock(&self.state.probe_time)).unwrap_or_default()
     }
 
     fn shortest_round_trip(&self) -> Option<Duration> {
-        self.state.tunnel_health.shortest_round_trip()
+        self.state.tunnel_health.round_trip().map(|it| it.shortest)
     }
 
     fn speed(&self) -> &LinkSpeed {

@@ -236,7 +236,8 @@ mod tests {
 
     #[test]
     fn a_pod_that_answers_gets_no_traffic_until_it_is_ready() {
-        let (mut selector, now) = (PodSelector::default(), Instant::now());
+        let mut selector = PodSelector::default();
+        let now = Instant::now();
         selector.observe(&[pod("going", Terminating, 2), pod("coming", Starting, 1)], now);
         assert_eq!(steps(&mut selector, now), ["dial coming"]);
         selector.answered("coming");
@@ -245,7 +246,8 @@ mod tests {
 
     #[test]
     fn a_silent_pod_is_overtaken_by_the_next() {
-        let (mut selector, now) = (PodSelector::default(), Instant::now());
+        let mut selector = PodSelector::default();
+        let now = Instant::now();
         selector.observe(&[pod("silent", Ready, 2), pod("other", Ready, 1)], now);
         assert_eq!(steps(&mut selector, now), ["dial silent"]);
         assert_eq!(steps(&mut selector, now + HEDGE_AFTER), ["dial other"]);

@@ -15,10 +15,24 @@ use tracing::warn;
 use super::{GatewayLink, header_source::HeaderSource};
 use crate::{
     backend::{Buffering, Connection, Driver, LeaseStore, Site, pool::PoolControl},
-    base::{Fault, files, limits},
+    base::{Fault, Kind, files, limits},
     config::{Choice, GatewaySettings, Settings},
-    kube::{Cluster, leases::ClusterLeases, retry_after::RetryAfter},
-    net::{connect::ApiDialer, tls},
+    kube::{Cluster, leases::ClusterLeases},
+    net::{
+        connect::{ApiDialer, PeerRole, TrustSettings, proxy::Proxy},
+        retry_after::RetryAfter,
+        tls,
+    },
+};
+
+const GIVE_AUTHORITY: &str = "check its name, and give its authority with --server-ca";
+const GATEWAY: PeerRole = PeerRole {
+    stranger: Kind::Tls,
+    if_untrusted: GIVE_AUTHORITY,
+    if_proxy_is_untrusted: GIVE_AUTHORITY,
+    if_client_is_refused: "check --client-cert and that the server trusts its authority",
+    if_name_is_unknown: "check that it serves this host name",
+    needs_keepalive: true,
 };
 
 pub struct UrlDriver<'a> {
@@ -62,10 +76,13 @@ impl Route {
                 .map_err(|problem| unusable(certificate, problem, remedy))
         });
         let url = settings.origin.parse::<Uri>().map_err(|error| Fault::config(error, "correct --server"))?;
-        Ok(Self {
-            dialer: ApiDialer::for_gateway(&url, authorities.transpose()?, settings.skips_verification)?,
-            certificate: certificate.transpose()?.map(Arc::new),
-        })
+        let trust = TrustSettings {
+            authorities: authorities.transpose()?,
+            skips_verification: settings.skips_verification,
+            server_name: None,
+        };
+        let dialer = ApiDialer::new(&url, &GATEWAY, settings.origin.clone(), &trust, Proxy::from_environment(&url)?);
+        Ok(Self { dialer, certificate: certificate.transpose()?.map(Arc::new) })
     }
 }
 

@@ -260,7 +260,7 @@ impl GatewayLink {
 /// A call that is cut off after a while, with every probe answered meanwhile, has met a time limit.
 fn aged(prober: &Prober, fault: Fault, sent_at: Instant) -> Fault {
     let is_alone = prober.lifecycle.is_ready() && prober.readings().troubled_at.is_none_or(|at| at < sent_at);
-    let least = SHORTEST_TIMEOUT + prober.readings().round_trip * 2;
+    let least = SHORTEST_TIMEOUT + prober.readings().round_trip.smoothed * 2;
     if !matches!(fault.kind, Kind::Gateway | Kind::Server) || !is_alone || sent_at.elapsed() < least {
         return fault;
     }
@@ -295,12 +295,12 @@ impl Connection for GatewayLink {
     }
 
     fn round_trip(&self) -> Duration {
-        self.prober.readings().round_trip
+        self.prober.readings().round_trip.smoothed
     }
 
     fn shortest_round_trip(&self) -> Option<Duration> {
         let handshake = self.prober.channel.socket.network().readings().round_trip;
-        Some(self.prober.readings().shortest_round_trip.min(handshake))
+        Some(self.prober.readings().round_trip.shortest.min(handshake))
     }
 
     fn speed(&self) -> &LinkSpeed {

@@ -10,7 +10,7 @@ use crate::{
     argo::{Code, Doc, Encoding, Protocol, Status, absence::absent_part},
     base::{Body, BoxError, Fault, Kind, body, limits, text},
     config::GatewaySettings,
-    kube::retry_after::requested_pause,
+    net::retry_after::requested_pause,
 };
 
 const ERROR_LIMIT: usize = 4 << 20;

@@ -22,6 +22,7 @@ use crate::{
         monitor::{self, Monitored, SignsOfLife},
     },
     base::{Fault, Kind, clock, limits, lock, text},
+    net::meter::RoundTrip,
 };
 
 /// A gateway that closes each connection at once is not dialled in a busy loop.
@@ -45,8 +46,7 @@ pub struct Prober {
 
 #[derive(Clone, Copy)]
 pub struct ProbeReadings {
-    pub round_trip: Duration,
-    pub shortest_round_trip: Duration,
+    pub round_trip: RoundTrip,
     /// When a probe last failed, or was last seen to be overdue.
     pub troubled_at: Option<Instant>,
 }
@@ -60,7 +60,7 @@ impl Prober {
             lifecycle: Lifecycle::new(CancellationToken::new()),
             probe_requested: Notify::new(),
             version: Mutex::new(Some((version, Instant::now()))),
-            readings: Mutex::new(ProbeReadings { round_trip, shortest_round_trip: round_trip, troubled_at: None }),
+            readings: Mutex::new(ProbeReadings { round_trip: RoundTrip::new(round_trip), troubled_at: None }),
         }
     }
 
@@ -70,7 +70,7 @@ impl Prober {
 
     /// How long a Version call may hear nothing.
     pub fn answer_deadline(&self) -> Duration {
-        SILENCE + self.readings().round_trip * 6
+        SILENCE + self.readings().round_trip.smoothed * 6
     }
 
     pub fn recent_version(&self) -> Option<String> {
@@ -117,16 +117,14 @@ impl Prober {
         *kept = Some(carrier);
         let (version, took) = answer?;
         *lock(&self.version) = Some((version, Instant::now()));
-        let mut readings = lock(&self.readings);
-        readings.shortest_round_trip = readings.shortest_round_trip.min(took);
-        readings.round_trip = (readings.round_trip * 3 + took) / 4;
+        lock(&self.readings).round_trip.add(took);
         Ok(())
     }
 
     /// A probe may be stuck behind a download for as long as that lasts.
     async fn until_overdue(&self, asked: Instant) {
         let patience = self.answer_deadline();
-        let late_after = PROBE_AFTER + self.readings().round_trip * 4;
+        let late_after = PROBE_AFTER + self.readings().round_trip.smoothed * 4;
         let observe = || {
             if asked.elapsed() > late_after {
                 lock(&self.readings).troubled_at = Some(Instant::now());

@@ -75,7 +75,8 @@ pub fn reply(headers: &mut HeaderMap, settings: &GatewaySettings) {
 /// The path, if the location is at the gateway's host. Behind TLS that has ended early, the scheme is often wrong and
 /// the port is missing.
 fn own_path(location: &HeaderValue, settings: &GatewaySettings) -> Option<HeaderValue> {
-    let (location, origin) = (location.to_str().ok()?, settings.origin.parse::<Uri>().ok()?);
+    let location = location.to_str().ok()?;
+    let origin = settings.origin.parse::<Uri>().ok()?;
     let url = location.parse::<Uri>().ok()?;
     let rest = location.split_once("://")?.1.strip_prefix(url.authority()?.as_str())?;
     let is_own = url.host()?.eq_ignore_ascii_case(origin.host()?)

@@ -1,5 +1,6 @@
 //! Chooses the one cluster and user, by kubectl's rules but with none of its fallbacks.
 
+mod dialer;
 mod save;
 mod schema;
 
@@ -140,7 +141,8 @@ impl Pinned {
             let value = std::env::var(name).ok().filter(|value| !value.is_empty());
             value.ok_or_else(|| outside(format!("{name} is not set")))
         };
-        let (host, port) = (variable("KUBERNETES_SERVICE_HOST")?, variable("KUBERNETES_SERVICE_PORT")?);
+        let host = variable("KUBERNETES_SERVICE_HOST")?;
+        let port = variable("KUBERNETES_SERVICE_PORT")?;
         let address =
             if host.contains(':') { format!("https://[{host}]:{port}") } else { format!("https://{host}:{port}") };
         let server = address.parse().map_err(|_| outside(format!("{address} is not a URL")))?;
@@ -233,7 +235,8 @@ impl Merged {
             _ => context.fault(field, format!("is {name:?}, which is not under `{field}s`")),
         };
 
-        let (cluster_name, user_name) = (context.value.cluster.as_str(), context.value.user.as_str());
+        let cluster_name = context.value.cluster.as_str();
+        let user_name = context.value.user.as_str();
         let cluster = self.find(format!("clusters[{cluster_name}].cluster"), |config| {
             Some(named(&config.clusters, cluster_name)?.cluster.0.clone())
         });

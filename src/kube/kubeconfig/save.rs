@@ -4,15 +4,13 @@ use std::{
     fs::{self, File},
     io::{self, Seek, Write},
     path::{Path, PathBuf},
-    time::Duration,
 };
 
 use serde_json::Value;
 
-use crate::base::{files, yaml};
+use crate::base::{files, limits, yaml};
 
 const LOCK_ATTEMPTS: u32 = 40;
-const LOCK_PAUSE: Duration = Duration::from_millis(50);
 
 /// Sets keys under the user's `auth-provider.config`. Like kubectl, it keeps every other field and no comment.
 pub fn save_provider_settings(path: &Path, user: &str, settings: &[(&str, &str)]) -> io::Result<()> {
@@ -29,7 +27,8 @@ pub fn save_provider_settings(path: &Path, user: &str, settings: &[(&str, &str)]
 /// In place, so that its owner, its mode, links to it and a container's mount of it all stay. The file is cut to
 /// length only afterwards, so that on a full disk the old content still fits.
 fn overwrite(path: &Path, content: &[u8]) -> io::Result<()> {
-    let (old, mut file) = (fs::read(path)?, File::options().write(true).open(path)?);
+    let old = fs::read(path)?;
+    let mut file = File::options().write(true).open(path)?;
     let mut write = |bytes: &[u8]| {
         file.rewind()?;
         file.write_all(bytes)?;
@@ -49,7 +48,9 @@ impl KubectlLock {
         for _ in 0..LOCK_ATTEMPTS {
             match File::create_new(&path) {
                 Ok(_) => return Some(Self(path)),
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => std::thread::sleep(LOCK_PAUSE),
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                    std::thread::sleep(limits::GRACE / LOCK_ATTEMPTS)
+                }
                 Err(_) => break,
             }
         }

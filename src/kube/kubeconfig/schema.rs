@@ -24,7 +24,7 @@ impl<T> Deref for OrEmpty<T> {
 }
 
 pub type Text = OrEmpty<String>;
-pub type List<T> = OrEmpty<Vec<OrEmpty<T>>>;
+pub type LenientList<T> = OrEmpty<Vec<OrEmpty<T>>>;
 
 impl Text {
     /// Without the blanks around it, if anything else is there.
@@ -37,9 +37,9 @@ impl Text {
 #[serde(default, rename_all = "kebab-case")]
 pub struct Kubeconfig {
     pub current_context: Text,
-    pub contexts: List<NamedEntry>,
-    pub clusters: List<NamedEntry>,
-    pub users: List<NamedEntry>,
+    pub contexts: LenientList<NamedEntry>,
+    pub clusters: LenientList<NamedEntry>,
+    pub users: LenientList<NamedEntry>,
 }
 
 /// An item of any of the lists. Each list uses one of the fields besides `name`.
@@ -53,7 +53,7 @@ pub struct NamedEntry {
     pub extension: serde_json::Value,
 }
 
-pub fn named<'a>(list: &'a List<NamedEntry>, name: &str) -> Option<&'a NamedEntry> {
+pub fn named<'a>(list: &'a LenientList<NamedEntry>, name: &str) -> Option<&'a NamedEntry> {
     list.iter().map(Deref::deref).find(|entry| *entry.name == name)
 }
 
@@ -75,7 +75,7 @@ pub struct KubeCluster {
     pub certificate_authority_data: Text,
     pub proxy_url: Text,
     pub disable_compression: OrEmpty<bool>,
-    pub extensions: List<NamedEntry>,
+    pub extensions: LenientList<NamedEntry>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -90,8 +90,8 @@ pub struct KubeUser {
     pub token_file: Text,
     pub r#as: Text,
     pub as_uid: Text,
-    pub as_groups: List<String>,
-    pub as_user_extra: OrEmpty<BTreeMap<String, List<String>>>,
+    pub as_groups: LenientList<String>,
+    pub as_user_extra: OrEmpty<BTreeMap<String, LenientList<String>>>,
     pub username: Text,
     pub password: Text,
     pub auth_provider: Option<AuthProvider>,
@@ -124,8 +124,8 @@ impl AuthProvider {
 pub struct ExecPlugin {
     pub api_version: Text,
     pub command: Text,
-    pub args: List<String>,
-    pub env: List<ExecVariable>,
+    pub args: LenientList<String>,
+    pub env: LenientList<ExecVariable>,
     pub install_hint: Text,
     pub provide_cluster_info: OrEmpty<bool>,
     pub interactive_mode: Text,

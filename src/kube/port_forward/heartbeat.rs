@@ -18,30 +18,29 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    base::{Fault, lock},
-    net::meter::{JUDGE_EVERY, LONGEST_QUEUE, Meter, Network},
+    base::{Fault, limits, lock},
+    net::meter::{JUDGE_EVERY, LONGEST_QUEUE, Meter, Network, RoundTrip},
 };
 
-/// Below the idle limit of every known load balancer.
-const PING_EVERY: Duration = Duration::from_secs(5);
+/// It leaves TCP the time to send a lost packet again.
 const SHORTEST_DEADLINE: Duration = Duration::from_secs(3);
-const LONGEST_DEADLINE: Duration = Duration::from_secs(30);
+const LONGEST_DEADLINE: Duration = limits::SLOW_ANSWER;
 /// A ping that is this late while bulk data arrives shows that the network's queues are full.
-const CONGESTED_AFTER: Duration = Duration::from_secs(1);
+const CONGESTED_AFTER: Duration = limits::POLL;
 /// No queue holds this much, so a ping that so much data has passed is lost.
 const LARGEST_QUEUE: u64 = 64 << 20;
 /// How long a silent tunnel gets once another connection has had an answer to a later question. A lost packet on a
 /// full link can take some seconds to be sent again.
-const OVERTAKEN_DEADLINE: Duration = Duration::from_secs(10);
+const OVERTAKEN_DEADLINE: Duration = limits::ANSWER;
 /// An upload is interleaved with pings, whose answers show that it is getting through.
 const PING_EVERY_BYTES: usize = 64 << 10;
 const SMALLEST_UPLOAD_WRITE: usize = 8 << 10;
 
 /// What the tunnels to one pod know together.
+#[derive(Default)]
 pub struct TunnelHealth {
     pub network: Arc<Network>,
-    round_trip: Mutex<Option<Duration>>,
-    shortest_round_trip: Mutex<Option<Duration>>,
+    round_trip: Mutex<Option<RoundTrip>>,
     request_ping: Notify,
     failure: OnceLock<Fault>,
     failed: CancellationToken,
@@ -49,8 +48,7 @@ pub struct TunnelHealth {
 
 impl TunnelHealth {
     pub(super) fn new(network: Arc<Network>) -> Self {
-        let (round_trip, shortest_round_trip, request_ping, failure, failed) = Default::default();
-        Self { network, round_trip, shortest_round_trip, request_ping, failure, failed }
+        Self { network, ..Self::default() }
     }
 
     /// Asks every tunnel to ping now.
@@ -58,17 +56,13 @@ impl TunnelHealth {
         self.request_ping.notify_waiters();
     }
 
-    pub fn round_trip(&self) -> Option<Duration> {
+    pub fn round_trip(&self) -> Option<RoundTrip> {
         *lock(&self.round_trip)
-    }
-
-    pub fn shortest_round_trip(&self) -> Option<Duration> {
-        *lock(&self.shortest_round_trip)
     }
 
     /// Until a ping has been answered, the handshake tells how slow the link is.
     fn usual_patience(&self) -> Duration {
-        let round_trip = self.round_trip().unwrap_or_else(|| self.network.readings().round_trip);
+        let round_trip = self.round_trip().map_or_else(|| self.network.readings().round_trip, |it| it.smoothed);
         (round_trip * 4).clamp(SHORTEST_DEADLINE, LONGEST_DEADLINE)
     }
 
@@ -128,8 +122,15 @@ pub struct Heartbeat {
 
 impl Heartbeat {
     pub fn new(tunnel_health: Arc<TunnelHealth>, meter: Meter) -> Self {
-        let (open, progressed) = (VecDeque::new(), Instant::now());
-        Self { tunnel_health, open, meter, progressed, overtaken_elsewhere: None, next_ping: 1, unpinged_bytes: 0 }
+        Self {
+            tunnel_health,
+            open: VecDeque::new(),
+            meter,
+            progressed: Instant::now(),
+            overtaken_elsewhere: None,
+            next_ping: 1,
+            unpinged_bytes: 0,
+        }
     }
 
     pub fn ask(&mut self, probe: Probe) {
@@ -169,22 +170,22 @@ impl Heartbeat {
         if asked.follows_upload {
             self.tunnel_health.network.note_upload();
         } else {
-            let (sample, mut round_trip) = (now - asked.at, lock(&self.tunnel_health.round_trip));
-            *round_trip = Some(round_trip.map_or(sample, |old| (old * 3 + sample) / 4));
-            let mut shortest = lock(&self.tunnel_health.shortest_round_trip);
-            *shortest = Some(shortest.map_or(sample, |old| old.min(sample)));
+            let sample = now - asked.at;
+            lock(&self.tunnel_health.round_trip).get_or_insert(RoundTrip::new(sample)).add(sample);
         }
     }
 
     fn start_afresh(&mut self) {
         for asked in &mut self.open {
-            (asked.at, asked.overtaken) = (Instant::now(), None);
+            asked.at = Instant::now();
+            asked.overtaken = None;
         }
     }
 
     fn verdict(&mut self) -> Option<&'static str> {
         let oldest = self.open.front()?;
-        let (network, usual) = (&self.tunnel_health.network, self.tunnel_health.usual_patience());
+        let network = &self.tunnel_health.network;
+        let usual = self.tunnel_health.usual_patience();
         // A later answer has crossed the same queues, so only a pod that is slow to read an upload excuses this.
         let is_uploading = self.open.iter().any(|asked| asked.follows_upload);
         let patience = if is_uploading { LONGEST_DEADLINE } else { usual };
@@ -193,9 +194,10 @@ impl Heartbeat {
         }
 
         let readings = network.readings();
-        let (own, waiting_since) = (self.meter.arrivals(), oldest.at.max(self.progressed));
-        let (silent_since, waited) =
-            (own.last_at.map_or(oldest.at, |heard| heard.max(oldest.at)), waiting_since.elapsed());
+        let own = self.meter.arrivals();
+        let waiting_since = oldest.at.max(self.progressed);
+        let silent_since = own.last_at.map_or(oldest.at, |heard| heard.max(oldest.at));
+        let waited = waiting_since.elapsed();
         // Once a later question has been answered elsewhere, only a backlog of this tunnel's own can be in the way.
         let idle_since = own.bulk_at.map_or(waiting_since, |at| at.max(waiting_since));
         self.overtaken_elsewhere = (readings.answered_up_to > Some(idle_since))
@@ -220,19 +222,21 @@ impl Heartbeat {
         }
         // After a queue has drained, what waited at its end needs its usual time once more.
         let unexcused = readings.congested_at.filter(|_| may_be_queued).map_or(waited, |at| waited.min(at.elapsed()));
-        (unexcused >= usual + Duration::from_secs(1)).then_some("the node still sends, but no longer listens")
+        (unexcused >= usual + CONGESTED_AFTER).then_some("the node still sends, but no longer listens")
     }
 }
 
 /// Pings through `send_pings` now, then regularly and when nudged. Returns once the tunnel is judged dead.
+///
+/// The pings also keep the tunnel below the idle limit of every known load balancer.
 pub async fn keep_watch(
     tunnel_health: &TunnelHealth,
-    with_heartbeat: impl Fn(&mut dyn FnMut(&mut Heartbeat)),
+    heartbeat: &Mutex<Heartbeat>,
     send_pings: impl Fn(),
 ) -> &'static str {
     loop {
         send_pings();
-        let next_round = Instant::now() + PING_EVERY;
+        let next_round = Instant::now() + limits::PING;
         let mut is_waiting = true;
         while Instant::now() < next_round {
             let wake = if is_waiting { Instant::now() + JUDGE_EVERY } else { next_round };
@@ -240,17 +244,15 @@ pub async fn keep_watch(
                 () = sleep_until(wake) => {}
                 () = tunnel_health.request_ping.notified(), if !is_waiting => break,
             }
-            let mut verdict = None;
-            with_heartbeat(&mut |heartbeat| {
-                // After this process was stopped or starved, answers may be waiting unread.
-                if wake.elapsed() > Duration::from_secs(1) {
-                    heartbeat.start_afresh();
-                }
-                (verdict, is_waiting) = (heartbeat.verdict(), !heartbeat.open.is_empty());
-            });
-            if let Some(verdict) = verdict {
+            let mut heartbeat = lock(heartbeat);
+            // After this process was stopped or starved, answers may be waiting unread.
+            if wake.elapsed() > limits::POLL {
+                heartbeat.start_afresh();
+            }
+            if let Some(verdict) = heartbeat.verdict() {
                 return verdict;
             }
+            is_waiting = !heartbeat.open.is_empty();
         }
     }
 }
@@ -282,7 +284,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_first_ping_gets_as_long_as_the_handshake_suggests() {
-        let ([mut heartbeat, _], began) = (tunnels(), Instant::now());
+        let [mut heartbeat, _] = tunnels();
+        let began = Instant::now();
         advance(SECOND * 8).await;
         heartbeat.tunnel_health.network.note_handshake(began);
         heartbeat.ping();

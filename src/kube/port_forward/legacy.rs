@@ -31,7 +31,8 @@ async fn relay(
     tunnel_health: Arc<TunnelHealth>,
 ) {
     let (mut from_caller, mut to_caller) = tokio::io::split(pipe);
-    let (heartbeat, ping_due) = (Mutex::new(Heartbeat::new(tunnel_health.clone(), meter)), Notify::new());
+    let heartbeat = Mutex::new(Heartbeat::new(tunnel_health.clone(), meter));
+    let ping_due = Notify::new();
     let receive = async {
         // Each channel begins with the port's number.
         let mut preamble = [2_usize; 2];
@@ -80,7 +81,7 @@ async fn relay(
     tokio::select! {
         () = receive => {}
         _ = send => {}
-        verdict = keep_watch(&tunnel_health, |visit| visit(&mut lock(&heartbeat)), || ping_due.notify_one()) => {
+        verdict = keep_watch(&tunnel_health, &heartbeat, || ping_due.notify_one()) => {
             tunnel_health.fail(super::broken(verdict));
         }
         _ = tunnel_health.failed() => {}

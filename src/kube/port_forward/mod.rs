@@ -9,7 +9,6 @@ mod upgrade;
 use std::{
     net::SocketAddr,
     sync::{Arc, Mutex},
-    time::Duration,
 };
 
 use tokio::{net::TcpStream, time::timeout};
@@ -19,12 +18,11 @@ pub use self::heartbeat::TunnelHealth;
 use self::upgrade::{Carrier, RESOURCE};
 use super::{Access, Cluster, Pod, refusal::Refusal};
 use crate::{
-    base::{BoxIo, Fault, Kind, lock},
+    base::{BoxIo, Fault, Kind, limits, lock},
     config::Transport,
     telemetry::StatusStore,
 };
 
-const DIRECT_DEADLINE: Duration = Duration::from_secs(5);
 /// kubectl's default comes first, as gateways are most likely to carry it.
 pub const FORMS: [Transport; 3] = [Transport::Websocket, Transport::Spdy, Transport::Legacy];
 
@@ -91,17 +89,17 @@ impl Dialer {
         let mut refusals = Vec::new();
         for form in remembered.into_iter().chain(others).filter(allowed) {
             match self.upgrade(pod, form).await? {
-                Ok(mut carrier) => {
-                    let mut form = form;
+                Ok(carrier) => {
+                    let mut chosen = (form, carrier);
                     // An API server that is just starting refuses anything for a moment; that is no reason to
                     // settle for a form that costs an upgrade per connection.
                     if let Some(better) = remembered.filter(|better| form == Transport::Legacy && *better != form)
                         && let Ok(again) = self.upgrade(pod, better).await?
                     {
-                        (form, carrier) = (better, again);
+                        chosen = (better, again);
                     }
-                    *lock(&self.last_working) = Some(form);
-                    return Ok((form, carrier));
+                    *lock(&self.last_working) = Some(chosen.0);
+                    return Ok(chosen);
                 }
                 Err(refusal) => {
                     debug!("the {form} form of port-forward was refused: {refusal}");
@@ -152,7 +150,7 @@ impl Path {
                 }
             }
             Way::Direct(address) => {
-                let connected = timeout(DIRECT_DEADLINE, TcpStream::connect(address)).await;
+                let connected = timeout(limits::ANSWER / 2, TcpStream::connect(address)).await;
                 let stream = connected.unwrap_or_else(|_| Err(std::io::ErrorKind::TimedOut.into())).map_err(|error| {
                     let remedy = "--transport direct works only inside Argo CD's own cluster, where network policies allow it";
                     Fault::new(Kind::Server, format!("cannot connect to {address}: {error}"), remedy)

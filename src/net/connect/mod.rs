@@ -1,4 +1,4 @@
-//! A byte stream to the API server, its OIDC issuer or a gateway: TCP, any proxy, then TLS.
+//! A byte stream to a server: TCP, any proxy, then TLS.
 
 pub mod proxy;
 mod tls_fault;
@@ -18,25 +18,20 @@ use tokio::{
 };
 use tower::ServiceExt;
 
+pub use self::tls_fault::PeerRole;
 use self::{
     proxy::{Proxy, ProxyError},
-    tls_fault::{PeerRole, TlsPeer},
+    tls_fault::TlsPeer,
 };
 use super::{
     meter::{Meter, Network},
     tls::{self, Trust},
 };
-use crate::{
-    base::{BoxIo, Fault, Kind, fault::root_cause},
-    kube::kubeconfig::Pinned,
-};
+use crate::base::{BoxIo, Fault, Kind, fault::root_cause, limits};
 
-/// How long a connection that is being made may hear nothing.
-const DEADLINE: Duration = Duration::from_secs(10);
 /// An attempt begun while the network was down may never finish, so another starts beside it this often.
 const SECOND_ATTEMPT_AFTER: Duration = Duration::from_millis(1500);
 const ATTEMPT_LIMIT: usize = 8;
-const KEEPALIVE: Duration = Duration::from_secs(5);
 /// Left to itself, rustls makes a system call for every 4 KiB.
 const READ_SIZE: usize = 64 << 10;
 
@@ -45,7 +40,7 @@ pub struct ApiDialer {
     server: Uri,
     /// Such as `the Kubernetes API server https://cluster.test`.
     description: String,
-    role: PeerRole,
+    role: &'static PeerRole,
     /// Absent for a plain-HTTP server.
     tls: Option<TlsSettings>,
     proxy: Option<(Proxy, Option<TlsSettings>)>,
@@ -62,12 +57,13 @@ pub struct Connected {
     pub meter: Meter,
 }
 
-/// How a kubeconfig says to check a server.
+/// How to check a server.
 #[derive(Default)]
-struct TrustSettings<'a> {
-    authorities: Option<Vec<CertificateDer<'static>>>,
-    skips_verification: bool,
-    server_name: Option<&'a str>,
+pub struct TrustSettings<'a> {
+    /// The system's, if absent.
+    pub authorities: Option<Vec<CertificateDer<'static>>>,
+    pub skips_verification: bool,
+    pub server_name: Option<&'a str>,
 }
 
 impl TrustSettings<'_> {
@@ -97,47 +93,15 @@ impl TrustSettings<'_> {
 }
 
 impl ApiDialer {
-    /// Reads the certificate authority once: it is part of what makes the cluster the pinned one.
-    pub fn new(pinned: &Pinned) -> Result<Self, Fault> {
-        let cluster = &pinned.cluster;
-        let proxy = match cluster.value.proxy_url.given() {
-            Some(url) => Some(
-                Proxy::parse(url, "proxy-url")
-                    .ok_or_else(|| cluster.fault("proxy-url", "is not an http, https or socks5 URL"))?,
-            ),
-            None if pinned.is_in_cluster() => None,
-            None => Proxy::from_environment(&pinned.server)?,
-        };
-        let unusable = |problem| cluster.fault("certificate-authority", format!("is unusable: {problem}"));
-        let pem = if pinned.server.scheme_str() == Some("https") { pinned.authority()? } else { None };
-        let trust = TrustSettings {
-            skips_verification: *cluster.value.insecure_skip_tls_verify && pem.is_none(),
-            authorities: pem.map(|pem| tls::certificates(&pem).map_err(unusable)).transpose()?,
-            server_name: cluster.value.tls_server_name.given(),
-        };
-        let description = format!("the Kubernetes API server {}", pinned.server_text());
-        Ok(Self::with(&pinned.server, PeerRole::Cluster, description, &trust, proxy))
-    }
-
     pub fn for_issuer(url: &Uri, authorities: Option<Vec<CertificateDer<'static>>>) -> Result<Self, Fault> {
         let trust = TrustSettings { authorities, ..TrustSettings::default() };
         let description = format!("the OIDC issuer {}", host(url));
-        Ok(Self::with(url, PeerRole::Issuer, description, &trust, Proxy::from_environment(url)?))
+        Ok(Self::new(url, &tls_fault::ISSUER, description, &trust, Proxy::from_environment(url)?))
     }
 
-    pub fn for_gateway(
-        url: &Uri,
-        authorities: Option<Vec<CertificateDer<'static>>>,
-        skips_verification: bool,
-    ) -> Result<Self, Fault> {
-        let trust = TrustSettings { authorities, skips_verification, server_name: None };
-        let description = url.to_string().trim_end_matches('/').to_owned();
-        Ok(Self::with(url, PeerRole::Gateway, description, &trust, Proxy::from_environment(url)?))
-    }
-
-    fn with(
+    pub fn new(
         server: &Uri,
-        role: PeerRole,
+        role: &'static PeerRole,
         description: String,
         trust: &TrustSettings<'_>,
         proxy: Option<Proxy>,
@@ -174,7 +138,7 @@ impl ApiDialer {
         let (meter, began) = (Meter::new(self.network.clone()), Instant::now());
         let mut attempts = FuturesUnordered::new();
         let mut starts = interval(SECOND_ATTEMPT_AFTER);
-        let mut silence = std::pin::pin!(self.network.deadline_after(DEADLINE, || meter.arrivals().last_at));
+        let mut silence = std::pin::pin!(self.network.deadline_after(limits::ANSWER, || meter.arrivals().last_at));
         loop {
             tokio::select! {
                 _ = starts.tick(), if attempts.len() < ATTEMPT_LIMIT => {
@@ -285,17 +249,16 @@ fn system_roots() -> Vec<CertificateDer<'static>> {
     rustls_native_certs::load_native_certs().certs
 }
 
-async fn tcp(url: &Uri, role: PeerRole) -> io::Result<BoxIo> {
+async fn tcp(url: &Uri, role: &PeerRole) -> io::Result<BoxIo> {
     let address = format!("http://{}:{}", url.host().unwrap_or_default(), port(url));
     let mut connector = HttpConnector::new();
     connector.set_nodelay(true);
-    // A tunnel has its own pings. Nothing else would notice that one of a gateway's many connections has been dropped.
-    if role == PeerRole::Gateway {
-        connector.set_keepalive(Some(KEEPALIVE * 3));
-        connector.set_keepalive_interval(Some(KEEPALIVE));
+    if role.needs_keepalive {
+        connector.set_keepalive(Some(limits::PING * 3));
+        connector.set_keepalive_interval(Some(limits::PING));
         connector.set_keepalive_retries(Some(3));
         #[cfg(target_os = "linux")]
-        connector.set_tcp_user_timeout(Some(KEEPALIVE * 6));
+        connector.set_tcp_user_timeout(Some(limits::PING * 6));
     }
     let connected = connector.oneshot(address.parse().map_err(io::Error::other)?).boxed().await;
     Ok(Box::new(connected.map_err(|error| io::Error::other(root_cause(&error)))?.into_inner()))

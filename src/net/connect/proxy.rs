@@ -115,7 +115,8 @@ pub fn is_loopback(url: &Uri) -> bool {
 }
 
 fn is_exempt(server: &Uri, list: &str) -> bool {
-    let (name, address) = (host(server).to_ascii_lowercase(), host(server).parse::<IpAddr>().ok());
+    let name = host(server).to_ascii_lowercase();
+    let address = host(server).parse::<IpAddr>().ok();
     let own_port = format!(":{}", port(server));
     list.to_ascii_lowercase().split(',').map(str::trim).any(|entry| {
         if let Some(address) = address {

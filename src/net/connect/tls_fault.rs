@@ -9,42 +9,34 @@ use crate::{
     net::tls::CertificateProblem,
 };
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum PeerRole {
-    Cluster,
-    Issuer,
-    Gateway,
+/// What differs between kinds of server. Each remedy names the settings of its kind.
+pub struct PeerRole {
+    /// Of the fault for a certificate that belongs to someone else.
+    pub stranger: Kind,
+    pub if_untrusted: &'static str,
+    pub if_proxy_is_untrusted: &'static str,
+    pub if_client_is_refused: &'static str,
+    pub if_name_is_unknown: &'static str,
+    /// Nothing but TCP would notice that one of its connections has been dropped.
+    pub needs_keepalive: bool,
 }
+
+pub const ISSUER: PeerRole = PeerRole {
+    stranger: Kind::Tls,
+    if_untrusted: "check idp-issuer-url and idp-certificate-authority in the kubeconfig",
+    if_proxy_is_untrusted: "check its name, and add its authority to the cluster's certificate-authority",
+    if_client_is_refused: "check the user's client-certificate and that the server trusts its authority",
+    if_name_is_unknown: "check that it serves this host name",
+    needs_keepalive: false,
+};
 
 /// Whom TLS was tried with.
 pub struct TlsPeer<'a> {
     /// Such as `the proxy squid.test`.
     pub description: &'a str,
-    pub role: PeerRole,
+    pub role: &'a PeerRole,
     /// It is the proxy on the way to a server of that role.
     pub is_proxy: bool,
-}
-
-impl TlsPeer<'_> {
-    /// What to do about a certificate that belongs to someone else.
-    fn if_untrusted(&self) -> &'static str {
-        match self.role {
-            PeerRole::Gateway => "check its name, and give its authority with --server-ca",
-            _ if self.is_proxy => "check its name, and add its authority to the cluster's certificate-authority",
-            PeerRole::Cluster => {
-                "check server, certificate-authority and tls-server-name in the kubeconfig; \
-                 if the cluster was made anew, update them and restart argotether"
-            }
-            PeerRole::Issuer => "check idp-issuer-url and idp-certificate-authority in the kubeconfig",
-        }
-    }
-
-    fn if_client_is_refused(&self) -> &'static str {
-        match self.role {
-            PeerRole::Gateway => "check --client-cert and that the server trusts its authority",
-            _ => "check the user's client-certificate and that the server trusts its authority",
-        }
-    }
 }
 
 /// `None` if the error is not one of TLS.
@@ -52,7 +44,9 @@ pub fn explain(error: &(dyn std::error::Error + 'static), peer: &TlsPeer<'_>) ->
     let mut causes = std::iter::successors(Some(error), |error| error.source());
     let cause =
         causes.find_map(|it| it.downcast_ref::<io::Error>().or_else(|| it.downcast_ref::<h2::Error>()?.get_io()))?;
-    let (who, check_client) = (peer.description, peer.if_client_is_refused());
+    let TlsPeer { description: who, role, is_proxy } = *peer;
+    let check_client = role.if_client_is_refused;
+    let if_untrusted = if is_proxy { role.if_proxy_is_untrusted } else { role.if_untrusted };
     let failed = |what: &str, remedy: &str| Fault::new(Kind::Tls, format!("TLS with {who} failed: {what}"), remedy);
     let Some(refusal) = cause.get_ref().and_then(|inner| inner.downcast_ref::<Error>()) else {
         // In TLS 1.3 a server judges the client after the handshake, and by then h2 has kept only the error's text.
@@ -61,12 +55,11 @@ pub fn explain(error: &(dyn std::error::Error + 'static), peer: &TlsPeer<'_>) ->
     };
     if let Some(problem) = CertificateProblem::within(refusal) {
         let (is_another, remedy) = match problem {
-            CertificateProblem::UnknownIssuer(_) | CertificateProblem::OtherName { .. } => (true, peer.if_untrusted()),
+            CertificateProblem::UnknownIssuer(_) | CertificateProblem::OtherName { .. } => (true, if_untrusted),
             CertificateProblem::OutOfDate(_) => (false, "check this machine's clock, or have the certificate renewed"),
             CertificateProblem::Unusable(_) => (false, "have a new certificate issued"),
         };
-        let kind =
-            if is_another && peer.role == PeerRole::Cluster && !peer.is_proxy { Kind::WrongCluster } else { Kind::Tls };
+        let kind = if is_another && !is_proxy { role.stranger } else { Kind::Tls };
         return Some(Fault::new(kind, format!("{who} is not trusted: its certificate {problem}"), remedy));
     }
     let update = "it must offer TLS 1.3, or TLS 1.2 with ECDHE and AES-GCM or ChaCha20";
@@ -74,7 +67,7 @@ pub fn explain(error: &(dyn std::error::Error + 'static), peer: &TlsPeer<'_>) ->
         Error::InvalidMessage(_) => {
             failed("it does not answer in TLS", "check the port, and whether the URL should be http")
         }
-        Error::InvalidCertificate(_) => failed("its signature does not fit its certificate", peer.if_untrusted()),
+        Error::InvalidCertificate(_) => failed("its signature does not fit its certificate", if_untrusted),
         Error::PeerIncompatible(_)
         | Error::AlertReceived(AlertDescription::ProtocolVersion | AlertDescription::InsufficientSecurity) => {
             failed("it has no TLS version or cipher in common with argotether", update)
@@ -84,8 +77,7 @@ pub fn explain(error: &(dyn std::error::Error + 'static), peer: &TlsPeer<'_>) ->
             &format!("{update}; or {check_client}"),
         ),
         Error::AlertReceived(AlertDescription::UnrecognisedName | AlertDescription::InternalError) => {
-            let other_name = if peer.role == PeerRole::Gateway { "" } else { ", or set tls-server-name" };
-            failed(&refusal.to_string(), &format!("check that it serves this host name{other_name}"))
+            failed(&refusal.to_string(), role.if_name_is_unknown)
         }
         Error::AlertReceived(_) => failed(&refusal.to_string(), check_client),
         _ => failed(&refusal.to_string(), "check any gateway before it"),

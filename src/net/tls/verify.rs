@@ -94,7 +94,8 @@ fn matches_name(pattern: &str, name: &str) -> bool {
 }
 
 fn check_name(certificate: &X509Certificate<'_>, wanted: &[String]) -> Result<(), CertificateProblem> {
-    let (mut names, mut addresses) = (Vec::new(), Vec::new());
+    let mut names = Vec::new();
+    let mut addresses = Vec::new();
     for name in certificate.subject_alternative_name().ok().flatten().iter().flat_map(|all| &all.value.general_names) {
         match name {
             GeneralName::DNSName(name) => names.push((*name).to_owned()),
@@ -119,7 +120,8 @@ fn check_name(certificate: &X509Certificate<'_>, wanted: &[String]) -> Result<()
 
 impl Verifier {
     fn is_signed_by(&self, certificate: &X509Certificate<'_>, issuer: &X509Certificate<'_>) -> bool {
-        let (key, content) = (&issuer.public_key().subject_public_key.data, certificate.tbs_certificate.as_ref());
+        let key = &issuer.public_key().subject_public_key.data;
+        let content = certificate.tbs_certificate.as_ref();
         certificate.issuer().as_raw() == issuer.subject().as_raw()
             && self
                 .1
@@ -145,7 +147,8 @@ impl Verifier {
             return Ok(());
         }
         // webpki does not look at an authority's dates, and Go does.
-        let (mut current, mut outdated) = (Vec::new(), Vec::new());
+        let mut current = Vec::new();
+        let mut outdated = Vec::new();
         for (der, authority) in authorities.iter().filter_map(|der| Some((der, parse(der).ok()?))) {
             match check_dates(&authority, now) {
                 Ok(()) => current.push((der, authority)),

@@ -10,7 +10,6 @@ use std::{
     collections::{HashMap, VecDeque},
     sync::{Arc, Mutex},
     task::Waker,
-    time::Duration,
 };
 
 use bytes::{Bytes, BytesMut};
@@ -25,10 +24,9 @@ use super::{
     heartbeat::{Heartbeat, Probe, TunnelHealth, keep_watch},
     upgrade::Carrier,
 };
-use crate::base::{self, Fault, Task, lock};
+use crate::base::{self, Fault, Task, limits, lock};
 
 const INBOX_LIMIT: usize = 1 << 20;
-const INBOX_PATIENCE: Duration = Duration::from_secs(2);
 const OUTBOX_LIMIT: usize = 256 << 10;
 const ERROR_TEXT_LIMIT: usize = 1024;
 /// The runtime deals pings to its workers in turn, so this many reach each one.
@@ -36,25 +34,26 @@ const WORKERS: usize = 5;
 
 /// Lives while it or any of its streams does.
 pub struct Tunnel {
-    shared: Arc<Shared>,
+    shared: Arc<TunnelShared>,
     driver: Arc<Task>,
     port: u16,
 }
 
-struct Shared {
-    state: Mutex<SessionState>,
+struct TunnelShared {
+    state: Mutex<TunnelState>,
+    heartbeat: Mutex<Heartbeat>,
     has_output: Notify,
     has_room: Notify,
     tunnel_health: Arc<TunnelHealth>,
 }
 
-struct SessionState {
+#[derive(Default)]
+struct TunnelState {
     /// By the id of the error stream. The data stream's id is two higher.
     pairs: HashMap<u32, Pair>,
     next_id: u32,
     encoder: Encoder,
     blocked_writers: Vec<Waker>,
-    heartbeat: Heartbeat,
     closed: Option<String>,
 }
 
@@ -72,16 +71,9 @@ struct Pair {
 
 impl Tunnel {
     pub fn start(carrier: Carrier, port: u16, tunnel_health: Arc<TunnelHealth>) -> Self {
-        let state = SessionState {
-            pairs: HashMap::new(),
-            next_id: 1,
-            encoder: Encoder::default(),
-            blocked_writers: Vec::new(),
-            heartbeat: Heartbeat::new(tunnel_health.clone(), carrier.meter.clone()),
-            closed: None,
-        };
-        let shared = Arc::new(Shared {
-            state: Mutex::new(state),
+        let shared = Arc::new(TunnelShared {
+            state: Mutex::new(TunnelState { next_id: 1, ..TunnelState::default() }),
+            heartbeat: Mutex::new(Heartbeat::new(tunnel_health.clone(), carrier.meter.clone())),
             has_output: Notify::new(),
             has_room: Notify::new(),
             tunnel_health,
@@ -97,22 +89,24 @@ impl Tunnel {
         }
         let id = state.next_id;
         if id > frame::LAST_STREAM_ID - 4 {
-            self.shared.tunnel_health.fail(broken("it has used up its stream ids"));
-            return Err(broken("it has used up its stream ids"));
+            let fault = broken("it has used up its stream ids");
+            self.shared.tunnel_health.fail(fault.clone());
+            return Err(fault);
         }
         state.next_id += 4;
-        let (port, request) = (self.port.to_string(), (id / 4).to_string());
+        let port = self.port.to_string();
+        let request = (id / 4).to_string();
         for (id, kind) in [(id, "error"), (id + 2, "data")] {
             state.encoder.open(id, &[("streamtype", kind), ("port", &port), ("requestid", &request)]);
-            state.heartbeat.ask(Probe::Stream(id));
+            lock(&self.shared.heartbeat).ask(Probe::Stream(id));
         }
         state.pairs.insert(id, Pair::default());
         self.shared.has_output.notify_one();
-        Ok(SpdyStream::new(id, self.shared.clone(), self.driver.clone()))
+        Ok(SpdyStream { id, shared: self.shared.clone(), _driver: self.driver.clone() })
     }
 }
 
-impl Shared {
+impl TunnelShared {
     async fn drive(self: Arc<Self>, Carrier { mut incoming, mut outgoing, .. }: Carrier) {
         let receive = async {
             let mut decoder = Decoder::default();
@@ -141,8 +135,7 @@ impl Shared {
                 }
             }
         };
-        let watch =
-            keep_watch(&self.tunnel_health, |visit| visit(&mut lock(&self.state).heartbeat), || self.send_pings());
+        let watch = keep_watch(&self.tunnel_health, &self.heartbeat, || self.send_pings());
         let reason = tokio::select! {
             biased;
             Err(reason) = receive => reason,
@@ -166,7 +159,7 @@ impl Shared {
     fn send_pings(&self) {
         let mut state = lock(&self.state);
         for _ in 0..WORKERS {
-            let id = state.heartbeat.ping();
+            let id = lock(&self.heartbeat).ping();
             state.encoder.ping(id);
         }
         self.has_output.notify_one();
@@ -180,14 +173,14 @@ impl Shared {
             match frame {
                 Frame::Data { stream, payload, fin } => overfull = state.receive(stream, payload, fin).or(overfull),
                 Frame::Reply { stream, fin } => {
-                    state.heartbeat.answered(Probe::Stream(stream));
+                    lock(&self.heartbeat).answered(Probe::Stream(stream));
                     state.receive(stream, Bytes::new(), fin);
                 }
                 Frame::Reset { stream } => {
-                    state.heartbeat.answered(Probe::Stream(stream));
+                    lock(&self.heartbeat).answered(Probe::Stream(stream));
                     state.receive(stream, Bytes::new(), true);
                 }
-                Frame::Ping(id) if id % 2 == 1 => state.heartbeat.answered(Probe::Ping(id)),
+                Frame::Ping(id) if id % 2 == 1 => lock(&self.heartbeat).answered(Probe::Ping(id)),
                 Frame::Ping(id) if state.encoder.len() < 2 * OUTBOX_LIMIT => state.encoder.ping(id),
                 Frame::Ping(_) => {}
                 Frame::GoAway => return Err("the other end is going away".to_owned()),
@@ -206,14 +199,14 @@ impl Shared {
                 self.has_room.notified().await;
             }
         };
-        if timeout(INBOX_PATIENCE, caught_up).await.is_err() {
+        if timeout(limits::GRACE, caught_up).await.is_err() {
             lock(&self.state).forget(id);
             self.has_output.notify_one();
         }
     }
 }
 
-impl SessionState {
+impl TunnelState {
     fn receive(&mut self, stream: u32, payload: Bytes, fin: bool) -> Option<u32> {
         let id = stream & !2;
         let pair = self.pairs.get_mut(&id)?;

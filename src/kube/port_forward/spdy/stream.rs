@@ -9,21 +9,15 @@ use std::{
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::{INBOX_LIMIT, OUTBOX_LIMIT, Shared};
+use super::{INBOX_LIMIT, OUTBOX_LIMIT, TunnelShared};
 use crate::base::{Task, lock};
 
 const FRAME_LIMIT: usize = 32 << 10;
 
 pub struct SpdyStream {
-    id: u32,
-    shared: Arc<Shared>,
-    _driver: Arc<Task>,
-}
-
-impl SpdyStream {
-    pub(super) fn new(id: u32, shared: Arc<Shared>, driver: Arc<Task>) -> Self {
-        Self { id, shared, _driver: driver }
-    }
+    pub(super) id: u32,
+    pub(super) shared: Arc<TunnelShared>,
+    pub(super) _driver: Arc<Task>,
 }
 
 fn reset<T>(reason: impl Into<String>) -> Poll<io::Result<T>> {
@@ -80,7 +74,7 @@ impl AsyncWrite for SpdyStream {
         }
         let bytes = &bytes[..bytes.len().min(FRAME_LIMIT)];
         state.encoder.data(self.id + 2, bytes);
-        if let Some(ping) = state.heartbeat.wrote(bytes.len()) {
+        if let Some(ping) = lock(&self.shared.heartbeat).wrote(bytes.len()) {
             state.encoder.ping(ping);
         }
         self.shared.has_output.notify_one();

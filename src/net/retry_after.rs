@@ -2,17 +2,16 @@
 
 use std::{sync::Mutex, time::Duration};
 
-use bytes::Bytes;
-use http::{HeaderMap, Request, Response, StatusCode, header::RETRY_AFTER};
+use http::{HeaderMap, StatusCode, header::RETRY_AFTER};
 use tokio::time::{Instant, sleep_until};
 
-use super::{api_connections::ApiConnections, refusal};
-use crate::base::{Body, Fault, lock, text};
+use crate::base::{Fault, limits, lock};
 
 /// A request waits this long in all. Beyond it, it fails with the reason, so that status can show that.
-const WAIT_WITHIN_REQUEST: Duration = Duration::from_secs(5);
+const WAIT_WITHIN_REQUEST: Duration = limits::PING;
+/// A server can have us neither ask in a busy loop nor stay away for good.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+const LONGEST_PAUSE: Duration = limits::HOLD.saturating_mul(5);
 
 /// The pause that the server has asked for. It holds for all of our own requests, whatever their session.
 #[derive(Default)]
@@ -33,26 +32,10 @@ impl RetryAfter {
 
     /// A shorter pause than the one under way changes nothing.
     pub fn pause(&self, length: Duration, reason: Fault) {
-        let (mut current, end) = (lock(&self.0), Instant::now() + length);
+        let mut current = lock(&self.0);
+        let end = Instant::now() + length;
         if current.as_ref().is_none_or(|(known, _)| *known < end) {
             *current = Some((end, reason));
-        }
-    }
-
-    pub(super) async fn send(
-        &self,
-        connections: &ApiConnections,
-        request: &Request<Bytes>,
-    ) -> Result<Response<Body>, Fault> {
-        let began = Instant::now();
-        loop {
-            self.wait(began).await?;
-            let response = connections.send(request).await?;
-            let Some(pause) = requested_pause(response.status(), response.headers()) else { return Ok(response) };
-            let status = response.status();
-            let reason = refusal::read(response).await.message;
-            let answer = format!("{status} and asks us to wait {}: {reason}", text::duration(pause));
-            self.pause(pause, connections.dialer.failing(&answer));
         }
     }
 }
