@@ -6,7 +6,7 @@ use super::{Doc, Key};
 pub const METADATA: Key = Key(1, "metadata");
 pub const SPEC: Key = Key(2, "spec");
 pub const ITEMS: Key = Key(2, "items");
-/// In a request for logs.
+/// A field of a request for logs.
 pub const FOLLOW: Key = Key(8, "follow");
 pub const LIST_VERSION: Key = Key(2, "resourceVersion");
 
@@ -28,9 +28,9 @@ pub mod app {
     pub const STATUS: Key = Key(3, "status");
     pub const PROJECT: Key = Key(3, "project");
     pub const OPERATION: Key = Key(4, "operation");
-    /// In the status.
+    /// A field of the status.
     pub const RESOURCES: Key = Key(1, "resources");
-    /// In each of those resources.
+    /// A field of each resource in the status.
     pub const HEALTH: Key = Key(7, "health");
 }
 

@@ -13,7 +13,7 @@ pub enum Rpc {
     /// One request and one reply, with no effect beyond a refresh.
     Read,
     GetApplication,
-    /// Also without effect, but either body may be endless or huge: the UI's files, downloads, reflection.
+    /// A read of which either body may be endless or huge: the UI's files, downloads, reflection.
     OpenRead,
     Stream(Stream),
     Sync,

@@ -19,6 +19,10 @@ use http::{HeaderMap, Version, header::CONTENT_TYPE};
 
 pub use self::{
     doc::{Doc, Encoding, Key},
+    event::ObjectName,
+    framing::{Content, Framing, Splitter},
+    methods::{Change, Resource, Rpc, Stream},
+    operation::{Operation, OperationState},
     status::{Code, Status, StatusOrigin},
 };
 

@@ -8,16 +8,11 @@ use serde_json::Value;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    buffer::Upload, client::WriteFence, client_connection::CallOrigin, read_request::ReadRequest, waits::Waits,
-};
+use super::{CallOrigin, ReadRequest, Waits, WriteFence, buffer::Upload};
 use crate::{
     argo::{
-        Code, Doc, Encoding, Key, Protocol, Status, caller,
-        framing::{self, Content, Framing},
-        keys,
-        methods::{self, Change, Resource, Rpc, Stream},
-        unary,
+        Change, Code, Content, Doc, Encoding, Framing, Key, Protocol, Resource, Rpc, Status, Stream, caller, framing,
+        keys, methods, unary,
     },
     backend::{Dispatched, MayBeLarge, Payload},
     base::{Body, BoxError, Fault, Kind},

@@ -11,7 +11,7 @@ use crate::{
     base::{Observable, push_within},
 };
 
-/// Of more applications that one connection has read, the oldest are forgotten.
+/// A connection remembers the specs of this many applications, and forgets the oldest.
 const SPEC_LIMIT: usize = 64;
 
 #[derive(Clone, Default)]
@@ -39,9 +39,9 @@ pub struct CallOrigin {
 /// What has become of a call's connection since the call. It only ever moves down this list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CallerPresence {
-    /// It is open, and has carried no later call.
+    /// The connection is open, and has carried no later call.
     Idle,
-    /// It has carried a later call.
+    /// The connection has carried a later call.
     Reused,
     Closed,
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use http::HeaderMap;
 
-use super::{Call, client::ArgoClient, reply::Answer};
+use super::{Answer, ArgoClient, Call};
 use crate::{
     argo::{Protocol, Status, caller, unary},
     backend::Connection,

@@ -11,9 +11,8 @@ use tokio::time::{Instant, timeout, timeout_at};
 use tracing::info;
 
 use super::{
-    Call, Calls,
-    client::{ArgoClient, HoldDeadline, WriteFence},
-    leases::{ArrivalTime, Lease, Leases, Rival, Standing},
+    ArgoClient, ArrivalTime, Call, Calls, HoldDeadline, Lease, Leases, WriteFence,
+    leases::{Rival, Standing},
 };
 use crate::{
     base::{Fault, Kind, Observable, limits, lock, text},

@@ -30,22 +30,23 @@ pub use self::{
     call::Call, client::CredentialSet, client_connection::ClientConnection, leases::HOLDERS_VARIABLE, locks::LockError,
 };
 use self::{
-    client::{ArgoClient, HoldDeadline, HoldPolicy},
+    client::{ArgoClient, HoldDeadline, HoldPolicy, ReadFailure, ServerStream, StreamEnd, StreamEvent, WriteFence},
+    client_connection::CallOrigin,
     handshake::Handshakes,
+    leases::{ArrivalTime, Lease, Leases},
     locks::Locks,
     pacer::Pacer,
     queue::SyncQueue,
+    read_request::{AppRef, ReadRequest},
     record::CallRecord,
-    reply::Answer,
+    reply::{Answer, Reply},
     shutdown::{Awaited, Shutdown},
+    waits::Waits,
     watches::Watches,
-    writes::{SpecGuard, Writes},
+    writes::SpecGuard,
 };
 use crate::{
-    argo::{
-        Key, Status,
-        methods::{self, Rpc, Stream},
-    },
+    argo::{Key, Rpc, Status, Stream, methods},
     auth::Lender,
     backend::{Backend, Site},
     base::{Body, Fault},
@@ -58,7 +59,6 @@ pub struct Calls {
     pub credentials: Arc<CredentialSet>,
     policy: Arc<HoldPolicy>,
     client: ArgoClient,
-    writes: Writes,
     watches: Watches,
     queue: Arc<SyncQueue>,
     spec_guard: SpecGuard,
@@ -82,7 +82,6 @@ impl Calls {
         let client = ArgoClient::new(policy.clone(), &credentials);
         let locks = Arc::<Locks>::default();
         Arc::new(Self {
-            writes: Writes(client.clone()),
             watches: Watches::new(client.clone(), pacer.clone(), shutdown.clone()),
             queue: SyncQueue::new(client.clone(), pacer, shutdown.clone(), queue, locks.clone()),
             spec_guard: SpecGuard::new(client.clone(), locks.leases.clone()),
@@ -144,7 +143,7 @@ impl Calls {
         let protocol = call.protocol;
         let is_login = call.uri.path() == "/session.SessionService/Create";
         let permit = self.spec_guard.admit(&mut call, self.queue.settings()).await?;
-        let answer = self.writes.write(call).await;
+        let answer = writes::write(&self.client, call).await;
         if answer.as_ref().is_ok_and(|answer| answer.message(protocol).is_ok()) {
             permit.note_written();
         }

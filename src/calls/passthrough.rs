@@ -8,9 +8,9 @@ use http_body_util::BodyExt;
 use hyper::upgrade::OnUpgrade;
 use tokio_util::sync::CancellationToken;
 
-use super::{Call, Calls, buffer::body_channel, reply::Reply, splice, writes};
+use super::{Call, Calls, Reply, buffer::body_channel, splice, writes};
 use crate::{
-    argo::{Code, Protocol, Status, methods::Rpc},
+    argo::{Code, Protocol, Rpc, Status},
     base::{Body, Fault, body, limits},
 };
 

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use http::Uri;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use crate::argo::{Doc, Key, event::ObjectName, framing, keys::query, methods::Rpc, protobuf};
+use crate::argo::{Doc, Key, ObjectName, Rpc, framing, keys::query, protobuf};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct ReadRequest {

@@ -6,7 +6,7 @@ use tracing::info;
 
 use super::Call;
 use crate::{
-    argo::{Code, Doc, Key, Protocol, Status, caller, keys::query, methods::Rpc, subject},
+    argo::{Code, Doc, Key, Protocol, Rpc, Status, caller, keys::query, subject},
     auth::is_local_token,
     base::{Body, clock, text},
     telemetry::{StatusStore, WriteEntry},
@@ -14,7 +14,7 @@ use crate::{
 
 const NAME_LIMIT: usize = 200;
 
-/// It is written when dropped, so that a call whose client has left is on record too.
+/// The record is written when dropped, so that a call whose client has left is on record too.
 pub struct CallRecord<'a> {
     status_store: &'a StatusStore,
     rpc: Rpc,

@@ -15,8 +15,8 @@ use tokio_tungstenite::tungstenite::protocol::frame::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    Reply,
     buffer::{BodySender, Spool, body_channel},
-    reply::Reply,
 };
 use crate::base::{Body, Fault, body};
 

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use crate::base::lock;
 
-/// Its clones share one tally. The default keeps none, as for a read.
+/// All clones share one tally. The default keeps none, as for a read.
 #[derive(Clone, Default)]
 pub struct Waits(Option<Arc<Mutex<Tally>>>);
 
@@ -17,7 +17,7 @@ pub struct Waits(Option<Arc<Mutex<Tally>>>);
 pub struct Tally {
     pub held: Duration,
     queued_at: Option<Instant>,
-    /// When it left the queue, or was sent without one.
+    /// When the write left the queue, or was sent without one.
     pub sent_at: Option<Instant>,
 }
 
@@ -47,10 +47,11 @@ impl Waits {
         Holding(self.clone(), began)
     }
 
-    /// Also after a refusal that has put it back in the queue.
+    /// This is noted again after a refusal has put the write back in the queue.
     pub fn note_queued(&self) {
         self.change(|tally| {
-            *tally = Tally { queued_at: tally.queued_at.or(Some(Instant::now())), sent_at: None, ..*tally }
+            tally.queued_at.get_or_insert_with(Instant::now);
+            tally.sent_at = None;
         });
     }
 

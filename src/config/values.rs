@@ -133,7 +133,7 @@ pub enum Address {
 }
 
 impl Address {
-    /// It is written as [`super::DEFAULT_ADDRESS`].
+    /// The address that [`super::DEFAULT_ADDRESS`] spells.
     pub const DEFAULT: Self = Self::Localhost(8080);
     pub const FREE_PORT: Self = Self::Ip(SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0));
 

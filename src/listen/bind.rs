@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, ErrorKind},
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     task::Poll,
 };
 
@@ -29,10 +29,11 @@ impl Listener {
                 let listener = LocalListener::bind(path).map_err(|error| in_the_way(address, &error))?;
                 Ok((Self::Local(listener), address.clone()))
             }
-            Address::Ip(address) if !address.ip().is_loopback() && !allow_remote => Err(Fault::config(
-                format!("other machines could reach Argo CD through {address}, past your Kubernetes permissions"),
-                "listen on localhost, or add --allow-remote if that is what you want",
-            )),
+            Address::Ip(address) if !address.ip().is_loopback() && !allow_remote => {
+                let cause =
+                    format!("other machines could reach Argo CD through {address}, past your Kubernetes permissions");
+                Err(Fault::config(cause, "listen on localhost, or add --allow-remote if that is what you want"))
+            }
             Address::Ip(address) => {
                 let (listener, bound) = tcp(*address).map_err(|error| in_the_way(address, &error))?;
                 Ok((Self::Tcp(vec![listener]), Address::Ip(bound)))
@@ -71,8 +72,8 @@ impl Listener {
             let keepalive = socket2::TcpKeepalive::new().with_time(limits::HOLD);
             let _ = socket2::SockRef::from(&stream).set_tcp_keepalive(&keepalive);
         }
-        let local = stream.local_addr().map_or(IpAddr::from(Ipv4Addr::LOCALHOST), |address| address.ip());
         let ends = stream.local_addr().ok().map(|own| (peer, own));
+        let local = ends.map_or(Ipv4Addr::LOCALHOST.into(), |(_, own)| own.ip());
         Ok((Box::new(stream), Arrival { local: Some(local), is_remote, ends, ..Arrival::default() }))
     }
 }

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::{Attempt, inflate};
 use crate::{
-    argo::{Code, Protocol, Status, framing::Framing, methods::Rpc, unary},
+    argo::{Code, Framing, Protocol, Rpc, Status, unary},
     backend::{Connection, MayBeLarge, Payload, Undelivered, server_fault},
     base::{Body, body},
     calls::Call,

@@ -5,15 +5,11 @@ use std::sync::Arc;
 use super::{ArgoClient, ReadFailure};
 use crate::{
     argo::{
-        Key, Status,
+        Change, Key, Rpc, Status, Stream,
         keys::{METADATA, meta, query},
-        methods::{Change, Rpc, Stream},
     },
     base::Fault,
-    calls::{
-        Call,
-        read_request::{AppRef, ReadRequest},
-    },
+    calls::{AppRef, Call, ReadRequest},
 };
 
 impl ArgoClient {

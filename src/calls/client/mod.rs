@@ -31,11 +31,7 @@ pub use self::{
     hold::{HoldDeadline, HoldPolicy, WriteFence},
     stream::{ServerStream, StreamEnd, StreamEvent},
 };
-use super::{
-    Call,
-    read_request::ReadRequest,
-    reply::{Answer, Reply},
-};
+use super::{Answer, Call, ReadRequest, Reply};
 use crate::{
     argo::{Code, Doc, Encoding, Key, Status, caller, unary},
     backend::{Backend, Connection, Payload, Undelivered},

@@ -12,10 +12,10 @@ use tower::ServiceExt;
 
 use super::{ArgoClient, Attempt};
 use crate::{
-    argo::{Code, Protocol, Status},
+    argo::{Code, Framing, Protocol, Status},
     backend::{Connection, server_fault},
     base::{Body, Fault, Kind, body, clock, limits},
-    calls::{Call, reply::Answer},
+    calls::{Answer, Call},
 };
 
 const ERROR_BODY_LIMIT: usize = 1 << 20;
@@ -51,10 +51,11 @@ impl From<Status> for StreamEnd {
 pub struct ServerStream {
     pub connection: Arc<dyn Connection>,
     protocol: Protocol,
+    pub framing: Framing,
     /// When its window closes, once that is known.
     closes_at: watch::Sender<Option<Instant>>,
     heard_at: Instant,
-    /// It was ended from our side, so whatever the gateway had kept back is lost.
+    /// The stream was ended from our side, so whatever the gateway had kept back is lost.
     pub is_overdue: bool,
     source: StreamSource,
 }
@@ -74,6 +75,7 @@ impl ServerStream {
     ) -> Self {
         let service = client.streams.clone();
         let protocol = call.protocol;
+        let framing = call.framing();
         let used = connection.clone();
         let closes_at = watch::Sender::new(None);
         let closing = closes_at.clone();
@@ -97,7 +99,7 @@ impl ServerStream {
             Err(StreamEvent::End(StreamEnd { whole, ..status.into() }))
         };
         let source = StreamSource::Opening(Box::pin(opening));
-        Self { connection, protocol, closes_at, heard_at: Instant::now(), is_overdue: false, source }
+        Self { connection, protocol, framing, closes_at, heard_at: Instant::now(), is_overdue: false, source }
     }
 
     /// Whether the server will end it by itself, and so make a gateway let go of it.

@@ -8,10 +8,10 @@ use tower::{Service, ServiceExt};
 
 use super::Attempt;
 use crate::{
-    argo::{Code, Protocol, Status, methods::Rpc},
+    argo::{Code, Protocol, Rpc, Status},
     backend::{Backend, Connection, Undelivered},
     base::{Body, Fault},
-    calls::{Call, reply::Reply},
+    calls::{Call, Reply},
 };
 
 /// How long a read may go on waiting for a pod that is leaving, once another could answer it.

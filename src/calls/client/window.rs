@@ -14,17 +14,12 @@ use tokio::time::Instant;
 use super::{ArgoClient, ServerStream, StreamEvent};
 use crate::{
     argo::{
-        Key, Protocol, caller, event,
-        framing::{Content, Framing, Splitter},
+        Content, Framing, Key, Protocol, Rpc, Splitter, Stream, caller, event,
         keys::{FOLLOW, ITEMS, METADATA, query},
-        methods::{Rpc, Stream},
     },
     backend::Connection,
     base::limits,
-    calls::{
-        Call,
-        read_request::{AppRef, ReadRequest},
-    },
+    calls::{AppRef, Call, ReadRequest},
 };
 
 const WINDOW: Duration = limits::POLL;

@@ -10,15 +10,16 @@ use k8s_openapi::{
 };
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tracing::{debug, warn};
+use tracing::{Instrument, debug, warn};
 
 use super::{
-    ArrivalTime, LIFETIME, Lease, Leases, RenewedAt, Rival, Standing, holder_of,
+    ArrivalTime, LIFETIME, Lease, Leases, RenewedAt, Rival, Standing, holder_of, store_of,
     tickets::{self, Rank, Sightings, name_of},
 };
 use crate::{
     backend::{LeaseList, LeaseStore},
     base::{Fault, Observable, clock, limits, limits::GRACE, lock, text},
+    calls::ArgoClient,
 };
 
 /// A Lease that changes hands stands idle for about half of this.
@@ -28,11 +29,11 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 /// The longest wait that could be a deadlock: one for a name before that of a lock which is held.
 const CIRCLE_LIMIT: Duration = limits::HOLD;
 const SWEEP_LIMIT: u32 = 20;
-/// With more waiting, they still take turns, but not in order.
+/// If more runners than this wait, they still take turns, but not in order.
 const TICKET_LIMIT: u32 = 500;
 const LABEL: (&str, &str) = ("app.kubernetes.io/managed-by", "argotether");
 
-pub struct Claim {
+struct Claim {
     store: Arc<dyn LeaseStore>,
     subject: String,
     leases: Leases,
@@ -57,20 +58,37 @@ fn renewal_interval() -> Duration {
     clock::scaled(LIFETIME) / 5
 }
 
-impl Claim {
-    pub fn new(
-        store: Arc<dyn LeaseStore>,
-        subject: String,
-        leases: Leases,
-        standing: Arc<Observable<Standing>>,
-        unwanted: CancellationToken,
-    ) -> Self {
-        let name = format!("argotether-{}", text::digest(&subject));
-        let ticket_name = format!("{name}-{:08x}", fastrand::u32(..));
-        Self { store, subject, leases, name, ticket_name, standing, unwanted }
+impl Leases {
+    /// `previous` is our last claim to the same Lease. It is given back once this one has its ticket.
+    pub fn claim(&self, client: &ArgoClient, subject: &str, arrival: ArrivalTime, previous: Option<Lease>) -> Lease {
+        let standing = Arc::new(Observable::new(Standing::Asking));
+        let unwanted = CancellationToken::new();
+        let wanted = unwanted.clone().drop_guard();
+        let shown = standing.clone();
+        let client = client.clone();
+        let subject = subject.to_owned();
+        let leases = self.clone();
+        let run = async move {
+            match unwanted.run_until_cancelled(store_of(&client)).await {
+                Some(Ok(store)) => {
+                    let name = format!("argotether-{}", text::digest(&subject));
+                    let ticket_name = format!("{name}-{:08x}", fastrand::u32(..));
+                    let claim = Claim { store, subject, leases, name, ticket_name, standing, unwanted };
+                    return claim.run(arrival, previous).await;
+                }
+                Some(Err(fault)) => standing.update(|standing| *standing = Standing::Failed(fault)),
+                None => {}
+            }
+            if let Some(previous) = previous {
+                previous.release().await;
+            }
+        };
+        Lease { standing: shown, wanted, task: tokio::spawn(run.in_current_span()) }
     }
+}
 
-    pub async fn run(self, arrival: ArrivalTime, previous: Option<Lease>) {
+impl Claim {
+    async fn run(self, arrival: ArrivalTime, previous: Option<Lease>) {
         let mut wait = Wait { previous, ..Wait::default() };
         let outcome = self.acquire(&mut wait, &arrival).await;
         let is_held = matches!(outcome, Some(Standing::Held(_)));

@@ -16,17 +16,15 @@ use std::{
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease as KubeLease;
 use tokio::{task::JoinHandle, time::Instant};
-use tokio_util::sync::{CancellationToken, DropGuard};
-use tracing::Instrument;
+use tokio_util::sync::DropGuard;
 
-use self::claim::Claim;
-use super::client::{ArgoClient, HoldDeadline};
+use super::{ArgoClient, HoldDeadline};
 use crate::{
     backend::LeaseStore,
     base::{self, Fault, Observable, Task, ci_job, clock, lock, text},
 };
 
-/// Set for the command under `exec --lock`, so that an argotether inside it does not wait for that very lock.
+/// This is set for the command under `exec --lock`, so that an argotether inside it does not wait for that lock.
 pub const HOLDERS_VARIABLE: &str = "ARGOTETHER_LOCK_HOLDERS";
 const LIFETIME: Duration = Duration::from_secs(15);
 
@@ -127,30 +125,6 @@ impl Leases {
     /// A lock that we hold and whose name comes after this one. Only with one can a wait be part of a circle.
     fn lock_after(&self, subject: &str) -> Option<String> {
         lock(&self.locked).iter().map(|(name, _)| name).find(|name| name.as_str() > subject).cloned()
-    }
-
-    /// `previous` is our last claim to the same Lease. It is given back once this one has its ticket.
-    pub fn claim(&self, client: &ArgoClient, subject: &str, arrival: ArrivalTime, previous: Option<Lease>) -> Lease {
-        let standing = Arc::new(Observable::new(Standing::Asking));
-        let unwanted = CancellationToken::new();
-        let wanted = unwanted.clone().drop_guard();
-        let report = standing.clone();
-        let client = client.clone();
-        let subject = subject.to_owned();
-        let leases = self.clone();
-        let run = async move {
-            match unwanted.run_until_cancelled(store_of(&client)).await {
-                Some(Ok(store)) => {
-                    return Claim::new(store, subject, leases, report, unwanted).run(arrival, previous).await;
-                }
-                Some(Err(fault)) => report.update(|standing| *standing = Standing::Failed(fault)),
-                None => {}
-            }
-            if let Some(previous) = previous {
-                previous.release().await;
-            }
-        };
-        Lease { standing, wanted, task: tokio::spawn(run.in_current_span()) }
     }
 }
 

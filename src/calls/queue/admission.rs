@@ -6,24 +6,12 @@ use tokio::{sync::OwnedMutexGuard, time::timeout_at};
 
 use crate::{
     argo::{
-        Code, Doc, Key, Protocol, Status,
+        Code, Doc, Key, Protocol, Rpc, Status,
         keys::{METADATA, SPEC, app::PROJECT, meta},
-        methods::Rpc,
     },
     base::KeyedMutex,
-    calls::{
-        Call,
-        client::{ArgoClient, ReadFailure},
-        read_request::{AppRef, ReadRequest},
-        reply::Answer,
-    },
+    calls::{Answer, AppRef, ArgoClient, Call, ReadFailure, ReadRequest},
 };
-
-#[derive(Default)]
-pub struct Admission {
-    /// One for each application's name, while calls for it are being checked.
-    gates: KeyedMutex,
-}
 
 pub enum Admitted {
     /// The caller gets a place. This is the application as it is now. Later callers wait until the guard is dropped.
@@ -34,23 +22,26 @@ pub enum Admitted {
     Unconfirmed,
 }
 
-impl Admission {
-    /// The checks run side by side, but callers are let through in the order of arrival, which the lock keeps.
-    pub async fn check(&self, client: &ArgoClient, call: &Call, application: &AppRef) -> Result<Admitted, Status> {
-        let checked = async {
-            let in_order = async { Ok(self.gates.lock(&application.name).await) };
-            match tokio::try_join!(biased; in_order, permitted(client, call, application)) {
-                Ok((in_order, found)) => Ok(Admitted::Yes(found, in_order)),
-                Err(otherwise) => otherwise,
-            }
-        };
-        let Some(deadline) = call.answer_by() else { return checked.await };
-        timeout_at(deadline, checked).await.unwrap_or_else(|_| {
-            let cause = format!("this {} was not run: Argo CD did not answer in time", super::noun(call.rpc));
-            let remedy = "allow the call more time, or see `argotether status`";
-            Err(Status::explained(Code::DeadlineExceeded, cause, remedy))
-        })
-    }
+/// The checks run side by side, but callers are let through in the order of arrival, which `gates` keeps.
+pub async fn check(
+    gates: &KeyedMutex,
+    client: &ArgoClient,
+    call: &Call,
+    application: &AppRef,
+) -> Result<Admitted, Status> {
+    let checked = async {
+        let in_order = async { Ok(gates.lock(&application.name).await) };
+        match tokio::try_join!(biased; in_order, permitted(client, call, application)) {
+            Ok((in_order, found)) => Ok(Admitted::Yes(found, in_order)),
+            Err(otherwise) => otherwise,
+        }
+    };
+    let Some(deadline) = call.answer_by() else { return checked.await };
+    timeout_at(deadline, checked).await.unwrap_or_else(|_| {
+        let cause = format!("this {} was not run: Argo CD did not answer in time", super::noun(call.rpc));
+        let remedy = "allow the call more time, or see `argotether status`";
+        Err(Status::explained(Code::DeadlineExceeded, cause, remedy))
+    })
 }
 
 /// The application, or else what to do about a caller that gets no place.

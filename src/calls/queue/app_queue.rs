@@ -15,9 +15,9 @@ use super::{
     wait_list::WaitList,
 };
 use crate::{
-    argo::{Code, Doc, Status, methods::Rpc},
+    argo::{Code, Doc, Rpc, Status},
     base::{Observable, lock, text},
-    calls::{Call, leases::ArrivalTime, read_request::AppRef, reply::Answer, waits::Waits},
+    calls::{Answer, AppRef, ArrivalTime, Call, Waits},
     telemetry::QueueSnapshot,
 };
 

@@ -6,10 +6,7 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 use crate::{
-    argo::{
-        Doc,
-        operation::{self, Operation, OperationState},
-    },
+    argo::{Doc, Operation, OperationState, operation},
     base::limits,
 };
 

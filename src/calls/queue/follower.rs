@@ -13,15 +13,11 @@ use tokio::time::{sleep, timeout};
 
 use super::SyncRequest;
 use crate::{
-    argo::{
-        Code, Doc, Status, event,
-        framing::{Content, Splitter},
-    },
+    argo::{Code, Content, Doc, Splitter, Status, event},
     base::{self, Fault, Kind, Observable, Task, clock, push_within},
     calls::{
-        client::{ArgoClient, ReadFailure, ServerStream, StreamEvent},
-        pacer::{self, Pacer, Permit},
-        waits::Waits,
+        ArgoClient, Pacer, ReadFailure, ServerStream, StreamEvent, Waits,
+        pacer::{self, Permit},
     },
 };
 
@@ -89,8 +85,7 @@ impl FollowerTask {
         for number in 0..u32::MAX / 2 {
             let connection = self.client.backend().ready().await;
             let permit = pacer.open(true, number > 0).await;
-            let stream = self.client.open(connection.clone(), call.clone());
-            let loss = self.follow(stream, Splitter::new(call.framing()), permit, number).await;
+            let loss = self.follow(self.client.open(connection.clone(), call.clone()), permit, number).await;
             self.is_watching.store(false, Relaxed);
             failures = if loss.is_some_and(|fault| fault.kind == Kind::Timeout) { 0 } else { failures + 1 };
             if failures > 0 {
@@ -100,13 +95,8 @@ impl FollowerTask {
     }
 
     /// Reports what one upstream stream shows. Returns the fault, if one ended it.
-    async fn follow(
-        &self,
-        mut stream: ServerStream,
-        mut splitter: Splitter,
-        permit: Permit,
-        number: u32,
-    ) -> Option<Fault> {
+    async fn follow(&self, mut stream: ServerStream, permit: Permit, number: u32) -> Option<Fault> {
+        let mut splitter = Splitter::new(stream.framing);
         let mut first = timeout(pacer::PERMIT_LIMIT, stream.next()).await.ok();
         drop(permit);
         loop {

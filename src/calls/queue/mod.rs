@@ -25,26 +25,16 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::Instrument;
 
 use self::{
-    admission::{Admission, Admitted},
+    admission::Admitted,
     app_queue::{AppQueue, SyncRequest, Waiter},
     reader::Reader,
     turn::{Caller, Turn},
     wait_list::{Ticket, WaitList},
 };
-use super::{
-    Call,
-    client::ArgoClient,
-    leases::ArrivalTime,
-    locks::Locks,
-    pacer::Pacer,
-    read_request::AppRef,
-    reply::Answer,
-    shutdown::{Awaited, Shutdown},
-    writes::Writes,
-};
+use super::{Answer, AppRef, ArgoClient, ArrivalTime, Awaited, Call, Pacer, Shutdown, locks::Locks, writes};
 use crate::{
-    argo::{Code, Doc, Status, caller, keys::query, methods::Rpc},
-    base::{self, Fault, clock, lock},
+    argo::{Code, Doc, Rpc, Status, caller, keys::query},
+    base::{self, Fault, KeyedMutex, clock, lock},
     config::QueueSettings,
 };
 
@@ -53,13 +43,13 @@ const BUSY: &str = "another operation is already in progress";
 
 pub struct SyncQueue {
     client: ArgoClient,
-    writes: Writes,
     pacer: Arc<Pacer>,
     shutdown: Shutdown,
     settings: Mutex<QueueSettings>,
     /// By `namespace/name`. Each exists exactly as long as its worker does.
     by_application: DashMap<String, Arc<AppQueue>>,
-    admission: Admission,
+    /// One for each application's name, while calls for it are being admitted.
+    gates: KeyedMutex,
     workers: TaskTracker,
     /// With the queue off: the CLI's syncs, and the watches on which it may be waiting for one.
     unqueued: TaskTracker,
@@ -74,9 +64,8 @@ struct Place<'a> {
 }
 
 fn is_busy(answer: &Answer, call: &Call) -> bool {
-    answer
-        .message(call.protocol)
-        .is_err_and(|status| status.code == Code::FailedPrecondition && status.message.contains(BUSY))
+    let refusal = answer.message(call.protocol).err();
+    refusal.is_some_and(|status| status.code == Code::FailedPrecondition && status.message.contains(BUSY))
 }
 
 fn noun(rpc: Rpc) -> &'static str {
@@ -97,13 +86,12 @@ impl SyncQueue {
         locks: Arc<Locks>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            writes: Writes(client.clone()),
             client,
             pacer,
             shutdown,
             settings: Mutex::new(settings),
             by_application: DashMap::with_shard_amount(2),
-            admission: Admission::default(),
+            gates: KeyedMutex::default(),
             workers: TaskTracker::new(),
             unqueued: TaskTracker::new(),
             locks,
@@ -152,14 +140,14 @@ impl SyncQueue {
         let copy = call.clone();
         // The UI's Cancel only closes its panel, so a browser's sync that waited would run after it was called off.
         let argument = base::offload(call.size(), move || copy.argument().filter(|_| !copy.is_from_browser())).await;
-        let Some(argument) = argument else { return self.writes.write(call).await };
+        let Some(argument) = argument else { return writes::write(&self.client, call).await };
         let application = AppRef::in_argument(call.rpc, &argument);
         // A queue that was turned off still sees its last turns through, and a newcomer must not be shown their result.
         if !settings.is_on && !self.by_application.contains_key(&self.name_of(&application)) {
             return self.send_unqueued(call).await;
         }
 
-        let check = self.admission.check(&self.client, &call, &application);
+        let check = admission::check(&self.gates, &self.client, &call, &application);
         let admitted = self.shutdown.draining.run_until_cancelled(check).await;
         let (seen, in_order) = match admitted.ok_or_else(|| refused_by_drain(rpc))?? {
             Admitted::Yes(seen, in_order) => (Some(seen), Some(in_order)),
@@ -169,7 +157,7 @@ impl SyncQueue {
                 (None, None)
             }
             // The server gives its own verdict at once. It says "busy" only to a caller who has the permission.
-            Admitted::Unconfirmed => match self.writes.write(call.clone()).await? {
+            Admitted::Unconfirmed => match writes::write(&self.client, call.clone()).await? {
                 answer if is_busy(&answer, &call) => (None, None),
                 answer => return Ok(answer),
             },
@@ -232,7 +220,7 @@ impl SyncQueue {
     /// A drain gives the CLI the time to open its watch afterwards.
     async fn send_unqueued(&self, call: Call) -> Result<Answer, Status> {
         let counted = caller::is_cli(&call.headers).then(|| self.unqueued.token());
-        let answer = self.writes.write(call).await;
+        let answer = writes::write(&self.client, call).await;
         if let Some(counted) = counted {
             tokio::spawn(async move {
                 sleep(clock::scaled(turn::QUIET)).await;

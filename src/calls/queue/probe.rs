@@ -9,12 +9,11 @@ use std::time::Duration;
 use super::SyncRequest;
 use crate::{
     argo::{
-        Doc, Key,
+        Doc, Key, Rpc,
         keys::{METADATA, app::STATUS, meta},
-        methods::Rpc,
     },
     base::limits,
-    calls::client::ArgoClient,
+    calls::ArgoClient,
 };
 
 /// Most operations that end soon have ended by then.

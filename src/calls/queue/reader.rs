@@ -15,15 +15,9 @@ use super::{
     turn::{Attendance, ReadCount, Turn},
 };
 use crate::{
-    argo::{
-        Code, Doc, Status, event,
-        framing::{Content, Framing, Splitter},
-        keys,
-        methods::Rpc,
-        operation,
-    },
+    argo::{Code, Content, Doc, Framing, Rpc, Splitter, Status, event, keys, operation},
     base::{Body, BoxError, Fault, Kind, body},
-    calls::{Call, client::ArgoClient, reply::Answer, shutdown::Awaited},
+    calls::{Answer, ArgoClient, Awaited, Call},
 };
 
 /// A Get or Watch that may be a caller's. Its turn counts it until it is dropped.
@@ -176,9 +170,9 @@ struct ReaderWatch {
 /// The newest event, as the server sent it, where it may have to be shown a second time.
 enum LastEvent {
     None,
-    /// It was shown as it is, before our ending was known.
+    /// The event was shown as it is, before our ending was known.
     Undecided(Doc),
-    /// It was shown with our ending. Its own operation follows when the turn ends.
+    /// The event was shown with our ending. Its own operation follows when the turn ends.
     Replaced(Doc),
 }
 

@@ -10,10 +10,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::{
-    argo::{
-        Doc, keys,
-        operation::{self, Operation, OperationState},
-    },
+    argo::{Doc, Operation, OperationState, keys, operation},
     base::{clock, limits},
 };
 

@@ -14,11 +14,7 @@ use super::{SyncRequest, tracker::Ending};
 use crate::{
     argo::{Protocol, caller},
     base::{Observable, clock, limits},
-    calls::{
-        Call,
-        client::ArgoClient,
-        client_connection::{CallOrigin, CallerPresence},
-    },
+    calls::{ArgoClient, Call, CallOrigin, client_connection::CallerPresence},
 };
 
 /// With no sign of a caller for this long, it is taken to have read its result or not to want it.

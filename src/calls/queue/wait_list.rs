@@ -6,7 +6,7 @@ pub type Ticket = u64;
 
 /// Callers whose requests are identical, and who will share one operation.
 struct Group<R, C> {
-    /// That of its first caller, who may have left since.
+    /// The ticket of its first caller, who may have left since.
     id: Ticket,
     request: R,
     callers: Vec<(Ticket, C)>,

@@ -19,15 +19,10 @@ use super::{
     wait_list::Ticket,
 };
 use crate::{
-    argo::{
-        Doc, Status, keys,
-        operation::{self, Operation, OperationState},
-    },
+    argo::{Doc, Operation, OperationState, Status, keys, operation},
     base::{self, Fault, Task, clock, limits, lock},
     calls::{
-        client::{ArgoClient, ReadFailure},
-        leases::Lease,
-        reply::Answer,
+        Answer, ArgoClient, Lease, ReadFailure,
         writes::{self, PreparedWrite},
     },
 };
@@ -203,7 +198,7 @@ impl TurnWorker<'_> {
             // It may go on for as long as any of its callers will wait.
             list.first_callers().map(|waiter| waiter.deadline).collect::<Option<Vec<_>>>()?.into_iter().max()
         });
-        let answer = self.all.writes.send(&write).await?;
+        let answer = writes::send(&self.all.client, &write).await?;
         let was_busy = self.seen.as_ref().and_then(Operation::requested_in).is_some();
         let idle_version = self.seen.take().as_ref().map_or(0, keys::version);
         if is_busy(&answer, &write.call) {

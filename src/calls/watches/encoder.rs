@@ -10,11 +10,11 @@ use bytes::Bytes;
 use super::{ResumeState, catch_up::ReadResult};
 use crate::{
     argo::{
-        Doc, Encoding, Protocol, event,
-        framing::{Content, Framing, Piece, RESULT},
+        Content, Doc, Encoding, Framing, Protocol, event,
+        framing::{Piece, RESULT},
         selection::Selection,
     },
-    calls::{Call, client::StreamEnd},
+    calls::{Call, StreamEnd},
 };
 
 pub struct StreamEncoder {

@@ -20,15 +20,9 @@ use self::{
     relay::StreamRelay,
     sink::Sink,
 };
-use super::{
-    Call,
-    client::ArgoClient,
-    pacer::Pacer,
-    read_request::ReadRequest,
-    shutdown::{Awaited, Shutdown},
-};
+use super::{ArgoClient, Awaited, Call, Pacer, ReadRequest, Shutdown};
 use crate::{
-    argo::{Code, Doc, Status, caller, methods::Stream},
+    argo::{Code, Doc, Status, Stream, caller},
     base::{Body, Fault},
 };
 

@@ -89,7 +89,7 @@ pub struct StreamMachine {
     pub phase: StreamPhase,
     /// An upstream stream has broken, so the client may have missed something.
     pub is_resumed: bool,
-    /// Its reads have been given up, so it could not learn what it missed in a gap.
+    /// Reads have been given up, so the stream could not learn what it missed in a gap.
     pub is_blind: bool,
     pub has_read_failed: bool,
     failures: u32,

@@ -14,20 +14,16 @@ use tracing::{debug, warn};
 
 use super::{
     Absence, Watches,
-    catch_up::{CatchUp, ReadResult, ReadResults},
+    catch_up::{CatchUp, ReadProgress, ReadResult, ReadResults},
     encoder::{Encoded, StreamEncoder},
     phase::{StreamInput, StreamMachine, StreamPhase},
     sink::Sink,
 };
 use crate::{
-    argo::{Code, Protocol, Status, framing::Splitter},
+    argo::{Code, Protocol, Splitter, Status},
     backend::{Dispatched, PROBE_AFTER},
     base::{self, Kind, clock, lock},
-    calls::{
-        Call,
-        client::{ArgoClient, HoldDeadline, ReadFailure, ServerStream, StreamEnd, StreamEvent},
-        pacer,
-    },
+    calls::{ArgoClient, Call, HoldDeadline, ReadFailure, ServerStream, StreamEnd, StreamEvent, pacer},
 };
 
 const ENDS_EARLY: &str = "argocd-server keeps ending this stream early";
@@ -56,7 +52,7 @@ struct UpstreamLeg {
     permit: Option<(OwnedSemaphorePermit, Instant)>,
     probe_at: Option<Instant>,
     opened_at: Instant,
-    /// It has shown the client something that it did not have.
+    /// The stream has shown the client something new.
     has_news: bool,
     /// When its reads are made again, the latest first.
     doubt_at: Vec<Instant>,
@@ -182,7 +178,9 @@ impl StreamRelay {
                 self.on(StreamInput::PartDone);
                 return Ok(());
             }
-            Ok(end) => self.unless_final(end)?,
+            Ok(end) if self.is_final(&end.status) => return Err(end),
+            Ok(end) if end.status.is_ok() => Status::explained(Code::Unavailable, ENDS_EARLY, "read its log"),
+            Ok(end) => end.status,
             Err(fault) if fault.kind == Kind::Config && !is_connection_lost(leg) => {
                 return Err(Status::undelivered(&fault).into());
             }
@@ -257,8 +255,9 @@ impl StreamRelay {
                 if let ReadResult::List(list) = &result { lock(&encoder).state.absence_in(list) } else { None };
             let context = context.clone();
             async move {
+                let (client, call) = &*context;
                 if let Some(absence) = absence {
-                    Box::pin(confirm(&context.0, &context.1, absence)).await?;
+                    Box::pin(confirm(client, call, absence)).await?;
                 }
                 Ok(result)
             }
@@ -266,12 +265,7 @@ impl StreamRelay {
         results.and_then(confirmed).boxed()
     }
 
-    async fn catch_up(
-        &mut self,
-        found: Result<Option<ReadResult>, ReadFailure>,
-        leg: &mut UpstreamLeg,
-        sink: &Sink,
-    ) -> Result<(), StreamEnd> {
+    async fn catch_up(&mut self, found: ReadProgress, leg: &mut UpstreamLeg, sink: &Sink) -> Result<(), StreamEnd> {
         let failure = match found {
             Ok(Some(result)) => {
                 let encoder = self.encoder.clone();
@@ -350,15 +344,13 @@ impl StreamRelay {
     }
 
     /// Tells the server's verdict on the call, which ends the client's stream too, from the noise of a server that
-    /// is leaving or has only just arrived. For that it returns the error that the client gets if we give up.
-    fn unless_final(&self, end: StreamEnd) -> Result<Status, StreamEnd> {
-        match end.status.code {
-            Code::Ok if lock(&self.encoder).state.may_end() => Err(end),
-            Code::Ok => Ok(Status::explained(Code::Unavailable, ENDS_EARLY, "read its log")),
-            Code::Unavailable | Code::Cancelled => Ok(end.status),
-            Code::Unauthenticated | Code::DeadlineExceeded => Err(end),
-            _ if self.machine.is_resumed && self.machine.is_silent() => Ok(end.status),
-            _ => Err(end),
+    /// is leaving or has only just arrived.
+    fn is_final(&self, end: &Status) -> bool {
+        match end.code {
+            Code::Ok => lock(&self.encoder).state.may_end(),
+            Code::Unavailable | Code::Cancelled => false,
+            Code::Unauthenticated | Code::DeadlineExceeded => true,
+            _ => !(self.machine.is_resumed && self.machine.is_silent()),
         }
     }
 }
@@ -366,12 +358,11 @@ impl StreamRelay {
 async fn confirm(client: &ArgoClient, call: &Call, absence: Absence) -> Result<(), ReadFailure> {
     client.confirm_login(call).await?;
     let Some(proof) = absence.proof else { return Ok(()) };
+    let unlisted = || Status::ours(Code::Unavailable, "the application exists, but is not listed");
     match client.read(call, &proof).await {
         Err(ReadFailure::Refused(status)) if status.code == Code::NotFound => Ok(()),
         Err(error) => Err(error),
-        Ok(_) => {
-            Err(ReadFailure::Refused(Status::ours(Code::Unavailable, "the application exists, but is not listed")))
-        }
+        Ok(_) => Err(ReadFailure::Refused(unlisted())),
     }
 }
 

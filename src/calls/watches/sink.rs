@@ -8,12 +8,11 @@ use tokio::sync::oneshot;
 use tracing::warn;
 
 use crate::{
-    argo::{Code, Protocol, Status, caller, framing::Framing},
+    argo::{Code, Framing, Protocol, Status, caller},
     base::{Body, lock},
     calls::{
-        Call,
+        Call, StreamEnd,
         buffer::{BodySender, Spool, body_channel},
-        client::StreamEnd,
     },
 };
 

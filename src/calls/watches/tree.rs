@@ -7,11 +7,8 @@ use super::{
     catch_up::{CatchUp, ReadResult},
 };
 use crate::{
-    argo::{Doc, methods::Rpc},
-    calls::{
-        Call,
-        read_request::{AppRef, ReadRequest},
-    },
+    argo::{Doc, Rpc},
+    calls::{AppRef, Call, ReadRequest},
 };
 
 pub struct Tree {

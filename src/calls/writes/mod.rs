@@ -11,27 +11,15 @@ use tracing::{info, warn};
 
 use self::change::Intent;
 pub use self::spec_guard::SpecGuard;
-use super::{
-    Call,
-    client::{ArgoClient, HoldDeadline, ReadFailure},
-    read_request::{AppRef, ReadRequest},
-    reply::Answer,
-};
+use super::{Answer, AppRef, ArgoClient, Call, HoldDeadline, ReadFailure, ReadRequest};
 use crate::{
-    argo::{
-        Code, Doc, Status,
-        keys::query,
-        methods::{Change, Rpc},
-        operation::{self, Operation, OperationState},
-    },
+    argo::{Change, Code, Doc, Operation, OperationState, Rpc, Status, keys::query, operation},
     backend::core::REPLY_LOST,
     base::{self, Fault, Kind, clock, limits},
 };
 
 /// The write may still be running in the server, so it is looked for after each of these pauses.
 const LOOK_AFTER_MS: [u64; 6] = [0, 200, 400, 800, 1600, 3200];
-
-pub struct Writes(pub ArgoClient);
 
 /// A write that is ready to be sent.
 pub struct PreparedWrite {
@@ -72,84 +60,82 @@ impl PreparedWrite {
     }
 }
 
-impl Writes {
-    pub async fn write(&self, call: Call) -> Result<Answer, Status> {
-        let mut write = PreparedWrite::new(call).await;
-        if let Some(intent) = self.read_before(&write.call).await? {
-            write.evidence = WriteEvidence::State(Arc::new(intent));
+pub async fn write(client: &ArgoClient, call: Call) -> Result<Answer, Status> {
+    let mut write = PreparedWrite::new(call).await;
+    if let Some(intent) = read_before(client, &write.call).await? {
+        write.evidence = WriteEvidence::State(Arc::new(intent));
+    }
+    send(client, &write).await
+}
+
+/// For a create, update or delete, notes how things stand before it.
+async fn read_before(client: &ArgoClient, call: &Call) -> Result<Option<Intent>, Status> {
+    let Rpc::Change(resource, change) = call.rpc else { return Ok(None) };
+    client.connect(&mut HoldDeadline::of(call)).await.map_err(|fault| call.undelivered(&fault))?;
+    let home = client.home_namespace();
+    let copy = call.clone();
+    let intent = base::offload(call.size(), move || Intent::new(resource, change, &copy.argument()?, &home)).await;
+    let Some(intent) = intent else { return Ok(None) };
+    let Some(answer) = look(client, call, &intent.read_before()).await else { return Ok(None) };
+    Ok(base::offload(size_of(&answer), move || intent.with_before(&answer)).await)
+}
+
+/// Argo CD's answer, if it gives one in time.
+async fn look(client: &ArgoClient, call: &Call, request: &ReadRequest) -> Option<Result<Doc, Status>> {
+    match timeout(limits::ANSWER, client.read(call, request)).await.ok()? {
+        Ok(message) => Some(Ok(message)),
+        Err(ReadFailure::Refused(status)) => Some(Err(status)),
+        Err(ReadFailure::Undelivered(_)) => None,
+    }
+}
+
+pub async fn send(client: &ArgoClient, PreparedWrite { call, evidence }: &PreparedWrite) -> Result<Answer, Status> {
+    let fault = match client.fetch(Arc::new(call.clone())).await {
+        Ok(answer) if was_lost_beyond_the_server(&answer, call) => {
+            Fault::new(Kind::Unreachable, "the connection to the API server broke", "check your network")
         }
-        self.send(&write).await
+        Ok(answer) => return Ok(answer),
+        Err(failure) if failure.may_have_arrived => failure.fault,
+        Err(failure) => return Err(call.undelivered(&failure.fault)),
+    };
+    let verified = verify_write(client, call, evidence);
+    // The caller should hear "unknown" from us, not a timeout that invites a retry.
+    let reply = match call.answer_by() {
+        Some(deadline) => timeout_at(deadline, verified).await.ok().flatten(),
+        None => verified.await,
+    };
+    if let Some(message) = reply {
+        info!("the reply to {} was lost, but reading back shows that it succeeded", call.describe());
+        client.status_store().update(|status| status.writes_read_back += 1);
+        return Ok(Answer::success(call.protocol, &message));
     }
+    let status = unknown(call, &fault);
+    client.status_store().update(|status| status.writes_unknown += 1);
+    warn!("{}", status.words());
+    Err(status)
+}
 
-    /// For a create, update or delete, notes how things stand before it.
-    async fn read_before(&self, call: &Call) -> Result<Option<Intent>, Status> {
-        let Rpc::Change(resource, change) = call.rpc else { return Ok(None) };
-        self.0.connect(&mut HoldDeadline::of(call)).await.map_err(|fault| call.undelivered(&fault))?;
-        let home = self.0.home_namespace();
-        let copy = call.clone();
-        let intent = base::offload(call.size(), move || Intent::new(resource, change, &copy.argument()?, &home)).await;
-        let Some(intent) = intent else { return Ok(None) };
-        let Some(answer) = self.look(call, &intent.read_before()).await else { return Ok(None) };
-        Ok(base::offload(size_of(&answer), move || intent.with_before(&answer)).await)
-    }
-
-    /// Argo CD's answer, if it gives one in time.
-    async fn look(&self, call: &Call, request: &ReadRequest) -> Option<Result<Doc, Status>> {
-        match timeout(limits::ANSWER, self.0.read(call, request)).await.ok()? {
-            Ok(message) => Some(Ok(message)),
-            Err(ReadFailure::Refused(status)) => Some(Err(status)),
-            Err(ReadFailure::Undelivered(_)) => None,
-        }
-    }
-
-    pub async fn send(&self, PreparedWrite { call, evidence }: &PreparedWrite) -> Result<Answer, Status> {
-        let fault = match self.0.fetch(Arc::new(call.clone())).await {
-            Ok(answer) if was_lost_beyond_the_server(&answer, call) => {
-                Fault::new(Kind::Unreachable, "the connection to the API server broke", "check your network")
+/// The message that the server would have sent, if the write can be shown to have happened.
+async fn verify_write(client: &ArgoClient, call: &Call, evidence: &WriteEvidence) -> Option<Doc> {
+    let request = match evidence {
+        WriteEvidence::Tag(_, application) => application.get(),
+        WriteEvidence::State(intent) => intent.read_after(),
+        WriteEvidence::None => return None,
+    };
+    let mut deadline = HoldDeadline::of(call);
+    for pause in LOOK_AFTER_MS {
+        sleep(clock::scaled(Duration::from_millis(pause))).await;
+        client.connect(&mut deadline).await.ok()?;
+        let Some(answer) = look(client, call, &request).await else { continue };
+        let evidence = evidence.clone();
+        if let Some(reply) = base::offload(size_of(&answer), move || evidence.proof(answer)).await {
+            if matches!(call.rpc, Rpc::Change(_, Change::Delete)) {
+                timeout(limits::ANSWER, client.confirm_login(call)).await.ok()?.ok()?;
             }
-            Ok(answer) => return Ok(answer),
-            Err(failure) if failure.may_have_arrived => failure.fault,
-            Err(failure) => return Err(call.undelivered(&failure.fault)),
-        };
-        let verified = self.verify_write(call, evidence);
-        // The caller should hear "unknown" from us, not a timeout that invites a retry.
-        let reply = match call.answer_by() {
-            Some(deadline) => timeout_at(deadline, verified).await.ok().flatten(),
-            None => verified.await,
-        };
-        if let Some(message) = reply {
-            info!("the reply to {} was lost, but reading back shows that it succeeded", call.describe());
-            self.0.status_store().update(|status| status.writes_read_back += 1);
-            return Ok(Answer::success(call.protocol, &message));
+            return Some(reply);
         }
-        let status = unknown(call, &fault);
-        self.0.status_store().update(|status| status.writes_unknown += 1);
-        warn!("{}", status.words());
-        Err(status)
     }
-
-    /// The message that the server would have sent, if the write can be shown to have happened.
-    async fn verify_write(&self, call: &Call, evidence: &WriteEvidence) -> Option<Doc> {
-        let request = match evidence {
-            WriteEvidence::Tag(_, application) => application.get(),
-            WriteEvidence::State(intent) => intent.read_after(),
-            WriteEvidence::None => return None,
-        };
-        let mut deadline = HoldDeadline::of(call);
-        for pause in LOOK_AFTER_MS {
-            sleep(clock::scaled(Duration::from_millis(pause))).await;
-            self.0.connect(&mut deadline).await.ok()?;
-            let Some(answer) = self.look(call, &request).await else { continue };
-            let evidence = evidence.clone();
-            if let Some(reply) = base::offload(size_of(&answer), move || evidence.proof(answer)).await {
-                if matches!(call.rpc, Rpc::Change(_, Change::Delete)) {
-                    timeout(limits::ANSWER, self.0.confirm_login(call)).await.ok()?.ok()?;
-                }
-                return Some(reply);
-            }
-        }
-        None
-    }
+    None
 }
 
 impl WriteEvidence {

@@ -16,19 +16,12 @@ use tokio::{
 
 use crate::{
     argo::{
-        Code, Doc, Key, Status, StatusOrigin, compare, event,
+        Change, Code, Doc, Key, Resource, Rpc, Status, StatusOrigin, compare, event,
         keys::{METADATA, SPEC, query},
-        methods::{Change, Resource, Rpc},
     },
     base::{self, Fault, KeyedMutex, Kind, limits, lock, text},
     calls::{
-        Call,
-        call::OBJECT,
-        client::{ArgoClient, ReadFailure, WriteFence},
-        client_connection::CallOrigin,
-        leases::{ArrivalTime, Lease, Leases},
-        read_request::AppRef,
-        reply::Answer,
+        Answer, AppRef, ArgoClient, ArrivalTime, Call, CallOrigin, Lease, Leases, ReadFailure, WriteFence, call::OBJECT,
     },
     config::QueueSettings,
 };

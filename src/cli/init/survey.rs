@@ -14,9 +14,9 @@ const DEADLINE: Duration = Duration::from_secs(8);
 
 pub enum Survey {
     Seen(Installed),
-    /// Its credential plugin may open a browser or ask for a key, so it was not run.
+    /// The context's credential plugin may open a browser or ask for a key, so it was not run.
     NeedsPlugin,
-    /// With the reason.
+    /// The cluster could not tell, for this reason.
     Unknown(String),
     NotLooked,
 }

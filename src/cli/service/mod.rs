@@ -161,10 +161,10 @@ fn lasting_path() -> std::io::Result<PathBuf> {
 
 impl Manager {
     fn file(self) -> Result<PathBuf, Fault> {
-        let base = etcetera::choose_base_strategy().ok().filter(|_| cfg!(unix));
-        let base = base.ok_or_else(|| {
-            Fault::config("a service needs systemd or launchd, and a home folder", "use `argotether run --detach`")
-        })?;
+        let Some(base) = etcetera::choose_base_strategy().ok().filter(|_| cfg!(unix)) else {
+            let cause = "a service needs systemd or launchd, and a home folder";
+            return Err(Fault::config(cause, "use `argotether run --detach`"));
+        };
         Ok(match self {
             Self::Systemd => base.config_dir().join("systemd/user").join(SYSTEMD_UNIT),
             Self::Launchd => base.home_dir().join(format!("Library/LaunchAgents/{LAUNCHD_LABEL}.plist")),

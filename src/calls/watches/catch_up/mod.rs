@@ -6,14 +6,14 @@ mod sweep;
 
 use std::{collections::HashSet, sync::Arc};
 
-pub use self::shared::{ReadResults, SharedReads};
+pub use self::shared::{ReadProgress, ReadResults, SharedReads};
 use crate::{
     argo::{
-        Doc, Key,
-        event::{ObjectName, name_of},
+        Doc, Key, ObjectName,
+        event::name_of,
         keys::{self, ITEMS, METADATA, meta},
     },
-    calls::read_request::ReadRequest,
+    calls::ReadRequest,
 };
 
 /// The arguments that narrow a watch, which a List takes too.
@@ -67,7 +67,7 @@ impl ReadResult {
 #[derive(Default)]
 pub struct Observed {
     pub name: ObjectName,
-    /// Empty if it is not known.
+    /// The UID is empty if it is not known.
     pub uid: String,
     pub version: Option<u64>,
     pub created: Option<i64>,

@@ -7,11 +7,7 @@ use crate::{
     argo::{Doc, Key, Protocol, caller},
     backend::Connection,
     base,
-    calls::{
-        Call,
-        client::{ArgoClient, ReadFailure},
-        read_request::{AppRef, ReadRequest},
-    },
+    calls::{AppRef, ArgoClient, Call, ReadFailure, ReadRequest},
 };
 
 const FIELDS: Key = Key(0, "fields");
@@ -34,7 +30,7 @@ impl CatchUpReader {
         let portable = caller::portable_credentials(call.protocol, &call.headers);
         let mut caller = call.reading(&ReadRequest::user_info());
         let speaks_any_protocol = portable.is_some();
-        // Its subscribers have deadlines of their own.
+        // The read's subscribers have deadlines of their own.
         caller.deadline = None;
         caller.headers = portable.unwrap_or_else(|| caller::credentials(&call.headers));
         Self { client, connection, caller, speaks_any_protocol }
@@ -94,9 +90,8 @@ impl CatchUpReader {
         let fields = (!has_whole_objects).then(|| (FIELDS, VERSION_FIELDS.to_owned()));
         let watch = ReadRequest::watch_applications(filters.iter().cloned().chain(fields).collect());
         let call = in_protobuf.or(in_rest).as_ref().unwrap_or(&self.caller).reading(&watch);
-        let framing = call.framing();
         let stream = self.client.open(self.connection.clone(), Arc::new(call));
-        Sweep::new(stream, framing, has_whole_objects).run(Box::pin(self.names(filters)), subscribers).await
+        Sweep::new(stream, has_whole_objects).run(Box::pin(self.names(filters)), subscribers).await
     }
 }
 

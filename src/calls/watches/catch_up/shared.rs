@@ -26,11 +26,7 @@ use crate::{
     argo::Encoding,
     backend::{Connection, Dispatched},
     base::{Fault, limits, lock},
-    calls::{
-        Call,
-        client::{ArgoClient, ReadFailure},
-        pacer::Pacer,
-    },
+    calls::{ArgoClient, Call, Pacer, ReadFailure},
 };
 
 /// A read begins when no stream has joined it for this long, or at the limit.
@@ -39,11 +35,11 @@ const GATHER_LIMIT: Duration = limits::POLL;
 /// Results that one subscriber may be behind. Subscribers wait only for the disk, never for their clients.
 const BACKLOG_LIMIT: usize = 16;
 
-/// It ends without an error only if the read was complete.
+/// The stream ends without an error only if the read was complete.
 pub type ReadResults = BoxStream<'static, Result<ReadResult, ReadFailure>>;
 
 /// `Ok(None)` says that the read is complete.
-type ReadProgress = Result<Option<ReadResult>, ReadFailure>;
+pub type ReadProgress = Result<Option<ReadResult>, ReadFailure>;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct ReadKey {

@@ -8,12 +8,11 @@ use tokio::time::Instant;
 use super::{Listing, Observed, ReadResult, shared::Subscribers};
 use crate::{
     argo::{
-        Code, Status,
-        event::{ADDED, APPLICATION, ObjectName, TYPE},
-        framing::{Content, Framing, Splitter},
+        Code, Content, Doc, ObjectName, Splitter, Status,
+        event::{ADDED, APPLICATION, TYPE},
     },
     base::{self, Kind, clock, limits},
-    calls::client::{ReadFailure, ServerStream, StreamEvent},
+    calls::{ReadFailure, ServerStream, StreamEvent},
 };
 
 /// The List may name a few that came or went while the snapshot was taken. They are waited for only briefly.
@@ -21,9 +20,8 @@ const FEW: usize = 16;
 
 pub struct Sweep {
     stream: ServerStream,
-    framing: Framing,
     splitter: Splitter,
-    has_whole_objects: bool,
+    observe: fn(&Doc) -> Observed,
     seen: HashSet<ObjectName>,
     /// What the List has and the snapshot has not shown, once there is a List.
     unseen: Option<HashSet<ObjectName>>,
@@ -32,12 +30,11 @@ pub struct Sweep {
 }
 
 impl Sweep {
-    pub fn new(stream: ServerStream, framing: Framing, has_whole_objects: bool) -> Self {
+    pub fn new(stream: ServerStream, has_whole_objects: bool) -> Self {
         Self {
+            splitter: Splitter::new(stream.framing),
             stream,
-            framing,
-            splitter: Splitter::new(framing),
-            has_whole_objects,
+            observe: if has_whole_objects { Observed::whole } else { Observed::partial },
             seen: HashSet::new(),
             unseen: None,
             progress_at: Instant::now(),
@@ -95,8 +92,8 @@ impl Sweep {
             StreamEvent::Lost(fault) if fault.kind == Kind::Timeout => self.is_past_snapshot = true,
             StreamEvent::Lost(fault) => return Err(ReadFailure::Undelivered(fault)),
         }
-        let framing = self.framing;
-        let observe = if self.has_whole_objects { Observed::whole } else { Observed::partial };
+        let framing = self.stream.framing;
+        let observe = self.observe;
         while !self.is_past_snapshot
             && let Some(raw) = self.splitter.next_raw().map_err(|error| ReadFailure::Refused(error.into()))?
         {

@@ -16,14 +16,11 @@ use super::{
 };
 use crate::{
     argo::{
-        Doc, Key,
-        event::{APPLICATION, APPLICATION_SET, DELETED, ObjectName, TYPE},
+        Doc, Key, ObjectName,
+        event::{APPLICATION, APPLICATION_SET, DELETED, TYPE},
         keys::{SPEC, app::PROJECT, meta, query},
     },
-    calls::{
-        Call,
-        read_request::{AppRef, ReadRequest},
-    },
+    calls::{AppRef, Call, ReadRequest},
 };
 
 /// Up to this many applications, the sweep that costs the fewest bytes takes argocd-server under two seconds.
@@ -31,6 +28,7 @@ const SMALL_ESTATE: usize = 550;
 /// Each Get is a request to Kubernetes, of which argocd-server may make 100 at once and then 50 a second.
 const GET_LIMIT: usize = 64;
 
+/// What has to be read before the client's view is known to be true.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum PendingRead {
     Nothing,
@@ -45,9 +43,9 @@ enum PendingRead {
 enum UpstreamState {
     First,
     Silent,
-    /// It has spoken, but no List has been asked for since.
+    /// The stream has spoken, but no List has been asked for since.
     Heard,
-    /// No List from before it can be on its way.
+    /// No List from before the stream can be on its way.
     Listed,
 }
 

@@ -4,8 +4,8 @@ use std::collections::{HashMap, VecDeque};
 
 use crate::{
     argo::{
-        Doc, Encoding, Key,
-        event::{ADDED, APPLICATION, DELETED, MODIFIED, ObjectName, TYPE},
+        Doc, Encoding, Key, ObjectName,
+        event::{ADDED, APPLICATION, DELETED, MODIFIED, TYPE},
         keys::{
             METADATA,
             app::{HEALTH, RESOURCES, STATUS},
@@ -20,14 +20,14 @@ use crate::{
 const TOMBSTONE_LIMIT: usize = 256;
 
 struct Known {
-    /// It is empty if the object is known only from a List of names.
+    /// The UID is empty if the object is known only from a List of names.
     uid: String,
     created: Option<i64>,
     version: u64,
     source: KnownFrom,
     /// The present upstream stream has shown it.
     is_confirmed: bool,
-    /// It was learned while a List was on its way, which may lack it and still claim a later version.
+    /// The object was learned while a List was on its way, which may lack it and still claim a later version.
     is_newer_than_list: bool,
 }
 

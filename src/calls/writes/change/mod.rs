@@ -5,14 +5,10 @@
 
 use crate::{
     argo::{
-        Code, Doc, Key, Status, compare,
+        Change, Code, Doc, Key, Resource, Status, compare,
         keys::{self, ITEMS, METADATA, SPEC, app::PROJECT, meta, query},
-        methods::{Change, Resource},
     },
-    calls::{
-        call::OBJECT,
-        read_request::{AppRef, ReadRequest},
-    },
+    calls::{AppRef, ReadRequest, call::OBJECT},
 };
 
 const UPSERT: Key = Key(2, "upsert");
@@ -22,7 +18,7 @@ const REPOSITORY_USER: Key = Key(2, "username");
 const REPOSITORY_TYPE: Key = Key(11, "type");
 const REPOSITORY_NAME: Key = Key(12, "name");
 const REPOSITORY_PROJECT: Key = Key(20, "project");
-/// With the type and `insecure`, what a List shows (`Sanitized` in `repository_types.go`, beside that file).
+/// A List shows these, the type and `insecure` (`Sanitized` in `repository_types.go`, beside that file).
 const REPOSITORY_TEXTS: [Key; 4] = [REPOSITORY_NAME, Key(19, "proxy"), REPOSITORY_PROJECT, Key(23, "noProxy")];
 const REPOSITORY_FLAGS: [Key; 3] = [Key(8, "enableLfs"), Key(14, "enableOCI"), Key(22, "forceHttpBasicAuth")];
 
