@@ -9,6 +9,8 @@ mod finding;
 mod model;
 mod progress;
 mod session;
+#[cfg(test)]
+pub mod tests;
 
 pub use self::{
     api::{ArgoClient, UserInfo, escaped},

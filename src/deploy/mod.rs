@@ -13,6 +13,8 @@ mod revisions;
 mod rollout;
 mod run;
 mod set;
+#[cfg(test)]
+mod tests;
 mod tracker;
 
 use std::time::Duration;

@@ -9,6 +9,8 @@ mod loops;
 mod report;
 mod resources;
 mod rules;
+#[cfg(test)]
+mod tests;
 mod windows;
 mod workloads;
 
