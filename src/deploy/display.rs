@@ -80,15 +80,15 @@ impl ProgressDisplay {
     fn tell_changes(&mut self, members: &[MemberReport]) {
         let is_reminder = self.told_at.elapsed() > REMIND_EVERY;
         for member in members.iter().filter(|member| member.state != MemberState::Blocked) {
-            let (key, sentence) = ((member.kind.clone(), member.name.clone()), member.sentence());
-            let seen = self.sentences.entry(key.clone()).or_insert_with(|| (sentence.clone(), Instant::now()));
-            if seen.0 != sentence {
-                *seen = (sentence.clone(), Instant::now());
+            let key = (member.kind.clone(), member.name.clone());
+            let sentence = member.sentence();
+            if self.sentences.get(&key).is_none_or(|(seen, _)| *seen != sentence) {
+                self.sentences.insert(key.clone(), (sentence.clone(), Instant::now()));
             }
+            let held_for = self.sentences[&key].1.elapsed();
             if is_reminder && member.state == MemberState::Waiting {
-                tell(&format!("{sentence} (for {})", text::duration(seen.1.elapsed())));
-            } else if (!member.is_routine || seen.1.elapsed() > limits::GRACE) && self.told.get(&key) != Some(&sentence)
-            {
+                tell(&format!("{sentence} (for {})", text::duration(held_for)));
+            } else if (!member.is_routine || held_for > limits::GRACE) && self.told.get(&key) != Some(&sentence) {
                 tell(&sentence);
             } else {
                 continue;

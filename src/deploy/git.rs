@@ -57,8 +57,13 @@ pub async fn resolve(revision: &str) -> Option<String> {
 }
 
 impl Checkout {
+    /// Whether it is a checkout of this repository, by a remote's address or by a commit that the repository has.
+    pub async fn is_of(&mut self, repository: &str, commit: &str) -> bool {
+        self.remote_for(repository).await.is_some() || (is_hash(commit) && resolve(commit).await.is_some())
+    }
+
     /// The name of the remote that is this repository.
-    pub async fn remote_for(&mut self, repository: &str) -> Option<String> {
+    async fn remote_for(&mut self, repository: &str) -> Option<String> {
         if self.remotes.is_none() {
             let listed = git(&["config", "--get-regexp", r"^remote\..*\.url$"]).await.unwrap_or_default();
             let remote = |line: &str| {
@@ -97,7 +102,8 @@ impl Checkout {
             None if resolve(commits[0]).await.or(resolve(commits[1]).await).is_some() => "origin".to_owned(),
             None => return false,
         };
-        let (is_shallow, mut has_fetched) = (is_shallow().await, false);
+        let is_shallow = is_shallow().await;
+        let mut has_fetched = false;
         // A depth counts from the fetched commit, and a smaller one than the checkout has would cut its history.
         let present = git(&["rev-list", "--count", "HEAD"]).await.and_then(|count| count.parse().ok()).unwrap_or(0);
         let depth = format!("--depth={}", DEEPEN + present);
@@ -105,7 +111,8 @@ impl Checkout {
             if is_shallow || resolve(commit).await.is_none() {
                 let mut words =
                     vec!["fetch", "--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules"];
-                words.extend(is_shallow.then_some(&*depth).into_iter().chain(["--", &remote, commit]));
+                words.extend(is_shallow.then_some(&*depth));
+                words.extend(["--", &remote, commit]);
                 has_fetched |= git(&words).await.is_some();
             }
         }

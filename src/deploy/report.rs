@@ -126,7 +126,8 @@ impl MemberReport {
 
     /// Its line of the tree, in at most `width` columns.
     pub fn line(&self, width: usize) -> String {
-        let ((word, style), indent) = (mark(self.state), "  ".repeat(self.depth.min(family::INDENT_LIMIT)));
+        let (word, style) = mark(self.state);
+        let indent = "  ".repeat(self.depth.min(family::INDENT_LIMIT));
         let words: String = format!("{indent}{}", self.sentence()).chars().take(width.saturating_sub(12)).collect();
         format!("{style}{word:<10}{style:#} {words}\n")
     }

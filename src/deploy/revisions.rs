@@ -6,16 +6,19 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::git::{self, Checkout, Relation};
-use crate::{
-    base::Fault,
-    client::{Application, without_login},
-};
+use crate::{base::Fault, client::Application};
 
-/// What a source follows: a branch, tag or commit of a repository, or versions of a chart.
-#[derive(Clone, Debug, PartialEq, Eq)]
-struct Followed {
+/// A repository, or one chart in it.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct SourceOrigin {
     repository: String,
     chart: String,
+}
+
+/// What a source follows: a branch, tag or commit of a repository, or versions of a chart.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Followed {
+    origin: SourceOrigin,
     target: String,
 }
 
@@ -52,8 +55,8 @@ pub struct Position {
 }
 
 impl Followed {
-    fn has_same_origin(&self, other: &Self) -> bool {
-        (&self.repository, &self.chart) == (&other.repository, &other.chart)
+    fn is_git(&self) -> bool {
+        self.origin.chart.is_empty()
     }
 
     /// Whether it seems to be a commit or a version's tag, which no push moves.
@@ -64,8 +67,8 @@ impl Followed {
     fn of(source: &Value) -> Self {
         let text = |key: &str| source[key].as_str().unwrap_or_default();
         let target = Some(text("targetRevision").trim_start_matches("refs/heads/")).filter(|target| !target.is_empty());
-        let repository = git::normalize_url(text("repoURL"));
-        Self { repository, chart: text("chart").to_owned(), target: target.unwrap_or("HEAD").to_owned() }
+        let origin = SourceOrigin { repository: git::normalize_url(text("repoURL")), chart: text("chart").to_owned() };
+        Self { origin, target: target.unwrap_or("HEAD").to_owned() }
     }
 }
 
@@ -77,12 +80,11 @@ pub fn short(revision: &str) -> &str {
 /// Each source, with what it resolved to in the last comparison.
 fn resolved(app: &Application) -> impl Iterator<Item = WantedRevision> {
     app.sources().into_iter().enumerate().map(|(place, source)| {
-        let (followed, revision) = (Followed::of(source.value), app.status.sync.at.all().get(place).cloned());
-        let (repository, target) = (without_login(source.text("repoURL")), followed.target.clone());
+        let followed = Followed::of(source.value);
         WantedRevision {
-            repository,
-            target,
-            revision: revision.unwrap_or_default(),
+            repository: source.repository(),
+            target: followed.target.clone(),
+            revision: app.status.sync.at.all().get(place).cloned().unwrap_or_default(),
             followed,
             was_resolved: true,
             is_given: false,
@@ -114,8 +116,8 @@ impl WantedRevisions {
             wanted.all = wanted.sources_for(given, named, family).await?;
         }
         wanted.all.extend(roots.iter().flat_map(|app| resolved(app)));
-        let mut seen = Vec::new();
-        wanted.all.retain(|it| (!seen.contains(&it.followed)).then(|| seen.push(it.followed.clone())).is_some());
+        let mut seen = BTreeSet::new();
+        wanted.all.retain(|revision| seen.insert(revision.followed.clone()));
         Ok(wanted)
     }
 
@@ -126,11 +128,11 @@ impl WantedRevisions {
         named: &[&Application],
         family: &[&Application],
     ) -> Result<Vec<WantedRevision>, Fault> {
-        let has_git = named.iter().flat_map(|app| resolved(app)).any(|source| source.followed.chart.is_empty());
+        let has_git = named.iter().flat_map(|app| resolved(app)).any(|source| source.followed.is_git());
         let commit = git::resolve(given).await.or(git::is_hash(given).then(|| given.to_lowercase()));
         let commit = commit.filter(|_| has_git || git::is_hash(given));
         let revision = commit.clone().unwrap_or(given.to_owned());
-        let is_of_kind = |source: &WantedRevision| source.followed.chart.is_empty() == commit.is_some();
+        let is_of_kind = |source: &WantedRevision| source.followed.is_git() == commit.is_some();
         let candidates = |apps: &[&Application]| -> Vec<Vec<_>> {
             apps.iter().map(|app| resolved(app).filter(is_of_kind).collect()).collect()
         };
@@ -140,23 +142,13 @@ impl WantedRevisions {
         }
         if by_application.iter().all(Vec::is_empty) {
             by_application = candidates(named);
-            let origins: BTreeSet<_> =
-                by_application.iter().flatten().map(|it| (&it.followed.repository, &it.followed.chart)).collect();
+            let origins: BTreeSet<_> = by_application.iter().flatten().map(|it| &it.followed.origin).collect();
             let remedy = "run it in a checkout of that repository, or leave --revision out";
+            let unclear = |why: String| Err(Fault::config(format!("--revision {given} {why}"), remedy));
             match origins.len() {
-                0 => {
-                    return Err(Fault::config(
-                        format!("--revision {given} is no commit or chart version of these applications"),
-                        remedy,
-                    ));
-                }
+                0 => return unclear("is no commit or chart version of these applications".into()),
                 1 => {}
-                count => {
-                    return Err(Fault::config(
-                        format!("--revision {given} may be meant for any of {count} sources"),
-                        remedy,
-                    ));
-                }
+                count => return unclear(format!("may be meant for any of {count} sources")),
             }
         }
         let mut chosen = Vec::new();
@@ -164,8 +156,9 @@ impl WantedRevisions {
             // One application may follow both a branch and a tag of the repository.
             let mut containing = Vec::new();
             for source in sources.iter().filter(|_| sources.len() > 1) {
-                let relation = self.relate(&source.followed, &source.revision, &revision).await;
-                containing.extend(matches!(relation, Relation::Same | Relation::Later).then(|| source.clone()));
+                if self.contains(source, &revision).await {
+                    containing.push(source.clone());
+                }
             }
             if containing.is_empty() {
                 containing.extend(sources.iter().filter(|source| !source.followed.looks_pinned()).cloned());
@@ -183,52 +176,56 @@ impl WantedRevisions {
         mut by_application: Vec<Vec<WantedRevision>>,
         revision: &str,
     ) -> Vec<Vec<WantedRevision>> {
-        let (mut judged, mut ours) = (BTreeSet::new(), BTreeSet::new());
         let is_local = git::is_hash(revision) && git::resolve(revision).await.is_some();
-        for source in by_application
-            .iter()
-            .flatten()
-            .filter(|source| judged.insert((source.repository.clone(), source.revision.clone())))
-        {
-            let is_checked_out = async |checkout: &mut Checkout| {
-                checkout.remote_for(&source.followed.repository).await.is_some()
-                    || (git::is_hash(&source.revision) && git::resolve(&source.revision).await.is_some())
-            };
-            if source.revision.starts_with(revision) || (is_local && is_checked_out(&mut self.checkout).await) {
-                ours.insert((source.followed.repository.clone(), source.followed.chart.clone()));
+        let distinct: BTreeSet<_> =
+            by_application.iter().flatten().map(|it| (&it.followed.origin, &it.revision)).collect();
+        let mut ours = BTreeSet::new();
+        for (origin, resolved) in distinct {
+            if resolved.starts_with(revision) || (is_local && self.checkout.is_of(&origin.repository, resolved).await) {
+                ours.insert(origin.clone());
             }
         }
         for sources in &mut by_application {
-            sources
-                .retain(|source| ours.contains(&(source.followed.repository.clone(), source.followed.chart.clone())));
+            sources.retain(|source| ours.contains(&source.followed.origin));
         }
         by_application
     }
 
-    async fn relate(&mut self, followed: &Followed, revision: &str, other: &str) -> Relation {
+    /// What the revision that a source has resolved to is to another.
+    async fn relate(&mut self, WantedRevision { followed, revision, .. }: &WantedRevision, other: &str) -> Relation {
         match () {
             () if revision == other => Relation::Same,
-            () if followed.chart.is_empty() => self.checkout.relate(&followed.repository, revision, other).await,
+            () if followed.is_git() => self.checkout.relate(&followed.origin.repository, revision, other).await,
             () => relate_versions(revision, other),
         }
+    }
+
+    async fn contains(&mut self, source: &WantedRevision, other: &str) -> bool {
+        matches!(self.relate(source, other).await, Relation::Same | Relation::Later)
     }
 
     /// One for each source that follows what a revision is wanted of.
     pub async fn positions(&mut self, app: &Application) -> Vec<Position> {
         let mut positions = Vec::new();
-        for WantedRevision { followed, revision, target, .. } in resolved(app) {
+        for source in resolved(app) {
             // `HEAD` and `main` are the same branch, which only their revision shows.
-            let is_there = |wanted: &WantedRevision| {
-                wanted.followed.has_same_origin(&followed) && revision.starts_with(&wanted.revision)
+            let is_there = |it: &WantedRevision| {
+                it.followed.origin == source.followed.origin && source.revision.starts_with(&it.revision)
             };
-            let place = self.all.iter().position(|wanted| wanted.followed == followed);
+            let place = self.all.iter().position(|wanted| wanted.followed == source.followed);
             let Some(place) = place.or_else(|| self.all.iter().position(is_there)) else { continue };
             let wanted = self.all[place].revision.clone();
-            let relation = self.relate(&followed, &revision, &wanted).await;
-            self.all[place].was_resolved |= relation == Relation::Same && self.all[place].followed == followed;
+            let relation = self.relate(&source, &wanted).await;
+            self.all[place].was_resolved |= relation == Relation::Same && self.all[place].followed == source.followed;
             let was_deployed = app.status.history.iter().flat_map(|it| it.at.all()).any(|it| it.starts_with(&wanted));
             let was_reached = self.all[place].was_resolved || was_deployed;
-            positions.push(Position { revision, wanted, target, relation, was_reached });
+            positions.push(Position {
+                revision: source.revision,
+                wanted,
+                target: source.target,
+                relation,
+                was_reached,
+            });
         }
         positions
     }
@@ -238,12 +235,8 @@ impl WantedRevisions {
         let given: Vec<_> = self.all.iter().filter(|wanted| wanted.is_given).cloned().collect();
         let revision = &given.first()?.revision;
         for source in family.iter().flat_map(|app| resolved(app)) {
-            if given.iter().any(|wanted| wanted.followed.has_same_origin(&source.followed))
-                && matches!(
-                    self.relate(&source.followed, &source.revision, revision).await,
-                    Relation::Same | Relation::Later
-                )
-            {
+            let is_of_given = given.iter().any(|wanted| wanted.followed.origin == source.followed.origin);
+            if is_of_given && self.contains(&source, revision).await {
                 return None;
             }
         }
@@ -254,11 +247,11 @@ impl WantedRevisions {
     /// changes the branch or pins a commit has asked for that.
     pub async fn would_undo(&mut self, app: &Application) -> Option<String> {
         let (last, before) = app.status.history.split_last()?;
-        for source in resolved(app).filter(|source| source.followed.chart.is_empty()) {
+        for source in resolved(app).filter(|source| source.followed.is_git()) {
             let mut deployed = last.of.all().iter().zip(last.at.all());
             let Some((_, deployed)) = deployed.find(|(of, _)| Followed::of(of) == source.followed) else { continue };
             let was_left = || before.iter().any(|earlier| earlier.at.all().contains(&source.revision));
-            match self.relate(&source.followed, &source.revision, deployed).await {
+            match self.relate(&source, deployed).await {
                 Relation::Earlier => return Some(deployed.clone()),
                 Relation::Unknown if was_left() => return Some(deployed.clone()),
                 _ => {}

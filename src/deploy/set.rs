@@ -78,7 +78,7 @@ impl SetTracker {
     pub fn children(&self, set: &ApplicationSet) -> Vec<ObjectId> {
         match &self.generated {
             Some((Generated::Applications(all), _)) => all.keys().cloned().collect(),
-            _ => BTreeSet::from_iter(set.listed().chain(self.owned.clone())).into_iter().collect(),
+            _ => set.listed().chain(self.owned.clone()).collect::<BTreeSet<_>>().into_iter().collect(),
         }
     }
 

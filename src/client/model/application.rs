@@ -263,7 +263,8 @@ impl Application {
 
     /// Whether its policy asks for a sync now, as `autoSync` in Argo CD's `appcontroller.go` decides that.
     pub fn wants_automated_sync(&self) -> bool {
-        let (policy, is_current) = (&self.spec.sync_policy["automated"], self.has_synced_as_it_is());
+        let policy = &self.spec.sync_policy["automated"];
+        let is_current = self.has_synced_as_it_is();
         let prunes = policy["prune"] == true && !is_current;
         let is_wanted = |it: &AppResource| it.status == "OutOfSync" && (prunes || !it.requires_pruning);
         self.is_automated()
@@ -358,12 +359,16 @@ impl Application {
             && self.spec.sync_policy["automated"]["allowEmpty"] != true
     }
 
+    /// After `argocd app sync --local`, it is compared with those files, whatever Git has.
+    pub fn was_synced_from_local_files(&self) -> bool {
+        self.status.operation_state.request["sync"]["manifests"].is_array()
+    }
+
     /// Whether its last full sync was of the very revision and sources that it is compared with now.
     pub fn has_synced_as_it_is(&self) -> bool {
         let SyncStatus { at, compared_to, .. } = &self.status.sync;
-        let is_from_elsewhere = self.status.operation_state.request["sync"]["manifests"].is_array();
         self.status.history.last().is_some_and(|last| last.at == *at && last.of.as_spec() == compared_to.as_spec())
-            && !is_from_elsewhere
+            && !self.was_synced_from_local_files()
     }
 
     /// What its last sync could not apply, and has not been mended since. A failing automated sync stays `Running`

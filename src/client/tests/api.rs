@@ -125,15 +125,15 @@ impl FakeState {
                     .apps
                     .iter()
                     .filter(|(name, _)| self.may("get", name) && is("name", name) && is_selected(**name));
-                json!({ "items": Vec::from_iter(listed.map(|(_, app)| self.application(app))) })
+                json!({ "items": listed.map(|(_, app)| self.application(app)).collect::<Vec<_>>() })
             }
             ["applicationsets"] => {
                 let listed = self.sets.values().filter(|set| self.may("get", set.name));
-                json!({ "items": Vec::from_iter(listed.map(|set| self.set(set))) })
+                json!({ "items": listed.map(|set| self.set(set)).collect::<Vec<_>>() })
             }
             ["applicationsets", "generate"] => {
                 let set = &self.sets[content["applicationSet"]["metadata"]["name"].as_str().unwrap()];
-                json!({ "applications": Vec::from_iter(set.apps.iter().map(|app| definition(app, Some(set)))) })
+                json!({ "applications": set.apps.iter().map(|app| definition(app, Some(set))).collect::<Vec<_>>() })
             }
             ["applicationsets", name] => {
                 let set = self.sets.get(name).filter(|set| is("appsetNamespace", namespace(Some(set))));
@@ -176,7 +176,7 @@ impl FakeState {
                 let at = query.get("revision").map_or(app.compared, |revision| revision[1..].parse().unwrap());
                 let hook = |hook| json!({ "metadata": { "annotations": { "argocd.argoproj.io/hook": "PreSync" } }, "spec": hook });
                 let objects = self.folder(name, at).hook.map(hook).into_iter().chain([json!({ "kind": "Deployment" })]);
-                json!({ "manifests": Vec::from_iter(objects.map(|object| object.to_string())) })
+                json!({ "manifests": objects.map(|object| object.to_string()).collect::<Vec<_>>() })
             }
             ["resource-tree"] => json!({ "nodes": [workload(app)] }),
             ["resource"] if query["kind"] == "ApplicationSet" => return Err(denied()),
@@ -201,7 +201,7 @@ impl FakeState {
             "sync": { "status": status, "revision": revision(app.compared), "comparedTo": { "source": source } },
             "health": { "status": app.health(), "lastTransitionTime": app.operation.as_ref().map(|it| it.started_at) },
             "resources": resources,
-            "history": Vec::from_iter(app.history.iter().map(|at| json!({ "revision": revision(*at), "source": source }))),
+            "history": app.history.iter().map(|at| json!({ "revision": revision(*at), "source": source })).collect::<Vec<_>>(),
             "reconciledAt": clock::now(),
         });
         if folder.flaw == Some(FakeFlaw::DoesNotRender) {
@@ -238,11 +238,11 @@ impl FakeState {
             "spec": { "generators": [{ "list": {} }] },
             "status": {
                 "conditions": [{ "type": "ResourcesUpToDate", "status": "True" }],
-                "resources": Vec::from_iter(set.apps.iter().map(|app| json!({ "name": app.name }))),
+                "resources": set.apps.iter().map(|app| json!({ "name": app.name })).collect::<Vec<_>>(),
             },
         });
         if !set.steps.is_empty() {
-            let steps = Vec::from_iter(set.steps.iter().map(step));
+            let steps = set.steps.iter().map(step).collect::<Vec<_>>();
             json["spec"]["strategy"] = json!({ "type": "RollingSync", "rollingSync": { "steps": steps } });
             if !self.has_progressive_syncs_off {
                 json["status"]["applicationStatus"] = set.apps.iter().map(entry).collect();

@@ -17,7 +17,7 @@ use super::{
     revisions::{Position, short},
     rollout::Rollout,
 };
-use crate::client::{AppResource, Application};
+use crate::{base::limits, client::Application};
 
 /// The controller compares against its own copy of the cluster, which can be a moment behind what it has applied.
 pub const CACHE_LAG: Duration = Duration::from_secs(5);
@@ -39,7 +39,7 @@ const TOO_EARLY: [&str; 5] =
 const SYNC_LIMIT: u32 = 3;
 /// Git hosts fail for a moment in too many ways to list, and some of those are also how a wrong address fails.
 pub const GIT_FAILURE: [&str; 3] = ["failed to list refs", "Failed to fetch", "failed to fetch"];
-const GIT_GRACE: Duration = Duration::from_secs(20);
+const GIT_GRACE: Duration = limits::ANSWER.saturating_mul(2);
 
 /// Who may sync an application that auto-sync leaves alone.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -108,13 +108,11 @@ pub fn judge(app: &Application, it: &Situation) -> Judgement {
     if let Some(judgement) = by_errors(app) {
         return judgement;
     }
-    // After `argocd app sync --local`, it is compared with those files, whatever Git has.
-    if app.status.operation_state.request["sync"]["manifests"].is_array() {
-        return if app.has_operation() {
-            Waiting.because("is syncing")
-        } else {
-            sync_needed(app, it, "was last synced from local files")
-        };
+    if app.was_synced_from_local_files() {
+        if app.has_operation() {
+            return Waiting.because("is syncing");
+        }
+        return sync_needed(app, it, "was last synced from local files");
     }
     let Some(positions) = &it.positions else {
         return Judgement { is_refreshed: true, ..Waiting.because("has been refreshed") };
@@ -152,7 +150,9 @@ fn by_errors(app: &Application) -> Option<Judgement> {
 }
 
 fn by_position(position: &Position, it: &Situation) -> Option<Judgement> {
-    let (revision, wanted, target) = (short(&position.revision), short(&position.wanted), &position.target);
+    let revision = short(&position.revision);
+    let wanted = short(&position.wanted);
+    let target = &position.target;
     let is_pinned =
         position.revision.starts_with(target.as_str()) && (git::is_hash(target) || position.revision == *target);
     Some(match position.relation {
@@ -181,7 +181,8 @@ fn by_position(position: &Position, it: &Situation) -> Option<Judgement> {
 
 /// Whether its last operation was of the very revisions and sources that it is compared with now.
 fn has_attempted_this(app: &Application) -> bool {
-    let (result, sync) = (&app.status.operation_state.sync_result, &app.status.sync);
+    let result = &app.status.operation_state.sync_result;
+    let sync = &app.status.sync;
     result.at == sync.at && result.of.as_spec() == sync.compared_to.as_spec()
 }
 
@@ -257,13 +258,11 @@ fn by_sync_status(app: &Application, it: &Situation, positions: &[Position]) -> 
         // A comparison leaves hooks out, so a commit that changes only a migration would never be run.
         "Synced" => match it.have_hooks_changed {
             None => Some(Waiting.because("is having its hooks compared").then(NextCall::CompareHooks)),
-            Some(true) if it.rollout.is_some_and(|rollout| rollout != Rollout::Unknown) => Some(
-                Failed
-                    .because(
-                        "has hooks that have not run, and its set rolls out only what is OutOfSync; sync it by hand",
-                    )
-                    .after(CACHE_LAG),
-            ),
+            Some(true) if it.rollout.is_some_and(|rollout| rollout != Rollout::Unknown) => {
+                let detail =
+                    "has hooks that have not run, and its set rolls out only what is OutOfSync; sync it by hand";
+                Some(Failed.because(detail).after(CACHE_LAG))
+            }
             Some(has_changed) => has_changed.then(|| sync_needed(app, it, "has hooks that have not run")),
         },
         _ => Some(Waiting.because("has an unknown sync status").then(NextCall::RefreshAgain)),
@@ -272,8 +271,9 @@ fn by_sync_status(app: &Application, it: &Situation, positions: &[Position]) -> 
 
 /// Follows `autoSync` in Argo CD's controller/appcontroller.go.
 fn by_difference(app: &Application, it: &Situation, positions: &[Position]) -> Judgement {
-    let (policy, operation) = (&app.spec.sync_policy["automated"], &app.status.operation_state);
-    let differing = || app.status.resources.iter().filter(|resource: &&AppResource| resource.status == "OutOfSync");
+    let policy = &app.spec.sync_policy["automated"];
+    let operation = &app.status.operation_state;
+    let differing = || app.status.resources.iter().filter(|resource| resource.status == "OutOfSync");
     let needs_only_pruning = differing().next().is_some() && differing().all(|resource| resource.requires_pruning);
     let has_attempted = has_attempted_this(app);
     if app.condition("auto-sync will wipe out all resources").is_some() {

@@ -88,7 +88,9 @@ fn another_revision_counts_only_if_it_contains_mine() {
     let at = |relation, was_reached, is_exact| {
         judged(&[], |it| {
             let position = &mut it.positions.as_mut().unwrap()[0];
-            (position.revision, position.relation, position.was_reached) = ("bbbbbbb".into(), relation, was_reached);
+            position.revision = "bbbbbbb".into();
+            position.relation = relation;
+            position.was_reached = was_reached;
             it.is_exact = is_exact;
         })
     };
@@ -147,7 +149,8 @@ fn a_parent_that_gave_up_on_a_degraded_child_lets_the_child_decide() {
 
 #[test]
 fn whoever_is_to_sync_it_is_named() {
-    let (behind, automated) = (out_of_sync(), json!({ "spec": { "syncPolicy": { "automated": {} } } }));
+    let behind = out_of_sync();
+    let automated = json!({ "spec": { "syncPolicy": { "automated": {} } } });
     assert_eq!(judged(&[&behind], ours).action, Some(NextCall::Sync));
     assert_is(&judged(&[&behind, &automated], ours), Waiting, "auto-sync");
     assert_is(&judged(&[&behind], |_| {}), Failed, "--sync-children");

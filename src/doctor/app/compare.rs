@@ -13,8 +13,6 @@ const BOOKKEEPING: [&str; 5] = ["managedFields", "resourceVersion", "generation"
 const TRACKING_MARKS: [&str; 3] =
     ["argocd.argoproj.io/tracking-id", "argocd.argoproj.io/instance", "app.kubernetes.io/instance"];
 const ARGOCD_MANAGERS: [&str; 4] = ["argocd-controller", "argocd-application-controller", "argocd-server", "argocd"];
-/// Below these, even a key is part of a Helm value.
-const OPAQUE: [&str; 1] = ["valuesObject"];
 
 /// One item of `ManagedResources`. Each state is JSON in a string.
 #[derive(Default, Deserialize)]
@@ -79,8 +77,10 @@ pub struct FieldManager {
 impl Compared {
     pub fn of(states: States) -> Self {
         let parse = |json: &str| serde_json::from_str::<Value>(json).unwrap_or_default();
-        let (target, live) = (parse(&states.target_state), parse(&states.live_state));
-        let (wanted, found) = (parse(&states.predicted_live_state), parse(&states.normalized_live_state));
+        let target = parse(&states.target_state);
+        let live = parse(&states.live_state);
+        let wanted = parse(&states.predicted_live_state);
+        let found = parse(&states.normalized_live_state);
         if live.is_null() {
             return Self { id: states.id, presence: Presence::Missing, differences: Vec::new() };
         }
@@ -114,7 +114,8 @@ impl Compared {
 /// The parser's own limit on depth bounds the recursion here and below.
 pub fn differing(a: &Value, b: &Value) -> Vec<FieldPath> {
     fn descend(a: Option<&Value>, b: Option<&Value>, path: &FieldPath, found: &mut Vec<FieldPath>) {
-        let is_opaque = OPAQUE.iter().any(|key| path.ends_with(key));
+        // Below this, even a key is part of a Helm value.
+        let is_opaque = path.ends_with("valuesObject");
         match (a, b) {
             _ if a == b || path.is_bookkeeping() => {}
             (Some(Value::Object(a)), Some(Value::Object(b))) if !is_opaque => {
@@ -195,7 +196,8 @@ impl FieldPath {
     /// Whether a manager's `fieldsV1` covers it. List items are keyed there by some of their own fields.
     fn is_among<'a>(&self, mut fields: &'a Value, mut live: &'a Value) -> bool {
         for segment in &self.0 {
-            let (Some(members), Some(next)) = (fields.as_object(), segment.within(live)) else { return false };
+            let Some(members) = fields.as_object() else { return false };
+            let Some(next) = segment.within(live) else { return false };
             let names_item = |key: &str| {
                 let identity = key.strip_prefix("k:").and_then(|json| serde_json::from_str::<Value>(json).ok());
                 let identity = identity.as_ref().and_then(Value::as_object);
@@ -208,7 +210,8 @@ impl FieldPath {
                 PathSegment::Index(_) => members.iter().find(|(key, _)| names_item(key)).map(|(_, below)| below),
             };
             let Some(below) = below else { return false };
-            (fields, live) = (below, next);
+            fields = below;
+            live = next;
         }
         true
     }

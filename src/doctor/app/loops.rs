@@ -70,14 +70,8 @@ impl Loop {
         let repeats = |one: &&Deployment| recent.iter().filter(|other| other.of == one.of).count();
         let times: Vec<_> = recent.iter().filter_map(|deployment| deployment.deployed_at).collect();
         let calm = times.windows(2).map(|pair| pair[1].duration_since(pair[0])).max()?;
-        let (since, last) = (*times.first()?, *times.last()?);
-        (recent.iter().map(repeats).max()? >= LEAST_SYNCS).then_some(Self {
-            is_full: true,
-            syncs: times.len(),
-            since,
-            last,
-            calm,
-        })
+        let found = Self { is_full: true, syncs: times.len(), since: *times.first()?, last: *times.last()?, calm };
+        (recent.iter().map(repeats).max()? >= LEAST_SYNCS).then_some(found)
     }
 
     /// The automated full syncs of its present revision, within the window.

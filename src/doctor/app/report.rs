@@ -37,9 +37,9 @@ pub struct Conclusions {
 
 #[derive(Serialize, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Skipped {
-    application: Option<String>,
-    check: &'static str,
-    reason: String,
+    pub application: Option<String>,
+    pub check: &'static str,
+    pub reason: String,
 }
 
 #[derive(Serialize)]
@@ -50,12 +50,6 @@ pub struct AppReport {
     pub findings: Vec<Finding>,
     pub pending: Vec<Pending>,
     pub skipped: Vec<Skipped>,
-}
-
-impl Skipped {
-    pub fn new(application: Option<&str>, check: &'static str, reason: &str) -> Self {
-        Self { application: application.map(one_line), check, reason: one_line(reason) }
-    }
 }
 
 impl AppReport {
@@ -99,7 +93,8 @@ fn state(estate: &Estate, branch: &Branch) -> String {
         None => "not among Argo CD's applications".to_owned(),
         Some(app) if app.status.sync.status.is_empty() => "not compared yet".to_owned(),
         Some(app) => {
-            let (status, phase) = (&app.status, app.status.operation_state.phase.as_str());
+            let status = &app.status;
+            let phase = app.status.operation_state.phase.as_str();
             let sync = if ["", "Succeeded"].contains(&phase) { String::new() } else { format!(", sync {phase}") };
             let deletion = if app.is_deleting() { ", being deleted" } else { "" };
             format!("{}, {}{sync}{deletion}", status.sync.status, status.health.status)

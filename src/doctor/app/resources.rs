@@ -93,7 +93,9 @@ impl ResourceTree {
     /// The object and all that it owns, each with its depth. Unless it is being deleted, only its newest `ReplicaSet`
     /// or Job counts: what ails the older ones is already being replaced.
     fn family<'a>(&'a self, top: &'a Node) -> Vec<(usize, &'a Node)> {
-        let (mut found, mut unvisited, mut seen) = (Vec::new(), vec![(0, top)], HashSet::from([&top.id]));
+        let mut found = Vec::new();
+        let mut unvisited = vec![(0, top)];
+        let mut seen = HashSet::from([&top.id]);
         while let Some((depth, node)) = unvisited.pop() {
             found.push((depth, node));
             let children = self.children.get(&node.id).into_iter().flatten().filter_map(|id| self.get(id));

@@ -144,8 +144,8 @@ mod tests {
 
     #[test]
     fn it_opens_once_no_deny_is_active_and_some_allow_is() {
-        let (night, office) =
-            (["deny", "0 18 * * *", "4h30m", ""], ["allow", "0 9 * * MON-FRI", "8h", "Europe/Berlin"]);
+        let night = ["deny", "0 18 * * *", "4h30m", ""];
+        let office = ["allow", "0 9 * * MON-FRI", "8h", "Europe/Berlin"];
         assert_eq!(opens(1, &[night]).unwrap(), "At(2026-03-27T22:30:00Z)");
         assert_eq!(opens(1, &[night, ["deny", "0 22 * * *", "1h", "UTC"]]).unwrap(), "At(2026-03-27T23:00:00Z)");
         // Summer time begins over that weekend.

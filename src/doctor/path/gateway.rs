@@ -7,13 +7,13 @@ use tokio::{net::lookup_host, time::timeout};
 use super::{Stop, Verdict, Walk};
 use crate::{
     backend::url::{Gateway, GatewayLink, Route},
-    base::{Fault, Kind},
+    base::{Fault, Kind, limits},
     client::Session,
     config::GatewaySettings,
 };
 
-const NAME_DEADLINE: Duration = Duration::from_secs(15);
-const WATCH_DEADLINE: Duration = Duration::from_secs(15);
+/// For a name to resolve and for a watch to begin. It is longer than the tether waits, so that its verdict comes first.
+const DEADLINE: Duration = limits::ANSWER.saturating_add(limits::PING);
 
 impl Walk<'_> {
     pub(super) async fn by_url(&mut self, settings: &GatewaySettings) -> Result<(), Stop> {
@@ -25,7 +25,7 @@ impl Walk<'_> {
         self.sso(&session).await;
         self.token(&session, user)?;
         self.buffering(&session).await;
-        self.leases().await?;
+        self.leases(settings).await?;
         self.local_port(&settings.url()).await.map_err(|fault| ("local port", fault))
     }
 
@@ -36,7 +36,7 @@ impl Walk<'_> {
     ) -> Result<(), Stop> {
         let (hop @ (host, port), is_proxy) = dialer.first_hop();
         let step = if is_proxy { "proxy" } else { "name" };
-        let found = timeout(NAME_DEADLINE, lookup_host(hop)).await.unwrap_or_else(|late| Err(late.into()));
+        let found = timeout(DEADLINE, lookup_host(hop)).await.unwrap_or_else(|late| Err(late.into()));
         let addresses = found.map_err(|error| {
             let remedy = "check its spelling, and your DNS or VPN";
             (step, Fault::new(Kind::Unreachable, format!("{host} cannot be resolved: {error}"), remedy))
@@ -44,8 +44,8 @@ impl Walk<'_> {
         let addresses: Vec<_> = addresses.map(|address| address.ip().to_string()).collect();
         let resolved = format!("{host} is {}", addresses.join(", "));
         self.pass("name", if is_proxy { "left to the proxy" } else { &resolved });
-        let (step, outcome) =
-            (if is_proxy { "proxy" } else { "connection" }, dialer.connect(certificate.as_ref(), false).await);
+        let step = if is_proxy { "proxy" } else { "connection" };
+        let outcome = dialer.connect(certificate.as_ref(), false).await;
         match outcome {
             Err(fault) if fault.kind != Kind::Tls => return Err((step, fault)),
             _ => self.pass(step, format!("{host} accepts a connection on port {port}")),
@@ -54,15 +54,11 @@ impl Walk<'_> {
         let unverified = |detail: &str, remedy: &str| Fault::new(Kind::Tls, detail, remedy);
         match &settings.authorities {
             _ if settings.origin.starts_with("http:") => {
-                self.fault(
-                    "certificate",
-                    Verdict::Warning,
-                    unverified("none: tokens travel unencrypted", "use https://"),
-                );
+                self.warn("certificate", unverified("none: tokens travel unencrypted", "use https://"));
             }
             _ if settings.skips_verification => {
                 let fault = unverified("not verified, because of --server-insecure", "use --server-ca in its place");
-                self.fault("certificate", Verdict::Warning, fault);
+                self.warn("certificate", fault);
             }
             Some(file) => self.pass("certificate", format!("verified with {}", file.display())),
             None => self.pass("certificate", "verified with the system's roots"),
@@ -79,27 +75,19 @@ impl Walk<'_> {
             Kind::Denied => ("protocol", fault),
             _ => ("Argo CD", fault),
         })?;
-        self.pass(
-            "gateway login",
-            if settings.lends_access() { "what is lent gets through" } else { "none is needed" },
-        );
+        let login = if settings.lends_access() { "what is lent gets through" } else { "none is needed" };
+        self.pass("gateway login", login);
         link.check_rest().await.map_err(|fault| {
+            let cause = format!("gRPC gets through, but REST does not: {}", fault.cause);
             let remedy = "have the gateway pass HTTP/1.1 too, which `deploy`, `doctor app`, scripts and the UI need";
-            (
-                "protocol",
-                Fault::new(fault.kind, format!("gRPC gets through, but REST does not: {}", fault.cause), remedy),
-            )
+            ("protocol", Fault::new(fault.kind, cause, remedy))
         })?;
-        self.pass(
-            "protocol",
-            match link.about.transport {
-                "grpc" => "native gRPC and REST get through",
-                _ if settings.root_path.is_empty() => {
-                    "native gRPC does not get through, so it is translated to gRPC-web"
-                }
-                _ => "native gRPC has no root path, so it is translated to gRPC-web",
-            },
-        );
+        let protocol = match link.about.transport {
+            "grpc" => "native gRPC and REST get through",
+            _ if settings.root_path.is_empty() => "native gRPC does not get through, so it is translated to gRPC-web",
+            _ => "native gRPC has no root path, so it is translated to gRPC-web",
+        };
+        self.pass("protocol", protocol);
         self.pass("Argo CD", format!("{} answers at {}", link.about.version, settings.url()));
         Ok(())
     }
@@ -109,10 +97,10 @@ impl Walk<'_> {
         let verdict = || session.status().buffers_streams;
         let names = session.argocd.get::<serde_json::Value>("applications?fields=items.metadata.name").await;
         if names.is_ok_and(|list| list["items"][0].is_object()) {
-            let watch = session.argocd.slow_get::<()>("stream/applications?fields=result.type", WATCH_DEADLINE);
+            let watch = session.argocd.slow_get::<()>("stream/applications?fields=result.type", DEADLINE);
             let judged = async {
                 while verdict().is_none() {
-                    tokio::time::sleep(Duration::from_millis(20)).await;
+                    tokio::time::sleep(limits::POLL / 50).await;
                 }
             };
             tokio::select! {
@@ -128,13 +116,11 @@ impl Walk<'_> {
             ),
             None => ("not checked: no watch gave a message", "it takes a token that may see an application"),
         };
-        self.say("buffering", Verdict::Warning, detail, Some(remedy.into()), None);
+        self.say("buffering", Verdict::Warning, detail, Some(remedy.into()));
     }
 
-    async fn leases(&mut self) -> Result<(), Stop> {
-        let (Ok(namespace), Some(settings)) = (self.settings.lease_namespace(), &self.settings.gateway) else {
-            return Ok(());
-        };
+    async fn leases(&mut self, settings: &GatewaySettings) -> Result<(), Stop> {
+        let Ok(namespace) = self.settings.lease_namespace() else { return Ok(()) };
         let listed = async { Gateway::new(settings, self.settings)?.leases()?.list("", 1).await };
         listed.await.map_err(|fault| ("Leases", fault))?;
         self.pass("Leases", format!("can be listed in namespace {namespace}; writing one was not tried"));

@@ -15,7 +15,7 @@ use crate::{
         core::{Install, child},
         replicas::Connector,
     },
-    base::{self, Fault, Kind, text},
+    base::{self, Fault, Kind, limits, text},
     client::{Session, SessionTarget, UserInfo},
     config::{Settings, Transport},
     control,
@@ -30,7 +30,7 @@ use crate::{
 };
 
 /// Long enough for a local argocd-server to start.
-const HOLD_LIMIT: Duration = Duration::from_secs(40);
+const HOLD_LIMIT: Duration = limits::SLOW_ANSWER.saturating_add(limits::ANSWER);
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -66,30 +66,25 @@ struct Walk<'a> {
 pub async fn walk(settings: &Settings, report: &mut dyn FnMut(Step)) {
     let mut walk = Walk { settings, status_store: Arc::default(), report, role: None };
     if let Err((step, fault)) = walk.all().await {
-        walk.fault(step, Verdict::Failed, fault);
+        // A Role mends only what RBAC has denied.
+        walk.role.take_if(|_| fault.kind != Kind::Denied);
+        walk.say(step, Verdict::Failed, &fault.cause, Some(fault.remedy));
     }
 }
 
 impl Walk<'_> {
-    fn say(
-        &mut self,
-        step: &'static str,
-        outcome: Verdict,
-        detail: &str,
-        remedy: Option<String>,
-        role: Option<String>,
-    ) {
-        let (target, detail) = (self.settings.name.clone(), text::one_line(detail));
-        (self.report)(Step { target, name: step, outcome, detail, remedy, role });
+    fn say(&mut self, name: &'static str, outcome: Verdict, detail: &str, remedy: Option<String>) {
+        let role = self.role.take_if(|_| outcome == Verdict::Failed);
+        let target = self.settings.name.clone();
+        (self.report)(Step { target, name, outcome, detail: text::one_line(detail), remedy, role });
     }
 
     fn pass(&mut self, step: &'static str, detail: impl AsRef<str>) {
-        self.say(step, Verdict::Ok, detail.as_ref(), None, None);
+        self.say(step, Verdict::Ok, detail.as_ref(), None);
     }
 
-    fn fault(&mut self, step: &'static str, outcome: Verdict, fault: Fault) {
-        let role = self.role.take_if(|_| fault.kind == Kind::Denied && outcome == Verdict::Failed);
-        self.say(step, outcome, &fault.cause, Some(fault.remedy), role);
+    fn warn(&mut self, step: &'static str, fault: Fault) {
+        self.say(step, Verdict::Warning, &fault.cause, Some(fault.remedy));
     }
 
     async fn all(&mut self) -> Result<(), Stop> {
@@ -98,10 +93,8 @@ impl Walk<'_> {
         }
         let cluster =
             Cluster::pin(&self.settings.cluster, self.status_store.clone()).map_err(|fault| ("kubeconfig", fault))?;
-        self.pass(
-            "kubeconfig",
-            format!("context {}, in {}", cluster.pinned.context, cluster.pinned.cluster.file.display()),
-        );
+        let file = cluster.pinned.cluster.file.display();
+        self.pass("kubeconfig", format!("context {}, in {file}", cluster.pinned.context));
         self.api_server(&cluster).await?;
         let component = if self.settings.core.is_some() { &service::REPO_SERVER } else { &service::SERVER };
         let found = service::find(&cluster, &self.settings.wanted, component).await;
@@ -138,7 +131,7 @@ impl Walk<'_> {
         let missing = match permissions::review(cluster, namespace, self.settings).await {
             Ok(missing) => missing,
             Err(fault) => {
-                self.say("permissions", Verdict::Warning, &format!("not checked: {}", fault.cause), None, None);
+                self.say("permissions", Verdict::Warning, &format!("not checked: {}", fault.cause), None);
                 return Ok(());
             }
         };
@@ -150,7 +143,7 @@ impl Walk<'_> {
         self.role = Some(missing.manifest(identity.as_deref()));
         let cause = format!("{} {}", identity.as_ref().unwrap_or(&cluster.pinned.user_name), missing.describe());
         if !missing.is_fatal {
-            self.say("permissions", Verdict::Warning, &format!("{cause}, which may be enough"), None, None);
+            self.say("permissions", Verdict::Warning, &format!("{cause}, which may be enough"), None);
             return Ok(());
         }
         let doubt = if found.is_some() { "" } else { "if Argo CD is in another namespace, name it with -n; else " };
@@ -191,7 +184,7 @@ impl Walk<'_> {
             match outcome {
                 Ok(detail) => self.pass(form.name(), detail),
                 Err(fault) if fatal == Some(place) => return Err((form.name(), fault)),
-                Err(fault) => self.fault(form.name(), Verdict::Warning, fault),
+                Err(fault) => self.warn(form.name(), fault),
             }
         }
         Ok(())
@@ -219,12 +212,8 @@ impl Walk<'_> {
         let Some(version) = &status.argocd_version else {
             return Err(("TLS", status.fault.or(user.err()).unwrap_or_else(|| session.argocd.not_logged_in())));
         };
-        let security = if status.upstream_tls == Some(true) {
-            "argocd-server speaks TLS"
-        } else {
-            "none; argocd-server is plaintext"
-        };
-        self.pass("TLS", security);
+        let has_tls = status.upstream_tls == Some(true);
+        self.pass("TLS", if has_tls { "argocd-server speaks TLS" } else { "none; argocd-server is plaintext" });
         let root = status.root_path.filter(|root| !root.is_empty()).map(|root| format!(", root path {root}"));
         self.pass("version", format!("Argo CD {version}{}", root.unwrap_or_default()));
         self.sso(&session).await;
@@ -241,7 +230,7 @@ impl Walk<'_> {
             }
             (_, Some(_)) => return Err(("token", session.argocd.not_logged_in())),
             // Clients may bring one that we cannot see.
-            (_, None) => self.fault("token", Verdict::Warning, session.argocd.not_logged_in()),
+            (_, None) => self.warn("token", session.argocd.not_logged_in()),
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Whether `argotether login` could reach the identity provider, where Argo CD has one.
 
-use super::{Verdict, Walk};
+use super::Walk;
 use crate::{
     auth::{DexRoute, Provider, Sso, SsoSettings},
     base::Fault,
@@ -19,7 +19,7 @@ impl Walk<'_> {
         let Some(sso) = settings.sso() else { return };
         match self.way_to(sso, &Provider::trusting_as(session.config().logins.as_deref())).await {
             Ok(detail) => self.pass("SSO", detail),
-            Err(fault) => self.fault("SSO", Verdict::Warning, fault),
+            Err(fault) => self.warn("SSO", fault),
         }
     }
 

@@ -19,7 +19,8 @@ const OTHER_CAUSES: [&str; 3] = ["error getting application by query", "decode",
 impl Visit<'_> {
     /// Why reading would start a refresh, or wait for one in vain.
     pub fn cache_obstacle(&self) -> Option<&'static str> {
-        let (components, now) = (self.collector.components.borrow(), self.collector.now());
+        let components = self.collector.components.borrow();
+        let now = self.collector.now();
         let age = self.app.status.reconciled_at.map(|at| now.duration_since(at));
         if components.redis_error.is_some() || !components.uncached.is_empty() {
             Some("Argo CD's cache is lost or away")
@@ -33,7 +34,8 @@ impl Visit<'_> {
     }
 
     pub async fn read_cached<T: DeserializeOwned>(&self, part: &'static str) -> Option<T> {
-        let (collector, _turn) = (self.collector, self.collector.cache_turns.acquire().await);
+        let collector = self.collector;
+        let _turn = self.collector.cache_turns.acquire().await;
         if let Some(reason) = self.cache_obstacle() {
             self.skip(part, reason);
             return None;

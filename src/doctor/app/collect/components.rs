@@ -78,7 +78,8 @@ impl Collector<'_> {
         let cluster = entry.server.trim_end_matches('/');
         let on_cluster = estate.applications().filter(|app| estate.cluster(app) == cluster);
         let last_sign = on_cluster.filter_map(|app| app.status.reconciled_at).chain(stamped_at(entry)).max();
-        let (now, mut components) = (self.now(), self.components.borrow_mut());
+        let now = self.now();
+        let mut components = self.components.borrow_mut();
         if last_sign >= Some(fresh_from) {
             components.reporting_clusters.insert(cluster.to_owned());
             return true;

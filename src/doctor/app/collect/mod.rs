@@ -28,7 +28,7 @@ use super::{
     report::Skipped,
 };
 use crate::{
-    base::{Fault, clock},
+    base::{Fault, clock, text::one_line},
     client::{Application, ArgoClient, Branch, Estate, Installation, ItemList, tell},
 };
 
@@ -65,7 +65,8 @@ impl<'a> Collector<'a> {
     }
 
     fn skip(&self, application: Option<&str>, check: &'static str, reason: impl std::fmt::Display) {
-        self.skipped.borrow_mut().push(Skipped::new(application, check, &reason.to_string()));
+        let skipped = Skipped { application: application.map(one_line), check, reason: one_line(&reason.to_string()) };
+        self.skipped.borrow_mut().push(skipped);
     }
 
     pub async fn estate(&self, wants_all: bool) -> Result<Estate, Fault> {
@@ -91,7 +92,8 @@ impl<'a> Collector<'a> {
 
     /// Also of those that share an object with these, since either side may be the one that shows the difference.
     pub async fn evidence(self, estate: &Estate, tree: &[Branch]) -> (Evidence, Vec<Skipped>) {
-        let (examined, mut involved) = (estate.members(tree), BTreeMap::new());
+        let examined = estate.members(tree);
+        let mut involved = BTreeMap::new();
         self.skip_hidden(estate, tree);
         self.check_components(estate, &examined).await;
         for &app in &examined {
@@ -99,7 +101,8 @@ impl<'a> Collector<'a> {
             let parents = Some(estate.parents(&app.id())).filter(|parents| parents.len() > 1).unwrap_or_default();
             involved.extend(sharers.chain(parents).chain([app]).map(|app| (app.id(), app)));
         }
-        let (total, done) = (involved.len(), Cell::new(0));
+        let total = involved.len();
+        let done = Cell::new(0);
         let each = involved.into_iter().map(async |(id, app)| {
             let facts = Visit { collector: &self, estate, app }.facts().await;
             done.set(done.get() + 1);

@@ -22,7 +22,8 @@ const READS_IN_ALL: usize = 100;
 
 impl Visit<'_> {
     pub async fn inspect(&self, facts: &mut Facts) {
-        let (app, health) = (self.app, &self.app.status.health);
+        let app = self.app;
+        let health = &app.status.health;
         let is_quiet = health.status == "Healthy" && !app.is_syncing() && !app.is_deleting();
         // Argo CD refuses every read of an application whose spec it rejects.
         if is_quiet || (health.status == "Unknown" && app.errors().next().is_some()) {
@@ -68,7 +69,8 @@ impl Visit<'_> {
     }
 
     async fn read_suspect(&self, place: usize, suspect: &mut Suspect) {
-        let (collector, count) = (self.collector, &self.collector.objects_read);
+        let collector = self.collector;
+        let count = &self.collector.objects_read;
         if place >= READS_PER_APPLICATION || count.get() >= READS_IN_ALL {
             let reason = "too many objects are unhealthy to read them all; name one application for its details";
             return collector.skip(None, "resource", reason);

@@ -36,7 +36,7 @@ struct ProjectSpec {
 
 impl Visit<'_> {
     pub async fn closure(&self) -> Option<Closure> {
-        let (app, collector) = (self.app, self.collector);
+        let Self { app, collector, .. } = *self;
         let is_idle = !app.has_operation() && app.status.sync.status == "OutOfSync";
         if !(app.is_blocked_by_window() || (is_idle && app.wants_automated_sync())) {
             return None;

@@ -43,7 +43,8 @@ impl Visit<'_> {
     }
 
     pub async fn facts(&self) -> Facts {
-        let (app, mut facts) = (self.app, Facts { now: self.collector.now(), ..Facts::default() });
+        let app = self.app;
+        let mut facts = Facts { now: self.collector.now(), ..Facts::default() };
         if app.status.sync.status.is_empty() {
             self.skip("all", "Argo CD has not compared it yet; is its controller running?");
             return facts;
@@ -86,7 +87,8 @@ impl Visit<'_> {
     /// An operation carries no time until it starts. One that is written with kubectl has no Event either, and the
     /// controller's own record is renewed with every status that it writes.
     async fn operation_asked_at(&self) -> Option<Timestamp> {
-        let (app, events) = (self.app, self.list::<KubeEvent>("events").await?);
+        let app = self.app;
+        let events = self.list::<KubeEvent>("events").await?;
         let last_ended = app.status.operation_state.finished_at.or(app.metadata.creation_timestamp);
         let requests = events.iter().filter(|event| event.reason == "OperationStarted");
         let asked = requests.filter_map(|event| event.first_timestamp).max().filter(|at| Some(*at) >= last_ended);
@@ -107,7 +109,8 @@ impl Visit<'_> {
     }
 
     async fn compare(&self, facts: &mut Facts) {
-        let (app, now) = (self.app, facts.now);
+        let app = self.app;
+        let now = facts.now;
         let events = if Loop::may_be_healing(app, now) { self.list::<KubeEvent>("events").await } else { None };
         let heals = events.and_then(|events| Loop::of_heals(app, &events, now));
         let unlisted: Vec<_> = self.estate.children(app).filter(|child| self.estate.get(child).is_none()).collect();
@@ -161,7 +164,8 @@ impl Visit<'_> {
 
 fn rendered(json: &str) -> Rendered {
     let object: Value = serde_json::from_str(json).unwrap_or_default();
-    let (text, metadata) = (|value: &Value| value.as_str().unwrap_or_default().to_owned(), &object["metadata"]);
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let metadata = &object["metadata"];
     let group = text(&object["apiVersion"]).rsplit_once('/').map(|(group, _)| group.to_owned()).unwrap_or_default();
     let labels = &metadata["labels"];
     Rendered {

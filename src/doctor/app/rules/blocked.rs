@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::{Diagnosis, Subject, Topic, listed};
-use crate::client::{Message, without_login};
+use crate::client::{Application, Message, without_login};
 
+const READ_REASON: &str = "Add --show-messages to read the cluster's reason, and correct the manifest.";
 /// A fragment of Argo CD's message, what it means, and what to do. `CLUSTER` stands for the destination, and
 /// `CLUSTERS` and `SYNC` for commands.
 const CAUSES: [(&[&str], &str, &str); 16] = [
@@ -55,26 +56,14 @@ const CAUSES: [(&[&str], &str, &str); 16] = [
         "it is too large for client-side apply",
         "Add ServerSideApply=true to spec.syncPolicy.syncOptions.",
     ),
-    (
-        &["admission webhook"],
-        "an admission webhook denies it",
-        "Add --show-messages to read the cluster's reason, and correct the manifest.",
-    ),
+    (&["admission webhook"], "an admission webhook denies it", READ_REASON),
     (
         &["is forbidden"],
         "the cluster forbids it",
         "Grant Argo CD's service account on that cluster the right, or check the namespace's quota.",
     ),
-    (
-        &["is invalid"],
-        "the cluster rejects it as invalid",
-        "Add --show-messages to read the cluster's reason, and correct the manifest.",
-    ),
-    (
-        &["cannot be handled as"],
-        "a field has the wrong type",
-        "Add --show-messages to read the cluster's reason, and correct the manifest.",
-    ),
+    (&["is invalid"], "the cluster rejects it as invalid", READ_REASON),
+    (&["cannot be handled as"], "a field has the wrong type", READ_REASON),
     (
         &["Failed to load live state"],
         "Argo CD cannot read the cluster CLUSTER",
@@ -88,7 +77,8 @@ pub const UNKNOWN_CAUSE: (&str, &str) = (
 );
 
 pub fn sync_blocked(subject: &Subject<'_>) -> Vec<Diagnosis> {
-    let (app, operation) = (subject.app, &subject.app.status.operation_state);
+    let app = subject.app;
+    let operation = &app.status.operation_state;
     let mut by_cause: BTreeMap<_, (Vec<_>, Vec<_>)> = BTreeMap::new();
     for (id, outcome) in app.failures().filter(|(id, _)| subject.is_object_open(id)) {
         let hook = || ("it is a hook, and failed".to_owned(), "Read its log, and correct it.".to_owned());
@@ -122,7 +112,8 @@ pub fn sync_blocked(subject: &Subject<'_>) -> Vec<Diagnosis> {
 
 /// A sync that was ended, or failed with no object to blame, leaves no condition under a manual policy.
 fn failed_as_a_whole(subject: &Subject<'_>) -> Option<Diagnosis> {
-    let (app, status, operation) = (subject.app, &subject.app.status, &subject.app.status.operation_state);
+    let app @ Application { status, .. } = subject.app;
+    let operation = &status.operation_state;
     let degraded = listed(app.degraded_in_sync());
     let has_sync_error = app.errors().any(|condition| condition.kind == "SyncError");
     let has_failed = app.has_last_sync_failed()
@@ -152,9 +143,8 @@ pub fn cause_of(subject: &Subject<'_>, message: &Message) -> (String, String) {
         if destination.name.is_empty() { without_login(&destination.server) } else { destination.name.clone() };
     let known = CAUSES.iter().find(|(fragments, ..)| fragments.iter().all(|fragment| message.has(fragment)));
     let (cause, fix) = known.map_or(UNKNOWN_CAUSE, |(_, cause, fix)| (*cause, *fix));
-    let fix = match fix.split_once("SYNC") {
-        Some((before, after)) => format!("{before}{}{after}", subject.argocd("sync")),
-        None => fix.replace("CLUSTERS", &subject.commands().argocd(&["cluster", "list"])),
-    };
+    let fix = fix
+        .replace("SYNC", &subject.argocd("sync"))
+        .replace("CLUSTERS", &subject.commands().argocd(&["cluster", "list"]));
     (cause.replace("CLUSTER", &cluster), fix)
 }

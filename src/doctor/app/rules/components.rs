@@ -9,7 +9,8 @@ pub fn argocd_unhealthy(scope: &RuleScope<'_>) -> Vec<Diagnosis> {
 }
 
 fn redis(scope: &RuleScope<'_>) -> Option<Diagnosis> {
-    let (error, first) = (scope.evidence.components.redis_error.as_ref()?, scope.subjects().next()?);
+    let error = scope.evidence.components.redis_error.as_ref()?;
+    let first = scope.subjects().next()?;
     let fix = format!(
         "Bring Redis back; {} shows its pods. Then restart the controller, which does not fill the cache again by \
          itself: {}.",
@@ -33,7 +34,8 @@ fn controller(scope: &RuleScope<'_>) -> Option<Diagnosis> {
             && (is_asked || !components.reporting_clusters.contains(it.estate.cluster(it.app)))
     };
     let affected: Vec<_> = scope.subjects().filter(|it| silence(it).is_some() || is_neglected(it)).collect();
-    let (first, now) = (affected.first()?, scope.evidence.now);
+    let first = affected.first()?;
+    let now = scope.evidence.now;
     let fix = format!(
         "Look at its pods with {}. If it has none, scale it up; if one hangs, restart it: {}.",
         scope.pods(CONTROLLER),
@@ -56,7 +58,8 @@ fn controller(scope: &RuleScope<'_>) -> Option<Diagnosis> {
 }
 
 fn repo_server(scope: &RuleScope<'_>) -> Option<Diagnosis> {
-    let (error, first) = (scope.evidence.components.repo_server_error.as_ref()?, scope.subjects().next()?);
+    let error = scope.evidence.components.repo_server_error.as_ref()?;
+    let first = scope.subjects().next()?;
     let affected: Vec<_> = scope.subjects().filter(|it| it.app.condition("code = Unavailable").is_some()).collect();
     let fix = format!(
         "Look at its pods with {}: scale it up, or mend what stops it. Then have Argo CD try again: {}.",

@@ -39,7 +39,9 @@ pub fn deletion_stuck(subject: &Subject<'_>) -> Vec<Diagnosis> {
 }
 
 fn of_object(subject: &Subject<'_>, suspect: &Suspect) -> Diagnosis {
-    let (app, id, now) = (subject.app, &suspect.cause.id, subject.facts.now);
+    let app = subject.app;
+    let id = &suspect.cause.id;
+    let now = subject.facts.now;
     let metadata = suspect.object.as_ref().map(|object| &object.metadata);
     let since = metadata.and_then(|metadata| metadata.deletion_timestamp);
     let is_forsaken = metadata.is_some_and(Metadata::awaits_absent_operator)
@@ -101,7 +103,8 @@ pub fn obstacle(id: &ObjectId, metadata: &Metadata, command: impl Fn(&str) -> Op
 
 /// Argo CD's CLI patches only an application's own objects, but on any cluster.
 fn patch_command(subject: &Subject<'_>, suspect: &Suspect, patch: &str) -> Option<String> {
-    let (ObjectId { group, kind, namespace, name }, app) = (&suspect.cause.id, subject.name());
+    let ObjectId { group, kind, namespace, name } = &suspect.cause.id;
+    let app = subject.name();
     let mut words = vec!["app", "patch-resource", &app, "--kind", kind, "--resource-name", name];
     for (flag, value) in [("--group", group), ("--namespace", namespace)] {
         words.extend([flag, value].into_iter().filter(|_| !value.is_empty()));
@@ -111,7 +114,8 @@ fn patch_command(subject: &Subject<'_>, suspect: &Suspect, patch: &str) -> Optio
 }
 
 fn of_application(subject: &Subject<'_>) -> Diagnosis {
-    let (app, id) = (subject.app, subject.app.id());
+    let app = subject.app;
+    let id = app.id();
     let is_overdue = subject.is_overdue(app.metadata.deletion_timestamp);
     let exists = |id: &ObjectId| subject.facts.live.as_ref().is_some_and(|live| live.contains(id));
     let left = || app.status.resources.iter().filter(|resource| exists(&resource.id));
@@ -140,8 +144,8 @@ fn of_application(subject: &Subject<'_>) -> Diagnosis {
                 .quoting([&error.message])
         }
         _ if !unconfirmed.is_empty() => {
-            let (why, confirm) =
-                (format!("a person has to confirm it for {unconfirmed}"), subject.argocd("confirm-deletion"));
+            let why = format!("a person has to confirm it for {unconfirmed}");
+            let confirm = subject.argocd("confirm-deletion");
             if is_overdue {
                 stuck(&why, &format!("If that is meant, run {confirm}."))
             } else {

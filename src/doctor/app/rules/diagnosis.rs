@@ -36,6 +36,7 @@ pub enum Topic {
     Mention,
 }
 
+#[derive(Default)]
 pub struct Diagnosis {
     about: ObjectId,
     /// If so, it is no finding.
@@ -49,8 +50,7 @@ pub struct Diagnosis {
 
 impl Diagnosis {
     pub fn new(about: ObjectId, summary: impl Into<String>, fix: impl Into<String>) -> Self {
-        let (evidence, messages, explains) = Default::default();
-        Self { about, pending: None, summary: summary.into(), evidence, fix: fix.into(), messages, explains }
+        Self { about, summary: summary.into(), fix: fix.into(), ..Self::default() }
     }
 
     pub fn pending(about: ObjectId, state: PendingState, summary: impl Into<String>) -> Self {
@@ -91,21 +91,25 @@ impl Diagnosis {
         let mut explained = scope.explained.borrow_mut();
         for id in self.explains.iter().map(|(id, _)| id).chain([&self.about]) {
             explained.insert((id.clone(), Topic::Mention));
-            explained.extend(self.pending.is_none().then(|| (id.clone(), Topic::Finding)));
+            if self.pending.is_none() {
+                explained.insert((id.clone(), Topic::Finding));
+            }
         }
         explained.extend(self.explains);
 
         let shown = self.messages.iter().filter(|_| scope.options.shows_messages);
         let mut messages: Vec<_> = shown.map(|it| one_line(&it.reveal())).filter(|it| !it.is_empty()).collect();
         messages.dedup();
-        let (application, summary) = (one_line(&scope.estate.label(&self.about)), one_line(&self.summary));
+        let application = one_line(&scope.estate.label(&self.about));
+        let summary = one_line(&self.summary);
         let kind = self.about.kind.clone();
         if let Some(state) = self.pending {
             return into.pending.push(Pending { application, kind, state, summary, messages });
         }
         let set = scope.estate.get(&self.about).and_then(Application::set).filter(|_| self.fix.contains(" spec."));
         self.evidence.extend(set.map(|set| format!("its spec comes from the template of ApplicationSet {}", set.name)));
-        let (evidence, fix) = (self.evidence.iter().map(|line| one_line(line)).collect(), one_line(&self.fix));
+        let evidence = self.evidence.iter().map(|line| one_line(line)).collect();
+        let fix = one_line(&self.fix);
         into.findings.push(Finding { rule, severity, application, kind, summary, evidence, fix, messages });
     }
 }

@@ -22,7 +22,8 @@ pub fn zero_value(subject: &Subject<'_>) -> Vec<Diagnosis> {
     };
     let children = subject.drifting().filter(|object| object.id.is_application() && !object.differences.is_empty());
     let diagnose = |child: &Compared| {
-        let (name, lines) = (subject.estate.label(&child.id), paths(&child.differences));
+        let name = subject.estate.label(&child.id);
+        let lines = paths(&child.differences);
         let summary =
             format!("Its child {name} spells out empty values, which Argo CD erases, so the child is never in sync.");
         let found = subject.diagnosis(summary, format!("In the definition of {name}, delete {lines}."));
@@ -66,7 +67,9 @@ pub fn field_contested(subject: &Subject<'_>) -> Vec<Diagnosis> {
                 rival.name.clone()
             }
         };
-        let (id, rivals, fields) = (&object.id, listed(rivals.iter().map(name)), paths(taken.iter().copied()));
+        let id = &object.id;
+        let rivals = listed(rivals.iter().map(name));
+        let fields = paths(taken.iter().copied());
         let pointers: Vec<_> = taken.iter().map(|difference| difference.path.pointer()).collect();
         let fix = format!(
             "Remove {fields} from the source. Or add {{group: {:?}, kind: {:?}, name: {:?}, jsonPointers: {pointers:?}}} to \
@@ -95,34 +98,27 @@ pub fn sync_loop(subject: &Subject<'_>) -> Vec<Diagnosis> {
 }
 
 fn object_loop(subject: &Subject<'_>, object: &Compared) -> Diagnosis {
-    let (id, differences) = (&object.id, &object.differences);
+    let id = &object.id;
+    let differences = &object.differences;
     let never_live = paths(differences.iter().filter(|difference| difference.gap != Gap::OtherValue));
     let (seen, fix) = if object.presence == Presence::Missing {
-        (
-            "it is gone again after each sync".to_owned(),
-            "Stop whatever deletes it. If it is a Job with a time to live, make it a hook.".to_owned(),
-        )
+        let fix = "Stop whatever deletes it. If it is a Job with a time to live, make it a hook.";
+        ("it is gone again after each sync".to_owned(), fix.to_owned())
     } else if differences.iter().any(|difference| difference.path.is_tracking_mark()) {
-        (
-            "its tracking mark keeps naming another owner".to_owned(),
-            "Remove it from the application that the mark names, which this token cannot see or another Argo CD runs."
-                .to_owned(),
-        )
+        let fix =
+            "Remove it from the application that the mark names, which this token cannot see or another Argo CD runs.";
+        ("its tracking mark keeps naming another owner".to_owned(), fix.to_owned())
     } else if !never_live.is_empty() {
-        (
-            format!("each sync succeeds, yet {never_live} never appears in the cluster"),
-            format!(
-                "Correct or delete {never_live}: it is probably misspelled, or unknown to this version of the kind."
-            ),
-        )
+        let fix = format!(
+            "Correct or delete {never_live}: it is probably misspelled, or unknown to this version of the kind."
+        );
+        (format!("each sync succeeds, yet {never_live} never appears in the cluster"), fix)
     } else {
-        (
-            format!("{} differs again after each sync, and no other manager owns it", paths(differences)),
-            format!(
-                "Write {} as the cluster stores it, since a webhook or a default rewrites it. Or list it in spec.ignoreDifferences.",
-                paths(differences)
-            ),
-        )
+        let fields = paths(differences);
+        let fix = format!(
+            "Write {fields} as the cluster stores it, since a webhook or a default rewrites it. Or list it in spec.ignoreDifferences."
+        );
+        (format!("{fields} differs again after each sync, and no other manager owns it"), fix)
     };
     subject.diagnosis(format!("It syncs {id} again and again."), fix).seen([seen]).explains_objects(subject.app, [id])
 }
@@ -132,15 +128,13 @@ fn unseen_loop(subject: &Subject<'_>) -> Option<Diagnosis> {
     let healed = subject.app.sync_results().map(|outcome| &outcome.id);
     let healed = Some(listed(healed.filter(|id| subject.is_object_open(id)))).filter(|healed| !healed.is_empty())?;
     let fix = "Run this again while it is OutOfSync, to learn the field and who changes it. Turning selfHeal off keeps it so.";
-    Some(
-        subject
-            .diagnosis(format!("It syncs {healed} again and again."), fix)
-            .seen(["it is in sync at the moment".into()]),
-    )
+    let found = subject.diagnosis(format!("It syncs {healed} again and again."), fix);
+    Some(found.seen(["it is in sync at the moment".into()]))
 }
 
 fn full_loop(subject: &Subject<'_>) -> Option<Diagnosis> {
-    let (id, parents) = (subject.app.id(), subject.estate.parents(&subject.app.id()));
+    let id = subject.app.id();
+    let parents = subject.estate.parents(&subject.app.id());
     let holds_still = |parent: &&Application| parent.has_applied(&id);
     let is_over = !parents.is_empty() && parents.iter().all(holds_still) && subject.app.status.sync.status == "Synced";
     let turns = Loop::recent_syncs(subject.app, subject.facts.now);

@@ -6,7 +6,8 @@ use super::{Diagnosis, Subject, Topic, listed, trouble::Trouble};
 use crate::{client::ObjectId, doctor::app::evidence::Suspect};
 
 pub fn never_healthy(subject: &Subject<'_>) -> Vec<Diagnosis> {
-    let (app, health) = (subject.app, subject.app.status.health.status.as_str());
+    let app = subject.app;
+    let health = app.status.health.status.as_str();
     if ["", "Healthy"].contains(&health) || app.is_deleting() || subject.is_explained(Topic::Progress) {
         return Vec::new();
     }
@@ -22,7 +23,8 @@ pub fn never_healthy(subject: &Subject<'_>) -> Vec<Diagnosis> {
     }
     let of_objects = by_cause.into_iter().map(|((is_finding, ..), (trouble, suspects))| {
         let tops = listed(suspects.iter().map(|suspect| &suspect.top.id));
-        let (sentence, state) = (sentence(suspects[0], &trouble), &suspects[0].top.health.status);
+        let sentence = sentence(suspects[0], &trouble);
+        let state = &suspects[0].top.health.status;
         let alike = (suspects.len() > 1).then(|| format!("the same ails {tops}"));
         match state.as_str() {
             "Suspended" => subject.waiting(format!("{tops} is suspended.")),
@@ -64,7 +66,7 @@ fn is_finding(subject: &Subject<'_>, suspect: &Suspect, trouble: &Trouble) -> bo
 }
 
 fn missing(subject: &Subject<'_>) -> Option<Diagnosis> {
-    let (app, facts) = (subject.app, subject.facts);
+    let Subject { app, facts, .. } = *subject;
     let is_absent = |id: &&ObjectId| facts.live.as_ref().is_none_or(|live| !live.contains(id));
     let absent = app.objects().filter(|object| object.status != "Synced").map(|object| &object.id).filter(is_absent);
     let absent: Vec<_> = absent.filter(|id| subject.is_object_open(id)).collect();
@@ -90,7 +92,7 @@ fn missing(subject: &Subject<'_>) -> Option<Diagnosis> {
 
 /// Its objects could not be read, or have changed since Argo CD judged them, or the health is a child's.
 fn without_culprit(subject: &Subject<'_>) -> Option<Diagnosis> {
-    let (app, facts, estate) = (subject.app, subject.facts, subject.estate);
+    let Subject { app, facts, estate, .. } = *subject;
     let health = app.status.health.status.as_str();
     let is_unhealthy = |id: &ObjectId| {
         estate.get(id).is_some_and(|child| child.status.health.status != "Healthy" || child.is_deleting())

@@ -7,7 +7,8 @@ const DEMANDS: [&str; 5] = [" is required", " must be set", " is missing", " mus
 /// What is wrong, and the fix.
 pub fn cause(error: &Message, source: &Source<'_>) -> Option<(String, String)> {
     // Helm's command line comes first, and has every parameter's value in it.
-    let (reason, field) = (error.after("exit status ")?, &source.field);
+    let reason = error.after("exit status ")?;
+    let field = &source.field;
     if !error.has("helm template") {
         let file = reason.name_between("accumulating resources from '", "'").filter(|_| reason.has("no such file"))?;
         let fix = format!("Correct `resources` in the kustomization under {}.", source.folder());
@@ -18,8 +19,8 @@ pub fn cause(error: &Message, source: &Source<'_>) -> Option<(String, String)> {
         let line = reason.name_between(&format!("{file}:"), ":").or(reason.name_between(&format!("{file}:"), ")"));
         Some(format!(" in {file}{}", line.map(|line| format!(":{line}")).unwrap_or_default()))
     });
-    let (place, set) =
-        (place.unwrap_or_default(), |key| format!("Set {key} in {field}.helm or in the chart's values."));
+    let place = place.unwrap_or_default();
+    let set = |key| format!("Set {key} in {field}.helm or in the chart's values.");
     let demanded = DEMANDS.into_iter().find_map(|demand| key(reason.name_before(demand)?, source));
     // With no template named, the words are Helm's own, as in "Chart.yaml file is missing".
     let demanded = demanded.filter(|_| !place.is_empty());

@@ -19,7 +19,7 @@ mod subject;
 mod tests;
 mod trouble;
 
-use std::{cell::RefCell, collections::HashSet};
+use std::cell::RefCell;
 
 use jiff::SignedDuration;
 
@@ -75,7 +75,7 @@ const RULES: [(&str, Severity, Check); 23] = [
 ];
 
 pub fn run(estate: &Estate, tree: &[Branch], evidence: &Evidence, options: &RuleOptions) -> Conclusions {
-    let scope = RuleScope { estate, tree, evidence, options, explained: RefCell::new(HashSet::new()) };
+    let scope = RuleScope { estate, tree, evidence, options, explained: RefCell::default() };
     let mut conclusions = Conclusions::default();
     for (rule, severity, check) in RULES {
         let mut conclude = |found: Vec<Diagnosis>| {

@@ -84,7 +84,7 @@ fn not_started(subject: &Subject<'_>) -> Diagnosis {
 }
 
 fn waiting(subject: &Subject<'_>, first: &ResourceResult) -> Vec<Diagnosis> {
-    let (app, estate) = (subject.app, subject.estate);
+    let Subject { app, estate, .. } = *subject;
     let is_overdue = subject.is_overdue(app.status.operation_state.started_at);
     let awaited = |id| app.awaited().find(|outcome| outcome.id.matches(id));
     let suspects = subject.facts.suspects.iter().filter(|it| awaited(&it.top.id).is_some());
@@ -127,7 +127,8 @@ fn waiting_for_no_object(subject: &Subject<'_>) -> Diagnosis {
     let operation = &subject.app.status.operation_state;
     let is_overdue = subject.is_overdue(operation.started_at);
     let found = if operation.message.has("pruning confirmation") {
-        let (summary, confirm) = ("Its sync waits for a person to confirm pruning", subject.argocd("confirm-deletion"));
+        let summary = "Its sync waits for a person to confirm pruning";
+        let confirm = subject.argocd("confirm-deletion");
         if is_overdue {
             subject.diagnosis(format!("{summary}."), format!("If that is meant, run {confirm}."))
         } else {
@@ -146,7 +147,8 @@ fn waiting_for_no_object(subject: &Subject<'_>) -> Diagnosis {
 }
 
 fn stuck(subject: &Subject<'_>, summary: String, fix: &str) -> Diagnosis {
-    let (app, now) = (subject.app, subject.facts.now);
+    let app = subject.app;
+    let now = subject.facts.now;
     let fix =
         format!("{fix} A sync keeps to its own commit, so end it after yours: {}.", subject.argocd("terminate-op"));
     let age = app.status.operation_state.started_at.map(|at| format!("it has run for {}", between(at, now)));

@@ -9,7 +9,8 @@ use crate::{
 };
 
 pub fn spec_contested(subject: &Subject<'_>) -> Vec<Diagnosis> {
-    let (estate, own) = (subject.estate, subject.app.id());
+    let estate = subject.estate;
+    let own = subject.app.id();
     let children = estate.children(subject.app).filter(|child| **child != own && subject.is_object_open(child));
     let is_own_open =
         estate.parents(&own).iter().all(|parent| !subject.scope.is_explained(&parent.id(), Topic::Object(own.clone())));
@@ -25,11 +26,8 @@ fn defined_twice(subject: &Subject<'_>, child: &ObjectId) -> Option<Diagnosis> {
         .map(|paths| format!("{} automated syncs of one revision, while {} alternates", turns.len(), listed(paths)));
     let fix = format!("Of {names}, let one define {}, and delete or rename it in the source of the other.", child.name);
     let found = subject.diagnosis(format!("{names} each define it, and overwrite each other."), fix).about(child);
-    let found = found.seen([format!("it is among the resources of {names}")]).seen(alternation).seen(fight(
-        subject,
-        &parents,
-        &[child],
-    ));
+    let found = found.seen([format!("it is among the resources of {names}")]).seen(alternation);
+    let found = found.seen(fight(subject, &parents, &[child]));
     Some(parents.into_iter().fold(found, |found, parent| found.explains_objects(parent, [child])))
 }
 
@@ -59,7 +57,8 @@ fn wrapper_of_itself(subject: &Subject<'_>, child: &ObjectId) -> Option<Diagnosi
         (is_recreated, "it is deleted and made anew from one sync to the next"),
     ];
     let seen: Vec<_> = signs.into_iter().filter(|(holds, _)| *holds).map(|(_, sign)| sign.to_owned()).collect();
-    let (name, parent_name) = (&child.name, estate.label(&parent.id()));
+    let name = &child.name;
+    let parent_name = estate.label(&parent.id());
     let summary = format!(
         "{parent_name} defines it, and so does its own source: {parent_name} and {name} overwrite each other over its spec."
     );
@@ -130,12 +129,8 @@ pub fn duplicate_resource(subject: &Subject<'_>) -> Vec<Diagnosis> {
         let times = times.filter(|times| *times > app.sources().len().max(1) && subject.is_object_open(id))?;
         let summary = format!("Its source defines {id} more than once, and only the last copy is applied.");
         let fix = format!("Search the source for the {} called {}, and remove all but one.", id.kind, id.name);
-        Some(
-            subject
-                .diagnosis(summary, fix)
-                .seen([format!("Argo CD's render has it {times} times")])
-                .explains_objects(app, [id]),
-        )
+        let seen = format!("Argo CD's render has it {times} times");
+        Some(subject.diagnosis(summary, fix).seen([seen]).explains_objects(app, [id]))
     };
     app.objects().filter(|_| !warnings.is_empty()).filter_map(|object| repeated(&object.id)).collect()
 }

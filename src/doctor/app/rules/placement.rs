@@ -7,7 +7,8 @@ use crate::{
 };
 
 pub fn parent_targets_remote_cluster(subject: &Subject<'_>) -> Vec<Diagnosis> {
-    let (app, cluster) = (subject.app, subject.estate.cluster(subject.app));
+    let app = subject.app;
+    let cluster = subject.estate.cluster(app);
     let unknown = app.failures().filter(|(_, outcome)| outcome.message.has("could not find argoproj.io/App"));
     let unknown: Vec<_> = unknown.map(|(id, _)| id).filter(|id| subject.is_object_open(id)).collect();
     if cluster == LOCAL_CLUSTER || !unknown.iter().any(|id| id.is_application()) {
@@ -26,14 +27,16 @@ pub fn parent_targets_remote_cluster(subject: &Subject<'_>) -> Vec<Diagnosis> {
 }
 
 pub fn namespace_unwatched(subject: &Subject<'_>) -> Vec<Diagnosis> {
-    let (estate, home) = (subject.estate, &subject.estate.installation.home);
+    let estate = subject.estate;
+    let home = &subject.estate.installation.home;
     let is_untouched = |child: &&ObjectId| {
         let compared = subject.facts.compared.iter().find(|object| object.id == **child);
         compared.is_some_and(|object| matches!(object.presence, Presence::Live { has_status: false, .. }))
     };
     let outside = estate.children(subject.app).filter(|child| child.namespace != *home && estate.get(child).is_none());
     let diagnose = |child: &ObjectId| {
-        let (namespace, parent) = (&child.namespace, subject.name());
+        let namespace = &child.namespace;
+        let parent = subject.name();
         let summary = format!("It is in namespace {namespace}, which Argo CD does not watch, so it is never synced.");
         let fix = format!(
             "Give it `metadata.namespace: {home}` in the source of {parent}. Or add {namespace} to application.namespaces in the \
@@ -48,7 +51,7 @@ pub fn namespace_unwatched(subject: &Subject<'_>) -> Vec<Diagnosis> {
 }
 
 pub fn parent_deploys_workloads(subject: &Subject<'_>) -> Vec<Diagnosis> {
-    let (app, estate) = (subject.app, subject.estate);
+    let Subject { app, estate, .. } = *subject;
     // An object that names its namespace was put there on purpose.
     let is_adrift = |id: &ObjectId| {
         let mut rendered = subject.facts.rendered.iter().flatten();

@@ -42,14 +42,15 @@ pub fn forbids_app(subject: &Subject<'_>) -> Vec<Diagnosis> {
 }
 
 fn forbidden_by_condition(subject: &Subject<'_>, condition: &Condition) -> Option<(String, String)> {
-    let (app, project) = (subject.app, &subject.app.spec.project);
-    let (message, is_missing) = (&condition.message, condition.says_project_is_missing());
+    let app = subject.app;
+    let project = &app.spec.project;
+    let message = &condition.message;
+    let is_missing = condition.says_project_is_missing();
     // The project has been made since, or a controller of Argo CD 2.12 looked before it had loaded the projects.
     Some(if is_missing && subject.facts.project.is_object() {
-        (
-            format!("Argo CD did not find its project, {project}, at its last comparison, but it exists now."),
-            String::new(),
-        )
+        let summary =
+            format!("Argo CD did not find its project, {project}, at its last comparison, but it exists now.");
+        (summary, String::new())
     } else if is_missing {
         let fix = format!(
             "Create the project {project} in namespace {}, or correct spec.project.",
@@ -76,7 +77,8 @@ fn forbidden_by_condition(subject: &Subject<'_>, condition: &Condition) -> Optio
 }
 
 fn allow_destination(subject: &Subject<'_>, namespace: &str) -> String {
-    let (spec, destination) = (&subject.app.spec, &subject.app.spec.destination);
+    let spec = &subject.app.spec;
+    let destination = &subject.app.spec.destination;
     let cluster = if destination.server.is_empty() {
         format!("name: {:?}", destination.name)
     } else {
@@ -88,9 +90,11 @@ fn allow_destination(subject: &Subject<'_>, namespace: &str) -> String {
 /// Namespaced kinds are all permitted until their whitelist has an entry, so adding a first one would forbid the rest.
 fn allow_kind(subject: &Subject<'_>, ObjectId { group, kind, namespace, .. }: &ObjectId) -> String {
     let scope = if namespace.is_empty() { "cluster" } else { "namespace" };
-    let (allowed, denied) = (format!("{scope}ResourceWhitelist"), format!("{scope}ResourceBlacklist"));
-    let (entry, name, project) =
-        (format!("{{group: {group:?}, kind: {kind:?}}}"), &subject.app.spec.project, &subject.facts.project);
+    let allowed = format!("{scope}ResourceWhitelist");
+    let denied = format!("{scope}ResourceBlacklist");
+    let entry = format!("{{group: {group:?}, kind: {kind:?}}}");
+    let name = &subject.app.spec.project;
+    let project = &subject.facts.project;
     let has = |list: &str| project[list].as_array().is_some_and(|entries| !entries.is_empty());
     match (has(&allowed) || namespace.is_empty(), has(&denied)) {
         _ if project.is_null() => format!(

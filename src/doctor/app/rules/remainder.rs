@@ -39,7 +39,8 @@ pub fn unexplained(subject: &Subject<'_>) -> Vec<Diagnosis> {
         found.push(subject.waiting(summary).quoting([&app.status.operation_state.message]));
     }
     if found.is_empty() && !app.is_healthy_at_rest() && !subject.is_explained_in_tree(&app.id(), &Topic::Mention) {
-        let (sync, health) = (&app.status.sync.status, &app.status.health.status);
+        let sync = &app.status.sync.status;
+        let health = &app.status.health.status;
         let fix = format!("Have Argo CD judge it anew, and read what it says: {}.", subject.refresh());
         let summary = format!("It is {sync} and {health}, and no rule explains why.");
         found.push(subject.diagnosis(summary, fix).quoting(app.status.conditions.iter().map(|it| &it.message)));
@@ -48,7 +49,8 @@ pub fn unexplained(subject: &Subject<'_>) -> Vec<Diagnosis> {
 }
 
 fn out_of_sync(subject: &Subject<'_>) -> Option<Diagnosis> {
-    let (app, operation) = (subject.app, &subject.app.status.operation_state);
+    let app = subject.app;
+    let operation = &app.status.operation_state;
     let differs = |resource: &&AppResource| resource.status == "OutOfSync" && subject.is_object_open(&resource.id);
     let differing: Vec<_> = app.status.resources.iter().filter(differs).collect();
     if differing.is_empty() || !subject.is_idle() || subject.facts.looping.is_some() {
@@ -75,22 +77,18 @@ fn out_of_sync(subject: &Subject<'_>) -> Option<Diagnosis> {
 }
 
 fn out_of_date(subject: &Subject<'_>) -> Option<Diagnosis> {
-    let (app, now) = (subject.app, subject.facts.now);
+    let app = subject.app;
+    let now = subject.facts.now;
     if app.is_reconcile_skipped() {
-        return Some(
-            subject.waiting("Its annotation skip-reconcile has the controller leave it, so its state may be old."),
-        );
+        let summary = "Its annotation skip-reconcile has the controller leave it, so its state may be old.";
+        return Some(subject.waiting(summary));
     }
     if app.is_refresh_asked_for() && app.errors().next().is_none() {
         return Some(subject.under_way("It is being refreshed."));
     }
     let age = between(app.status.reconciled_at.filter(|_| app.is_stale(now))?, now);
-    Some(
-        subject.waiting(format!(
-            "The controller runs, but last compared it {age} ago. To be sure: {}.",
-            subject.refresh()
-        )),
-    )
+    let summary = format!("The controller runs, but last compared it {age} ago. To be sure: {}.", subject.refresh());
+    Some(subject.waiting(summary))
 }
 
 fn absent_children(subject: &Subject<'_>) -> Option<Diagnosis> {

@@ -42,11 +42,8 @@ pub fn appset_failed(scope: &RuleScope<'_>) -> Vec<Diagnosis> {
 fn unprocessed(scope: &RuleScope<'_>, set: &ApplicationSet) -> Diagnosis {
     let age = set.metadata.creation_timestamp.map(|at| scope.evidence.now.duration_since(at));
     if age.is_some_and(|age| age <= FIRST_LOOK.min(scope.options.stuck_after)) {
-        return Diagnosis::pending(
-            set.id(),
-            UnderWay,
-            "The ApplicationSet is new, and has not generated anything yet.",
-        );
+        let summary = "The ApplicationSet is new, and has not generated anything yet.";
+        return Diagnosis::pending(set.id(), UnderWay, summary);
     }
     let fix = format!(
         "See that the ApplicationSet controller runs, and that applicationsetcontroller.namespaces covers any \
@@ -78,10 +75,8 @@ fn cause_of(set: &ApplicationSet, Condition { message, reason, .. }: &Condition)
         let fix = "Keep spec.template.metadata.name to lower-case letters, digits and dashes, as `normalize` does.";
         ("generates a name that Kubernetes does not allow".to_owned(), fix.to_owned())
     } else if let Some(key) = message.name_between("no entry for key \"", "\"") {
-        (
-            format!("uses the parameter {key}, which its generator does not give"),
-            format!("Correct {key} in spec.template."),
-        )
+        let fix = format!("Correct {key} in spec.template.");
+        (format!("uses the parameter {key}, which its generator does not give"), fix)
     } else if reason == "RenderTemplateParamsError" {
         ("cannot render its template".to_owned(), format!("Correct spec.template. {show}"))
     } else if reason == "ApplicationGenerationFromParamsError" {
@@ -94,9 +89,7 @@ fn cause_of(set: &ApplicationSet, Condition { message, reason, .. }: &Condition)
 /// The message does not say which generator failed, so those are named that it could be from.
 fn failing_generator(set: &ApplicationSet, message: &Message, show: &str) -> (String, String) {
     let mut generators = set.generators();
-    let fits = |kind: &str| {
-        GENERATOR_ERRORS.iter().any(|(known, signs)| *known == kind && signs.iter().any(|sign| message.has(sign)))
-    };
+    let fits = |kind: &str| GENERATOR_ERRORS.iter().any(|(known, signs)| *known == kind && message.has_any(signs));
     if generators.iter().any(|(kind, _)| fits(kind)) {
         generators.retain(|(kind, _)| fits(kind));
     }
@@ -104,7 +97,7 @@ fn failing_generator(set: &ApplicationSet, message: &Message, show: &str) -> (St
     let which = if generators.len() == 1 { "its generator" } else { "one of its generators" };
     let (why, fix) = if message.has("unable to resolve") {
         (": the revision does not exist", format!("Correct the revision in {fields}."))
-    } else if ["authentication required", "repository not found", "401", "403"].iter().any(|sign| message.has(sign)) {
+    } else if message.has_any(&["authentication required", "repository not found", "401", "403"]) {
         (": the repository is not found, or wants a login", format!("Check the address and credentials in {fields}."))
     } else {
         ("", format!("Correct {fields}. {show}"))
@@ -114,12 +107,10 @@ fn failing_generator(set: &ApplicationSet, message: &Message, show: &str) -> (St
 
 pub fn deletion_stuck(scope: &RuleScope<'_>) -> Vec<Diagnosis> {
     let diagnose = |set: &ApplicationSet| {
-        let (id, since) = (set.id(), set.metadata.deletion_timestamp?);
-        let waits_for_child = scope
-            .estate
-            .below(&id)
-            .into_iter()
-            .any(|child| scope.estate.get(child).is_some_and(Application::is_deleting));
+        let id = set.id();
+        let since = set.metadata.deletion_timestamp?;
+        let mut children = scope.estate.below(&id).into_iter().filter_map(|child| scope.estate.get(child));
+        let waits_for_child = children.any(Application::is_deleting);
         if waits_for_child || scope.evidence.now.duration_since(since) <= scope.options.stuck_after {
             return Some(Diagnosis::pending(id, UnderWay, "The ApplicationSet is being deleted."));
         }

@@ -30,10 +30,12 @@ const RENDER_ERRORS: [(&str, &str, &str); 8] = [
 ];
 
 pub fn directory_mode_hides_renderer(subject: &Subject<'_>) -> Vec<Diagnosis> {
-    let (app, sources) = (subject.app, subject.app.sources());
+    let app = subject.app;
+    let sources = app.sources();
     let found = if let Some(source) = sources.iter().find(|source| subject.facts.hidden_charts.contains(&source.field))
     {
-        let (field, folder) = (&source.field, source.folder());
+        let field = &source.field;
+        let folder = source.folder();
         let summary = format!(
             "The folder {folder} is a Helm chart, but the `directory` block makes Argo CD read it as plain files."
         );
@@ -46,16 +48,16 @@ pub fn directory_mode_hides_renderer(subject: &Subject<'_>) -> Vec<Diagnosis> {
             let summary =
                 "Argo CD reads the source as plain files, so it tries to apply a kustomization instead of building it.";
             let fix = kustomization_fix(source) + &subject.after_a_failed_sync();
-            subject
-                .diagnosis(summary, fix)
-                .seen([format!("its resources include {} of group kustomize.config.k8s.io", stray.id)])
+            let seen = format!("its resources include {} of group kustomize.config.k8s.io", stray.id);
+            subject.diagnosis(summary, fix).seen([seen])
         })
     };
     found.map(|found| found.explains(app, Topic::Source)).into_iter().collect()
 }
 
 fn kustomization_fix(source: &Source<'_>) -> String {
-    let (field, folder) = (&source.field, source.folder());
+    let field = &source.field;
+    let folder = source.folder();
     if !source.has("directory") {
         return format!("Rename the file in {folder} that has `kind: Kustomization` to kustomization.yaml.");
     }
@@ -72,17 +74,13 @@ pub fn render_failed(subject: &Subject<'_>) -> Vec<Diagnosis> {
     let (cause, fix) = render_cause(error, &source).unwrap_or((UNKNOWN_CAUSE.0.into(), UNKNOWN_CAUSE.1.into()));
     let fix = fix.replace("REFRESH", &subject.refresh());
     let seen = format!("ComparisonError for {}, from {}", source.field, source.repository());
-    vec![
-        subject
-            .diagnosis(format!("Its manifests cannot be rendered: {cause}."), fix)
-            .seen([seen])
-            .quoting([error])
-            .explains(subject.app, Topic::Source),
-    ]
+    let found = subject.diagnosis(format!("Its manifests cannot be rendered: {cause}."), fix);
+    vec![found.seen([seen]).quoting([error]).explains(subject.app, Topic::Source)]
 }
 
 fn render_cause(error: &Message, source: &Source<'_>) -> Option<(String, String)> {
-    let (field, folder) = (&source.field, source.folder());
+    let field = &source.field;
+    let folder = source.folder();
     Some(if error.has("app path does not exist") {
         (format!("the repository has no folder {folder}"), format!("Correct {field}.path."))
     } else if error.has("multiple application sources defined") {
@@ -124,7 +122,8 @@ pub fn renders_nothing(subject: &Subject<'_>) -> Vec<Diagnosis> {
     let sources = subject.app.sources();
     let source = sources.iter().find(|source| source.text("ref").is_empty()).or(sources.first());
     let Some(source) = source.filter(|_| is_empty && subject.is_open(Topic::Source)) else { return Vec::new() };
-    let (field, folder) = (&source.field, source.folder());
+    let field = &source.field;
+    let folder = source.folder();
     let fix = match ["include", "exclude"].into_iter().find(|key| source.value["directory"][key].is_string()) {
         Some(key) => format!(
             "Correct {field}.directory.{key}, which leaves no file. It is matched against the path below {folder}."

@@ -113,11 +113,11 @@ fn nothing_is_wrong_only_with_what_is_healthy_and_at_rest() {
             choices[if random.bool() { 0 } else { random.usize(..choices.len()) }].clone()
         };
         let mut app = |name: &str, child: &str| {
-            let (sync, time) =
-                (pick(json!(["Synced", "OutOfSync", "Unknown"])), pick(json!([minutes_ago(1), minutes_ago(99)])));
+            let sync = pick(json!(["Synced", "OutOfSync", "Unknown"]));
+            let time = pick(json!([minutes_ago(1), minutes_ago(99)]));
             let health = pick(json!(["Healthy", "Progressing", "Degraded", "Missing", "Suspended", "Unknown", "New"]));
-            let (phase, operation) =
-                (pick(json!(["Succeeded", "Running", "Terminating", "Failed", "Error"])), pick(json!([null, {}])));
+            let phase = pick(json!(["Succeeded", "Running", "Terminating", "Failed", "Error"]));
+            let operation = pick(json!([null, {}]));
             let deleted = pick(json!([null, time]));
             let is_calm = sync == "Synced" && health == "Healthy" && phase == "Succeeded";
             let is_calm = is_calm && operation.is_null() && deleted.is_null();
@@ -135,7 +135,8 @@ fn nothing_is_wrong_only_with_what_is_healthy_and_at_rest() {
             });
             (serde_json::from_value::<Application>(app).unwrap(), is_calm)
         };
-        let ((parent, is_parent_calm), (child, is_child_calm)) = (app("parent", "child"), app("child", ""));
+        let (parent, is_parent_calm) = app("parent", "child");
+        let (child, is_child_calm) = app("child", "");
         let text = report(vec![parent, child], Facts::default(), &options()).1.to_string();
         assert_eq!(text.contains("Nothing is wrong"), is_parent_calm && is_child_calm, "{text}");
         calm += usize::from(is_parent_calm && is_child_calm);

@@ -77,7 +77,8 @@ impl Trouble {
 }
 
 fn from_tree(Suspect { cause, .. }: &Suspect) -> Trouble {
-    let (health, state) = (&cause.health.status, cause.info("Status Reason").unwrap_or_default());
+    let health = &cause.health.status;
+    let state = cause.info("Status Reason").unwrap_or_default();
     let show = "Add --show-messages to read what Argo CD says of it.";
     let found = match (cause.id.kind.as_str(), health.as_str()) {
         ("Pod", _) if LASTING_STATES.iter().any(|lasting| state.contains(lasting)) => {
@@ -110,10 +111,12 @@ impl Inquiry<'_> {
     }
 
     fn logs(&self, container: &str, of_last_run: bool) -> String {
-        let (ObjectId { namespace, name, .. }, app) = (&self.suspect.cause.id, self.subject.name());
-        let words = ["app", "logs", &app, "--kind", "Pod", "--namespace", namespace, "--name", name];
-        let more = ["--container", container, "--previous"];
-        self.subject.commands().argocd(&[&words, &more[..2 + usize::from(of_last_run)]].concat())
+        let ObjectId { namespace, name, .. } = &self.suspect.cause.id;
+        let app = self.subject.name();
+        let mut words = vec!["app", "logs", &app, "--kind", "Pod", "--namespace", namespace, "--name", name];
+        words.extend(["--container", container]);
+        words.extend(of_last_run.then_some("--previous"));
+        self.subject.commands().argocd(&words)
     }
 
     /// The Secret, `ConfigMap`, claim or service account that the message says is not found.
@@ -198,7 +201,8 @@ impl Inquiry<'_> {
         if !(is_looping || (has_failed && end.exit_code != 0)) {
             return None;
         }
-        let (code, logs) = (end.exit_code, self.logs(name, state.terminated.is_none()));
+        let code = end.exit_code;
+        let logs = self.logs(name, state.terminated.is_none());
         let how = if has_failed { "has failed" } else { "is in a crash loop" };
         let probe = self.last_event(&["Killing"]).and_then(|event| event.message.name_between("failed ", " probe"));
         let (why, fix) = match probe {
@@ -225,7 +229,8 @@ impl Inquiry<'_> {
         let container = status.container_statuses.iter().find(|it| !it.ready && it.state.running.is_some())?;
         let message = &self.last_event(&["Unhealthy"])?.message;
         let probe = if message.has("Startup probe") { "startup" } else { "readiness" };
-        let (name, logs) = (&container.name, self.logs(&container.name, false));
+        let name = &container.name;
+        let logs = self.logs(&container.name, false);
         let fix = format!("Correct the port or path of its {probe}Probe, or read why it does not answer: {logs}.");
         Some(Trouble::new(format!("runs, but its container {name} fails its {probe} probe"), fix).from(message))
     }
@@ -235,7 +240,7 @@ impl Inquiry<'_> {
         let failure = self.last_event(&["ProvisioningFailed", "ExternalProvisioning", "FailedBinding"]);
         let event = failure.or(self.last_event(&["WaitForFirstConsumer", "WaitForPodScheduled"]));
         let awaits_pod = failure.is_none() && event.is_some();
-        let (why, fix) = match (event, class) {
+        let (why, fix): (String, String) = match (event, class) {
             _ if self.object.status.phase != "Pending" => return None,
             _ if awaits_pod => ("no pod uses it yet".into(), "Mount it in a pod, or remove it.".into()),
             (Some(event), Some(class)) if event.message.has("storageclass") && event.message.has("not found") => (
@@ -251,12 +256,8 @@ impl Inquiry<'_> {
                 "Make a storage class the default, or create a PersistentVolume that fits.".into(),
             ),
         };
-        let (why, fix): (String, String) = (why, fix);
-        Some(Trouble {
-            awaits_pod,
-            message: event.map(|it| it.message.clone()),
-            ..Trouble::new(format!("is unbound: {why}"), fix)
-        })
+        let message = event.map(|it| it.message.clone());
+        Some(Trouble { awaits_pod, message, ..Trouble::new(format!("is unbound: {why}"), fix) })
     }
 
     fn refused_pods(&self) -> Option<Trouble> {
