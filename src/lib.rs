@@ -2,6 +2,7 @@
 //!
 //! The product is the binary; this library only hands it its entry point. `docs/architecture.md` maps the modules.
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+#![warn(unused_crate_dependencies)]
 
 mod admin;
 mod argo;
@@ -20,6 +21,7 @@ mod doctor;
 pub mod fuzz;
 mod kube;
 mod listen;
+mod login;
 mod net;
 mod route;
 mod telemetry;

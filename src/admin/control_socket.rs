@@ -53,7 +53,7 @@ async fn answer(hub: &Hub, target: Option<&TargetHandle>, request: Request<Incom
         }
         ControlRequest::LoginChanged(folder) => {
             let calls = &started()?.calls;
-            if calls.credentials.logins.get().is_some_and(|logins| logins.folder.ends_with(folder)) {
+            if calls.credentials.logins.get().is_some_and(|logins| logins.folder.path().ends_with(folder)) {
                 calls.reread_login().await;
             }
             ControlReply::Done

@@ -6,16 +6,13 @@ mod hub;
 mod metrics;
 pub mod port;
 
-use std::{
-    path::PathBuf,
-    sync::{Arc, Mutex},
-};
+use std::sync::{Arc, Mutex};
 
 use jiff::Timestamp;
 
 pub use self::hub::{AdminCommand, AdminRequest, Hub};
 use crate::{
-    auth::{LocalAccess, StoredLogin},
+    auth::{Access, LocalSecrets, LoginFolder},
     backend::Pool,
     base::{Fault, lock},
     calls::Calls,
@@ -36,7 +33,7 @@ pub struct TargetHandle {
     pub pool: Arc<Pool>,
     /// The listener's certificate as PEM, where it is our own.
     pub certificate: Mutex<Option<String>>,
-    pub local: Arc<LocalAccess>,
+    pub local: Arc<LocalSecrets>,
     pub detour: Arc<Detour>,
     pub settings: Mutex<Settings>,
 }
@@ -44,37 +41,39 @@ pub struct TargetHandle {
 impl TargetHandle {
     pub fn client_config(&self) -> ClientConfig {
         let settings = lock(&self.settings).clone();
+        let has_login = self.has_stored_login();
         ClientConfig {
             address: self.address.clone(),
             is_plaintext_only: settings.is_plaintext_only,
-            local_token: self.local.loan.map(|_| self.local.token.clone()),
-            login_token: self.has_stored_login().then(|| self.local.token.clone()),
-            loan: self.local.loan.unwrap_or_default(),
+            local_token: self.local.token(),
+            access: self.local.access,
+            is_token_lasting: self.local.is_token_lasting(),
+            has_login,
             listening_since: self.listening_since,
-            logins: self.calls.credentials.logins.get().map(|logins| logins.folder.clone()),
+            logins: self.calls.credentials.logins.get().map(|logins| logins.folder.path().to_owned()),
             certificate: lock(&self.certificate).clone(),
             kubeconfig: settings.cluster.kubeconfig,
         }
     }
 
-    /// Until the target has been found, this is a guess. It lets a shell be prepared while offline.
+    /// Until the target has been found, this is a guess. It lets a shell be prepared while offline. It also takes up
+    /// any logout, which would end whatever was handed out before that is known.
     fn has_stored_login(&self) -> bool {
-        if let Some(logins) = self.calls.credentials.logins.get() {
-            return StoredLogin::exists_in(&logins.folder);
-        }
-        let settings = lock(&self.settings);
-        let likely =
-            |pinned: &Pinned| StoredLogin::likely_folder(&pinned.server_text(), &pinned.context, &settings.wanted);
-        let folder = match self.pool.search.cluster() {
-            Some(cluster) => likely(&cluster.pinned),
-            None => likely_login(&settings, &Snapshot::default()),
+        let settings = lock(&self.settings).clone();
+        let folder = match (self.calls.credentials.logins.get(), self.pool.search.cluster()) {
+            _ if settings.lending.is_some() => None,
+            (Some(logins), _) => Some(logins.folder.clone()),
+            (None, Some(cluster)) => {
+                LoginFolder::likely(&cluster.pinned.server_text(), &cluster.pinned.context, &settings.wanted)
+            }
+            (None, None) => likely_login(&settings, &Snapshot::default()),
         };
-        settings.lending.is_none() && folder.is_some()
+        folder.is_some_and(|folder| self.local.look_at(&folder))
     }
 
     /// The path at which a browser should begin.
     pub fn invite(&self) -> Result<String, Fault> {
-        if self.local.loan.is_none() && !self.has_stored_login() {
+        if !self.has_stored_login() && self.local.access == Access::Open {
             return Ok("/".to_owned());
         }
         Ok(format!("{INVITATION_PATH}?{}", self.local.invite()?))
@@ -82,7 +81,7 @@ impl TargetHandle {
 }
 
 /// The folder with the login of a target that has not been found.
-pub fn likely_login(settings: &Settings, status: &Snapshot) -> Option<PathBuf> {
+pub fn likely_login(settings: &Settings, status: &Snapshot) -> Option<LoginFolder> {
     let (server, context) = match &settings.gateway {
         Some(gateway) => (gateway.url(), String::new()),
         None if status.server.is_empty() => {
@@ -90,5 +89,5 @@ pub fn likely_login(settings: &Settings, status: &Snapshot) -> Option<PathBuf> {
         }
         None => (status.server.clone(), status.context.clone()),
     };
-    StoredLogin::likely_folder(&server, &context, &settings.wanted)
+    LoginFolder::likely(&server, &context, &settings.wanted)
 }

@@ -1,10 +1,8 @@
 //! What a call's headers say of who made it: its Argo CD credentials, and its kind of client.
 
-use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use http::{HeaderMap, HeaderName, HeaderValue, header};
-use jiff::Timestamp;
 
-use super::{Doc, Encoding, Key, Protocol};
+use super::Protocol;
 
 pub const TOKEN: HeaderName = HeaderName::from_static("token");
 /// `doctor` and `deploy` send this. They are shown no turn's ending, and hear at once of a part that is away.
@@ -109,24 +107,6 @@ fn cookie_token(headers: &HeaderMap) -> Option<String> {
 pub fn has_token(headers: &HeaderMap) -> bool {
     let is_ours = |cookie: &HeaderValue| cookie.to_str().is_ok_and(|text| text.contains("argocd.token"));
     token(headers).is_some_and(|token| !token.is_empty()) || headers.get_all(header::COOKIE).iter().any(is_ours)
-}
-
-/// The account that the token names, as `Username` in util/session/sessionmanager.go has it. Only Argo CD can verify it.
-pub fn claimed_account(headers: &HeaderMap) -> Option<String> {
-    let claims = claims(&token(headers)?)?;
-    let claim = |name| Some(claims.text(Key(0, name))).filter(|value| !value.is_empty());
-    let subject = claim("sub").map(|it| it.trim_end_matches(":apiKey").trim_end_matches(":login").to_owned());
-    claim("email").filter(|_| claim("iss").as_deref() != Some("argocd")).or(subject)
-}
-
-/// What a JWT says of itself.
-pub fn claims(token: &str) -> Option<Doc> {
-    Some(Doc::new(Encoding::Json, URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?))
-}
-
-/// When a JWT says that it expires.
-pub fn expiry(token: &str) -> Option<Timestamp> {
-    Timestamp::from_second(claims(token)?.text(Key(0, "exp")).parse().ok()?).ok()
 }
 
 fn user_agent(headers: &HeaderMap) -> &str {

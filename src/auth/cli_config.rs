@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::base::{files, text, yaml};
 
 #[derive(Clone)]
-pub struct Login {
+pub struct CliLogin {
     pub context: String,
     pub server: String,
     /// Where the CLI itself would take this login, spelled as `--server` is after it has been checked.
@@ -16,7 +16,7 @@ pub struct Login {
     pub is_current: bool,
 }
 
-impl Login {
+impl CliLogin {
     pub fn token(&self) -> &str {
         self.user["auth-token"].as_str().unwrap_or_default()
     }
@@ -60,7 +60,7 @@ pub fn wants_prompts() -> bool {
 }
 
 /// The saved contexts that have a token.
-pub fn logins_in(config: &Path) -> Vec<Login> {
+pub fn logins_in(config: &Path) -> Vec<CliLogin> {
     let config = read(config);
     let list = |name: &str| config[name].as_array().cloned().unwrap_or_default();
     let login = |context: Value| {
@@ -69,10 +69,10 @@ pub fn logins_in(config: &Path) -> Vec<Login> {
         let server =
             list("servers").into_iter().find(|server| server["server"] == context["server"]).unwrap_or_default();
         let (scheme, port) = if server["plain-text"] == true { ("http", ":80") } else { ("https", ":443") };
-        let (host, root) =
-            (context["server"].as_str()?.to_lowercase(), server["grpc-web-root-path"].as_str().unwrap_or_default());
+        let host = context["server"].as_str()?.to_lowercase();
+        let root = server["grpc-web-root-path"].as_str().unwrap_or_default();
         let url = format!("{scheme}://{}/{}", host.trim_end_matches(port), root.trim_matches('/'));
-        Some(Login {
+        Some(CliLogin {
             url: url.trim_end_matches('/').to_owned(),
             context: context["name"].as_str().unwrap_or_default().to_owned(),
             server: context["server"].as_str()?.to_owned(),

@@ -5,14 +5,12 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 
 use super::{
-    cli_config::{Login, logins_in, users_config},
+    cli_config::{CliLogin, logins_in, users_config},
+    cli_folder::{is_known, known_login},
+    jwt::Claims,
     own_part,
-    saved::{is_known, known_login},
 };
-use crate::{
-    argo::{Key, caller},
-    base::text,
-};
+use crate::base::text;
 
 pub struct CliToken {
     pub value: String,
@@ -45,11 +43,11 @@ pub fn cli_token(folder: Option<&Path>, address: &str, since: Timestamp) -> Opti
         let config = option("--config").map(PathBuf::from).or_else(users_config);
         let saved = config.map(|config| logins_in(&config)).unwrap_or_default();
         // An SSO login never passes through us. Before `since`, the address may have led to any other Argo CD.
-        let was_made_here = |login: &Login| {
-            let issued_at = caller::claims(login.token()).map(|claims| claims.number(Key(0, "iat")));
-            login.server == address && issued_at >= since.as_second().try_into().ok()
+        let was_made_here = |login: &CliLogin| {
+            let issued_at = Claims::of(login.token()).issued_at();
+            login.server == address && issued_at.is_some_and(|at| at.as_second() >= since.as_second())
         };
-        let is_ours = |login: &Login| was_made_here(login) || folder.is_some_and(|folder| is_known(login, folder));
+        let is_ours = |login: &CliLogin| was_made_here(login) || folder.is_some_and(|folder| is_known(login, folder));
         let mut ours = saved.into_iter().filter(is_ours);
         let login = match option("--argocd-context") {
             Some(name) => ours.find(|login| login.context == name),

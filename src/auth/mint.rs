@@ -8,10 +8,8 @@ use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use jiff::Timestamp;
 use serde_json::json;
 
-use crate::{
-    base::{Fault, Kind, text},
-    kube::Cluster,
-};
+use super::LendingServer;
+use crate::base::{Fault, Kind, text};
 
 pub const SIGNING_KEY: &str = "server.secretkey";
 const LIFETIME_SECONDS: i64 = 1200;
@@ -41,9 +39,8 @@ pub fn account(settings: &BTreeMap<String, String>, wanted: Option<&str>) -> Res
     }
 }
 
-pub async fn token(cluster: &Cluster, namespace: &str, wanted: Option<&str>) -> Result<String, Fault> {
-    let (settings, secret) =
-        tokio::try_join!(cluster.config_map(namespace, "argocd-cm"), cluster.secret(namespace, "argocd-secret"))?;
+pub(super) async fn token(server: &dyn LendingServer, wanted: Option<&str>) -> Result<String, Fault> {
+    let (settings, secret) = tokio::try_join!(server.config_map("argocd-cm"), server.secret("argocd-secret"))?;
     let account = account(&settings, wanted)?;
     let no_key = || {
         Fault::new(

@@ -1,166 +1,258 @@
-//! Renews a stored login. A refresh token is often good for one use, so only the holder of the login's lock spends
-//! it, and nothing but the end of the process may come between that and saving its successor.
+//! The one engine that keeps a credential fresh, whatever its source.
+//!
+//! A source runs once at a time, in a task that no caller can cancel. A credential that is only due is still handed
+//! out while its successor is fetched. A source that fails, or whose credentials are refused, is run ever more rarely.
 
 use std::{
-    path::{Path, PathBuf},
-    sync::{Arc, LazyLock},
+    sync::{Arc, LazyLock, Mutex},
     time::Duration,
 };
 
-use bytes::Bytes;
-use http::{HeaderMap, Response, header};
-use tokio::time::timeout;
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::TaskTracker;
-use tracing::{Instrument, warn};
+use tracing::Instrument;
 
-use super::{
-    DEX_PATH, LoginLock, Provider, StoredLogin,
-    lender::{USER_INFO, sensitive},
-};
-use crate::{
-    argo::{Doc, Encoding, Protocol, caller},
-    backend::{Connection, Payload, own_request, server_fault},
-    base::{self, Fault, Kind, body, clock},
-    kube::issuer::{self, Grant, GrantError},
-};
+use crate::base::{self, Fault, clock, limits, lock};
 
-const DEADLINE: Duration = Duration::from_secs(60);
-/// A provider that is slow or away holds up a call no longer than this while the old token works.
-const WAIT_WITH_GOOD_TOKEN: Duration = Duration::from_secs(2);
-/// Where Argo CD refuses every token that the provider gives, it is asked for another only this often.
-const REPLACE_EVERY: Duration = Duration::from_secs(30);
-/// What issuers call a refresh token that will never work again. The second is Dex's word for it.
-const FINAL_ERRORS: [&str; 2] = ["invalid_grant", "invalid_request"];
+/// A source that fails after this long was probably waiting for a person.
+const WAITED_FOR_A_PERSON: Duration = limits::ANSWER.saturating_mul(2);
 
-static RENEWALS: LazyLock<TaskTracker> = LazyLock::new(TaskTracker::new);
+/// Where credentials of one kind come from.
+pub trait Source: Send + 'static {
+    type Credential: Send + Sync + 'static;
+    /// What a caller has to bring for one run.
+    type Input: Send + 'static;
 
-/// Waits for the renewals that have begun. A process has to do that before it exits.
+    /// `held` is the credential that is in use, if it is still usable.
+    fn obtain(
+        &mut self,
+        input: Self::Input,
+        held: Option<Arc<Held<Self::Credential>>>,
+    ) -> impl Future<Output = Result<Issued<Self::Credential>, Fault>> + Send;
+}
+
+/// Its times are on the wall clock, which goes on while a laptop sleeps.
+pub struct Issued<T> {
+    pub value: T,
+    pub renew_at: Timestamp,
+    pub expires_at: Timestamp,
+    pub reception: Reception,
+}
+
+/// What the server that a credential is for has made of it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reception {
+    Untried,
+    Accepted,
+    /// It was accepted, and later refused. That is the ordinary end of a credential, and no failure of its source.
+    Ended,
+    Refused,
+}
+
+/// How often a source may run.
+#[derive(Clone, Copy)]
+pub struct Pacing {
+    /// No two runs begin closer together than this, whatever asks for them.
+    gap: Duration,
+    /// The pause after a failure doubles from one second up to this.
+    longest_pause: Duration,
+    /// How often a failing source is tried again before only [`Renewer::hasten`] may start it.
+    unasked_runs: Option<u32>,
+}
+
+impl Pacing {
+    /// For a source that costs nobody anything, such as a file.
+    pub const CHEAP: Self = Self { gap: Duration::ZERO, longest_pause: limits::POLL, unasked_runs: None };
+    /// For a command or an identity provider.
+    pub const COSTLY: Self = Self { longest_pause: Duration::from_secs(15), ..Self::CHEAP };
+    /// For one that may open a login prompt, of which there must never be a stream.
+    pub const PROMPTING: Self = Self { gap: Duration::from_secs(3), unasked_runs: Some(5), ..Self::COSTLY };
+}
+
+/// The record of a source's runs.
+struct Runs {
+    pacing: Pacing,
+    last_began: Option<Instant>,
+    failure: Option<FailedRun>,
+    is_hastened: bool,
+}
+
+struct FailedRun {
+    fault: Fault,
+    count: u32,
+    /// Absent once the source is not run unasked any more.
+    retry_at: Option<Instant>,
+}
+
+impl Runs {
+    fn fail(&mut self, fault: Fault) {
+        let before = self.failure.as_ref();
+        let count = before.map_or(1, |failure| failure.count.saturating_add(1));
+        let pause = (limits::POLL * (1 << (count - 1).min(16))).min(self.pacing.longest_pause);
+        let has_prompted = self.last_began.is_some_and(|at| at.elapsed() >= clock::scaled(WAITED_FOR_A_PERSON));
+        let was_given_up = before.is_some_and(|failure| failure.retry_at.is_none());
+        let is_given_up = self.pacing.unasked_runs.is_some_and(|runs| count > runs || has_prompted || was_given_up);
+        let retry_at = (!is_given_up).then(|| Instant::now() + clock::scaled(pause));
+        self.failure = Some(FailedRun { fault, count, retry_at });
+    }
+
+    /// When the next run begins, or the failure for which none is made now.
+    fn begin(&mut self) -> Result<Instant, Fault> {
+        let now = Instant::now();
+        if let Some(failure) = &self.failure
+            && !self.is_hastened
+            && failure.retry_at.is_none_or(|at| now < at)
+        {
+            return Err(failure.fault.clone());
+        }
+        let start = self.last_began.map_or(now, |began| now.max(began + clock::scaled(self.pacing.gap)));
+        self.last_began = Some(start);
+        Ok(start)
+    }
+}
+
+/// A credential in use. Whoever sends it reports what came of that.
+pub struct Held<T> {
+    pub value: T,
+    pub renew_at: Timestamp,
+    pub expires_at: Timestamp,
+    reception: Mutex<Reception>,
+    runs: Arc<Mutex<Runs>>,
+}
+
+impl<T> Held<T> {
+    pub fn note_accepted(&self) {
+        let mut reception = lock(&self.reception);
+        if *reception == Reception::Untried {
+            *reception = Reception::Accepted;
+            lock(&self.runs).failure = None;
+        }
+    }
+
+    /// Takes it out of use. Returns whether it had worked, so that a new one is worth a try at once.
+    pub fn note_refused(&self, fault: &Fault) -> bool {
+        let mut reception = lock(&self.reception);
+        if *reception == Reception::Untried {
+            lock(&self.runs).fail(fault.clone());
+        }
+        *reception = match *reception {
+            Reception::Accepted | Reception::Ended => Reception::Ended,
+            Reception::Untried | Reception::Refused => Reception::Refused,
+        };
+        *reception == Reception::Ended
+    }
+
+    fn is_usable(&self) -> bool {
+        matches!(*lock(&self.reception), Reception::Untried | Reception::Accepted) && clock::now() < self.expires_at
+    }
+}
+
+type Obtained<T> = Result<Arc<Held<T>>, Fault>;
+type Run<T> = Shared<BoxFuture<'static, Obtained<T>>>;
+
+pub struct Renewer<S: Source> {
+    source: Arc<tokio::sync::Mutex<S>>,
+    runs: Arc<Mutex<Runs>>,
+    held: Arc<Mutex<Option<Arc<Held<S::Credential>>>>>,
+    run: Mutex<Option<Run<S::Credential>>>,
+}
+
+impl<S: Source> Renewer<S> {
+    pub fn new(source: S, pacing: Pacing) -> Self {
+        let runs = Runs { pacing, last_began: None, failure: None, is_hastened: false };
+        Self { source: Arc::new(source.into()), runs: Arc::new(runs.into()), held: Arc::default(), run: None.into() }
+    }
+
+    /// The credential, if it is neither refused nor expired.
+    pub fn held(&self) -> Option<Arc<Held<S::Credential>>> {
+        lock(&self.held).clone().filter(|held| held.is_usable())
+    }
+
+    /// Why the source last failed, unless it has since given a credential that was accepted.
+    pub fn failure(&self) -> Option<Fault> {
+        lock(&self.runs).failure.as_ref().map(|failure| failure.fault.clone())
+    }
+
+    /// The cause of the failures so far has passed, so they no longer count.
+    pub fn forget_failures(&self) {
+        lock(&self.runs).failure = None;
+    }
+
+    /// Someone is waiting, so the next run need not sit out the pause after a failure.
+    pub fn hasten(&self) {
+        lock(&self.runs).is_hastened = true;
+    }
+
+    /// Waits for the source only if there is no usable credential. Cancel safe.
+    pub async fn get(&self, input: S::Input) -> Obtained<S::Credential> {
+        let Some(held) = self.held() else { return self.run(input)?.await };
+        if clock::now() >= held.renew_at {
+            drop(self.run(input));
+        }
+        Ok(held)
+    }
+
+    /// Joins the run that is under way, or begins one.
+    fn run(&self, input: S::Input) -> Result<Run<S::Credential>, Fault> {
+        let mut run = lock(&self.run);
+        run.take_if(|run| run.clone().now_or_never().is_some());
+        if let Some(running) = &*run {
+            return Ok(running.clone());
+        }
+        let start = lock(&self.runs).begin()?;
+        let before = self.held();
+        let source = self.source.clone();
+        let runs = self.runs.clone();
+        let slot = self.held.clone();
+        let work = async move {
+            sleep_until(start).await;
+            let outcome = base::survive(Box::pin(source.lock().await.obtain(input, before))).await;
+            lock(&runs).is_hastened = false;
+            let outcome = outcome.unwrap_or_else(|| Err(Fault::task_died("renewing credentials")));
+            let issued = outcome.inspect_err(|fault| lock(&runs).fail(fault.clone()))?;
+            if issued.reception == Reception::Accepted {
+                lock(&runs).failure = None;
+            }
+            // A source that has nothing newer to give must not be asked again by every call.
+            let renew_at = issued.renew_at.max(clock::after(limits::POLL));
+            let Issued { value, expires_at, reception, .. } = issued;
+            let held = Arc::new(Held { value, renew_at, expires_at, reception: reception.into(), runs });
+            *lock(&slot) = Some(held.clone());
+            Ok(held)
+        };
+        let task = base::spawn(work.in_current_span());
+        let outcome = task.map(|ended| ended.unwrap_or_else(|_| Err(Fault::shutting_down())));
+        Ok(run.insert(outcome.boxed().shared()).clone())
+    }
+}
+
+static EXCHANGES: LazyLock<TaskTracker> = LazyLock::new(TaskTracker::new);
+
+/// Runs work that spends a refresh token and saves its successor. Nothing but the end of the process comes between
+/// the two, and that waits until the work is `patience` old.
+pub async fn uninterrupted<T: Send + 'static>(
+    patience: Duration,
+    work: impl Future<Output = T> + Send + 'static,
+) -> Result<T, Fault> {
+    let awaited = EXCHANGES.token();
+    let work = async move {
+        let mut work = Box::pin(work);
+        tokio::select! {
+            outcome = &mut work => return outcome,
+            () = sleep(patience) => drop(awaited),
+        }
+        work.await
+    };
+    tokio::spawn(work.in_current_span()).await.map_err(|_| Fault::task_died("renewing credentials"))
+}
+
+/// Waits for the [`uninterrupted`] work. A process has to do that before it exits.
 pub async fn finish_renewals() {
-    RENEWALS.close();
-    let _ = timeout(DEADLINE, RENEWALS.wait()).await;
-}
-
-pub fn must_log_in(cause: impl std::fmt::Display, command: &str) -> Fault {
-    Fault::new(Kind::Login, cause, format!("run `{command}`"))
-}
-
-async fn read(folder: &Path, command: &str) -> Result<StoredLogin, Fault> {
-    let owned = folder.to_owned();
-    let unreadable = |error| must_log_in(format!("cannot read the login in {}: {error}", folder.display()), command);
-    let login = base::blocking(move || StoredLogin::read(&owned)).await.map_err(unreadable)?;
-    login.ok_or_else(|| must_log_in("you are not logged in to Argo CD", command))
-}
-
-/// The folder's login, renewed if it is due or if Argo CD has refused its token. Cancel safe.
-pub async fn current(
-    folder: &Path,
-    command: &str,
-    refused: Option<&str>,
-    connection: &Arc<dyn Connection>,
-) -> Result<StoredLogin, Fault> {
-    let login = read(folder, command).await?;
-    let age = login.obtained_at.duration_until(clock::now()).unsigned_abs();
-    let is_refused = refused == Some(&login.token) && age >= clock::scaled(REPLACE_EVERY);
-    let can_renew = login.provider.is_none() || login.refresh_token.is_some();
-    if !can_renew || !(is_refused || clock::now() >= login.renew_at()) {
-        return Ok(login);
-    }
-    let renewed = async {
-        let lock = LoginLock::take(folder).await?;
-        let renewal = renew(lock, folder.to_owned(), command.to_owned(), login.token.clone(), connection.clone());
-        let ended = RENEWALS.spawn(Box::pin(renewal).in_current_span()).await;
-        ended.unwrap_or_else(|_| Err(Fault::task_died("renewing the login")))
-    };
-    if refused.is_some() || caller::expiry(&login.token).is_none_or(|at| at <= clock::now()) {
-        return renewed.await;
-    }
-    let renewed = timeout(WAIT_WITH_GOOD_TOKEN, renewed).await;
-    Ok(renewed.ok().and_then(Result::ok).unwrap_or(login))
-}
-
-async fn renew(
-    lock: LoginLock,
-    folder: PathBuf,
-    command: String,
-    due: String,
-    connection: Arc<dyn Connection>,
-) -> Result<StoredLogin, Fault> {
-    let login = read(&folder, &command).await?;
-    if login.token != due {
-        return Ok(login);
-    }
-    // A successor that could not be saved would be lost, so the disk is tried first.
-    if login.refresh_token.is_some() {
-        lock.write(&login)?;
-    }
-    let asked = async {
-        match (&login.provider, &login.refresh_token) {
-            (Some(provider), Some(spent)) => refresh(login.clone(), provider, spent, &connection).await,
-            (Some(_), None) => Ok(login.clone()),
-            (None, _) => Ok(match extend_session(&login.token, &connection).await? {
-                Some(token) => login.clone().with_token(token),
-                None => login.clone(),
-            }),
-        }
-    };
-    let renewed =
-        timeout(DEADLINE, asked).await.unwrap_or_else(|_| Err(unrenewed("there was no answer within 60 s")))?;
-    if (&renewed.token, &renewed.refresh_token) != (&login.token, &login.refresh_token) {
-        lock.write(&renewed)?;
-    }
-    if let Some(refusal) = &renewed.refusal {
-        warn!("{}", must_log_in(format!("the login cannot be renewed, as {refusal}"), &command));
-    }
-    Ok(renewed)
-}
-
-fn unrenewed(reason: impl std::fmt::Display) -> Fault {
-    Fault::new(Kind::Server, format!("the Argo CD login could not be renewed: {reason}"), "argotether keeps trying")
-}
-
-async fn refresh(
-    login: StoredLogin,
-    provider: &Provider,
-    spent: &str,
-    connection: &Arc<dyn Connection>,
-) -> Result<StoredLogin, Fault> {
-    let form = [("grant_type", "refresh_token"), ("refresh_token", spent), ("client_id", &provider.client_id)];
-    let reply = if let Some(endpoint) = &provider.token_endpoint {
-        provider.post(endpoint, &form).await?
-    } else {
-        connection.while_alive(post_to_dex(&form, connection)).await?
-    };
-    match Grant::read(&reply, spent) {
-        Ok(Grant { id_token, refresh_token }) => {
-            Ok(StoredLogin { refresh_token: refresh_token.or(Some(spent.to_owned())), ..login.with_token(id_token) })
-        }
-        // After a success without an ID token, the refresh token is spent all the same.
-        Err(GrantError::Refused { error, words }) if FINAL_ERRORS.contains(&&*error) || reply.status().is_success() => {
-            Ok(StoredLogin { refresh_token: None, refusal: Some(words), ..login })
-        }
-        Err(GrantError::Refused { error, words }) if !error.is_empty() => {
-            Err(Fault { kind: Kind::Credentials, ..unrenewed(words) })
-        }
-        Err(GrantError::Refused { words, .. }) => Err(unrenewed(words)),
-        Err(GrantError::Failing(status)) => Err(unrenewed(format!("the issuer answers {status}"))),
-    }
-}
-
-async fn post_to_dex(form: &[(&str, &str)], connection: &Arc<dyn Connection>) -> Result<Response<Bytes>, Fault> {
-    let (head, content) = issuer::form_post(form);
-    let request = head.uri(format!("{DEX_PATH}/token")).header(header::HOST, "localhost");
-    let request = request.body(Payload::Whole(content.into())).map_err(server_fault)?;
-    let reply = connection.send(Protocol::Rest, request, false).await.map_err(|failure| failure.fault)?;
-    let (head, content) = reply.into_parts();
-    let content = body::read(content, issuer::REPLY_LIMIT).await.map_err(|error| connection.explain(&*error))?;
-    Ok(Response::from_parts(head, content))
-}
-
-/// Argo CD sends a new token with any reply to one that is about to expire (`Authenticate` in server/server.go).
-async fn extend_session(token: &str, connection: &Arc<dyn Connection>) -> Result<Option<String>, Fault> {
-    let metadata = HeaderMap::from_iter([(caller::TOKEN, sensitive(token)?)]);
-    let request = own_request(USER_INFO, metadata, &Doc::empty(Encoding::Protobuf));
-    let sent = async { connection.send(Protocol::Grpc, request, true).await.map_err(|failure| failure.fault) };
-    let reply = connection.while_alive(sent).await?;
-    Ok(reply.headers().get("renew-token").and_then(|token| Some(token.to_str().ok()?.to_owned())))
+    EXCHANGES.close();
+    EXCHANGES.wait().await;
 }

@@ -1,165 +1,229 @@
-//! The login that `argotether login` keeps for a target, in a file that all of the user's processes share.
+//! The login of `argotether login`, as a source of tokens. A refresh token is often good for one use, so only the
+//! holder of the login's lock spends it, and it keeps the lock until the successor is on the disk.
 
-use std::{
-    fs::File,
-    io,
-    path::{Path, PathBuf},
-    time::Duration,
+use std::{sync::Arc, time::Duration};
+
+use tracing::warn;
+
+use super::{
+    LendingServer, LocalSecrets, LoginFolder, StoredLogin,
+    jwt::Claims,
+    oidc::{Grant, OidcError, is_same_issuer},
+    renewal::uninterrupted,
+    sessions::{self, SessionUser},
+    sso::{GrantProof, Provider},
+    store::LoginLock,
 };
+use crate::base::{self, Fault, Kind, clock, limits};
 
-use jiff::{SignedDuration, Timestamp};
-use serde::{Deserialize, Serialize};
+/// What issuers answer to a refresh token that will never work again. Dex's word is `invalid_request`, and the last
+/// four come from OpenID Connect Core 3.1.2.6.
+const FINAL_ERRORS: [&str; 7] = [
+    "invalid_grant",
+    "invalid_request",
+    "access_denied",
+    "interaction_required",
+    "login_required",
+    "consent_required",
+    "account_selection_required",
+];
+/// With these, an issuer asks to be tried again. No code at all is what a gateway before it sends.
+const PASSING_ERRORS: [&str; 4] = ["temporarily_unavailable", "server_error", "slow_down", ""];
 
-use super::{Provider, saved};
-use crate::{
-    argo::{Key, caller},
-    base::{Fault, clock, files},
-    config::Wanted,
-    telemetry::Snapshot,
-};
-
-const FILE: &str = "login.json";
-/// Longer than a renewal can take.
-const LOCK_DEADLINE: Duration = Duration::from_secs(90);
-/// Argo CD renews a session of its own only in its last five minutes (`Parse` in util/session/sessionmanager.go).
-const SESSION_RENEWABLE_FOR: SignedDuration = SignedDuration::from_secs(270);
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct StoredLogin {
-    pub place: LoginPlace,
-    /// Absent for a session that Argo CD has issued itself, for a password. The password is not kept.
-    pub provider: Option<Provider>,
-    pub token: String,
-    pub refresh_token: Option<String>,
-    /// By our own clock, which may differ from the issuer's.
-    pub obtained_at: Timestamp,
-    /// Why the provider will not renew it any more.
-    pub refusal: Option<String>,
+#[derive(Clone)]
+pub struct StoredSource {
+    pub folder: LoginFolder,
+    /// What a person has to run to log in.
+    pub command: String,
+    pub secrets: Arc<LocalSecrets>,
+    /// The target's hold. No renewal delays the end of the process for longer.
+    pub hold: Duration,
 }
 
-/// Lets a login be found while its target cannot be reached. It never decides where a token is sent.
-#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LoginPlace {
-    pub server: String,
-    pub context: String,
-    /// What the target's settings said, and what was found by that.
-    pub wanted: Wanted,
-    pub found: Wanted,
+/// What one process remembers between renewals.
+#[derive(Default)]
+pub(super) struct RenewalMemory {
+    /// A successor that the disk has refused. The lock keeps other processes from the spent token meanwhile.
+    unsaved: Option<(LoginLock, StoredLogin)>,
+    has_failed: bool,
+    /// A password session that the disk has refused, after the token that it still has in its place.
+    extended: Option<(String, StoredLogin)>,
 }
 
-impl LoginPlace {
-    pub fn of(status: &Snapshot, wanted: &Wanted) -> Self {
-        let Snapshot { server, context, namespace, service, .. } = status.clone();
-        Self { server, context, wanted: wanted.clone(), found: Wanted { namespace, service } }
-    }
-}
-
-/// While this lives, no other process changes the folder's login.
-pub struct LoginLock {
-    folder: PathBuf,
-    _file: File,
-}
-
-impl StoredLogin {
-    pub fn exists_in(folder: &Path) -> bool {
-        folder.join(FILE).exists()
+impl StoredSource {
+    fn must_log_in(&self, cause: impl std::fmt::Display) -> Fault {
+        Fault::new(Kind::Login, cause, format!("run `{}`", self.command))
     }
 
-    pub fn read(folder: &Path) -> io::Result<Option<Self>> {
-        match files::read_text(&folder.join(FILE)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            // serde's own message could quote a token.
-            text => serde_json::from_str(&text?).map_err(|_| io::Error::other("it is damaged")),
+    /// Whether there is a login. It also takes up a logout that another process has made.
+    pub(super) fn look(&self) -> bool {
+        self.secrets.look_at(&self.folder)
+    }
+
+    pub(super) async fn read(&self) -> Result<StoredLogin, Fault> {
+        let this = self.clone();
+        let read = base::blocking(move || {
+            let login = this.folder.read();
+            // This comes second, so that no login is seen without the logout before it.
+            this.look();
+            login
+        });
+        let folder = self.folder.path().display();
+        let login =
+            read.await.map_err(|error| self.must_log_in(format!("cannot read the login in {folder}: {error}")))?;
+        login.ok_or_else(|| self.must_log_in("you are not logged in to Argo CD"))
+    }
+
+    /// The login as `read` gave it if that will do, or else its successor, with the user that Argo CD takes it for.
+    /// `is_in_use` says that calls have its token meanwhile.
+    pub(super) async fn obtain(
+        &self,
+        memory: &mut RenewalMemory,
+        login: StoredLogin,
+        is_in_use: bool,
+        server: &Arc<dyn LendingServer>,
+    ) -> Result<(StoredLogin, SessionUser), Fault> {
+        if login.provider.is_none() {
+            return self.extend(memory, login, &**server).await;
+        }
+        let is_due = clock::now() >= login.renew_at() || memory.unsaved.is_some();
+        // A provider that is slow or away must not delay a call, so a token that is only due is lent first.
+        if !(is_due && is_in_use)
+            && let Some(user) = sessions::user_of(&**server, &login.token).await?
+        {
+            return Ok((login, user));
+        }
+        let renewed = self.renew(memory, login, server).await;
+        memory.has_failed = renewed.is_err();
+        let login = renewed?;
+        let user = sessions::user_of(&**server, &login.token).await?.ok_or_else(|| self.refused(&login))?;
+        Ok((login, user))
+    }
+
+    /// A session of Argo CD's own is renewed by its use, and nothing is spent.
+    async fn extend(
+        &self,
+        memory: &mut RenewalMemory,
+        on_disk: StoredLogin,
+        server: &dyn LendingServer,
+    ) -> Result<(StoredLogin, SessionUser), Fault> {
+        let extended = memory.extended.clone().filter(|(before, _)| *before == on_disk.token);
+        let mut login = extended.map_or_else(|| on_disk.clone(), |(_, login)| login);
+        let mut user = sessions::user_of(server, &login.token).await?.ok_or_else(|| self.refused(&login))?;
+        if let Some(token) = user.renewed_token.take().filter(|_| clock::now() >= login.renew_at()) {
+            login = login.with_token(token);
+        }
+        if login.token != on_disk.token
+            && let Err(fault) = self.replace(&on_disk.token, login.clone()).await
+            && memory.extended.replace((on_disk.token, login.clone())).is_none()
+        {
+            warn!("the renewed login lasts only as long as this process: {fault}");
+        }
+        Ok((login, user))
+    }
+
+    /// Saves a login, unless another process has meanwhile replaced the one with the `old` token.
+    async fn replace(&self, old: &str, new: StoredLogin) -> Result<(), Fault> {
+        let lock = self.folder.lock().await?;
+        if self.read().await?.token == old { save(lock, new).await.outcome } else { Ok(()) }
+    }
+
+    /// Why Argo CD does not accept this login's token.
+    fn refused(&self, login: &StoredLogin) -> Fault {
+        let has_expired = Claims::of(&login.token).expires_at().is_some_and(|at| at <= clock::now());
+        match &login.refusal {
+            Some(refusal) => self.must_log_in(format!("your Argo CD login has ended, as {refusal}")),
+            None if has_expired => self.must_log_in("your Argo CD login has expired"),
+            None => self.must_log_in("Argo CD no longer accepts your login"),
         }
     }
 
-    /// The folder of the only login that was made for this server and context, and fits what else is wanted.
-    pub fn likely_folder(server: &str, context: &str, wanted: &Wanted) -> Option<PathBuf> {
-        let fits = |folder: &PathBuf| {
-            let Ok(Some(Self { place, .. })) = Self::read(folder) else { return false };
-            let is_same =
-                |part: fn(&Wanted) -> &Option<String>| [&place.wanted, &place.found].map(part).contains(&part(wanted));
-            (place.server.as_str(), place.context.as_str()) == (server, context)
-                && is_same(|it| &it.namespace)
-                && is_same(|it| &it.service)
-        };
-        let all = saved::root().ok()?.read_dir().ok()?;
-        let found: Vec<_> = all.flatten().map(|entry| entry.path()).filter(fits).collect();
-        <[_; 1]>::try_from(found).ok().map(|[only]| only)
-    }
-
-    /// Halfway through the token's life, or as soon after that as Argo CD would renew it.
-    pub fn renew_at(&self) -> Timestamp {
-        let Some(expiry) = caller::expiry(&self.token) else { return Timestamp::MAX };
-        let issued = caller::claims(&self.token).map(|claims| claims.number(Key(0, "iat"))).filter(|at| *at > 0);
-        let issued = issued.and_then(|at| Timestamp::from_second(at.try_into().ok()?).ok()).unwrap_or(self.obtained_at);
-        // Some issuers backdate a token, so that less of its life is left than it says.
-        let left = Some(self.obtained_at.duration_until(expiry)).filter(SignedDuration::is_positive);
-        let life = issued.duration_until(expiry).min(left.unwrap_or(SignedDuration::MAX));
-        let margin = if self.provider.is_some() { life / 2 } else { (life / 2).min(SESSION_RENEWABLE_FOR) };
-        self.obtained_at.checked_add(life - margin).unwrap_or(Timestamp::MAX)
-    }
-
-    pub fn with_token(self, token: String) -> Self {
-        Self { token, obtained_at: clock::now(), ..self }
-    }
-}
-
-impl LoginLock {
-    pub async fn take(folder: &Path) -> Result<Self, Fault> {
-        let file = files::lock(&folder.join("login.lock"), LOCK_DEADLINE).await.map_err(|error| {
-            Fault::config(
-                format!("cannot lock the login in {}: {error}", folder.display()),
-                "check that the folder can be written, and that no argotether process is stopped",
-            )
-        })?;
-        Ok(Self { folder: folder.to_owned(), _file: file })
-    }
-
-    pub fn write(&self, login: &StoredLogin) -> Result<(), Fault> {
-        let json = serde_json::to_vec_pretty(login).unwrap_or_default();
-        files::write_private(&self.folder.join(FILE), &json).map_err(|error| self.unwritable(&error))
-    }
-
-    /// Whether there was one.
-    pub fn remove(&self) -> Result<bool, Fault> {
-        match std::fs::remove_file(self.folder.join(FILE)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
-            outcome => outcome.map(|()| true).map_err(|error| self.unwritable(&error)),
+    async fn renew(
+        &self,
+        memory: &mut RenewalMemory,
+        due: StoredLogin,
+        server: &Arc<dyn LendingServer>,
+    ) -> Result<StoredLogin, Fault> {
+        if let Some((lock, successor)) = memory.unsaved.take() {
+            return save(lock, successor).await.keep_in(memory);
         }
+        let Some((provider, spent)) = due.provider.clone().zip(due.refresh_token.clone()) else { return Ok(due) };
+        let mut lock = self.folder.lock().await?;
+        let login = self.read().await?;
+        if (&login.token, &login.refresh_token) != (&due.token, &due.refresh_token) {
+            return Ok(login);
+        }
+        let lock = base::blocking(move || lock.reserve().map(|()| lock)).await?;
+        // A provider that has just failed will hardly answer now, so the end of the process does not wait long for it.
+        let patience = if memory.has_failed { limits::GRACE } else { self.hold.max(limits::GRACE) };
+        let this = self.clone();
+        let server = server.clone();
+        let exchange = async move {
+            let successor = this.successor(login, &provider, &spent, &*server).await?;
+            Ok(save(lock, successor).await)
+        };
+        uninterrupted(patience, exchange).await.flatten()?.keep_in(memory)
     }
 
-    fn unwritable(&self, error: &io::Error) -> Fault {
-        let cause = format!("cannot change the login in {}: {error}", self.folder.display());
-        Fault::config(cause, "make room there, or set XDG_STATE_HOME to a writable folder")
+    async fn successor(
+        &self,
+        login: StoredLogin,
+        provider: &Provider,
+        spent: &str,
+        server: &dyn LendingServer,
+    ) -> Result<StoredLogin, Fault> {
+        let unrenewed = |words| format!("the Argo CD login could not be renewed: {words}");
+        let refusal = match provider.exchange(server, GrantProof::RefreshToken(spent)).await {
+            Ok(Grant { id_token, refresh_token, .. }) if is_same_person(&id_token, &login.token) => {
+                let refresh_token = refresh_token.unwrap_or_else(|| spent.to_owned());
+                return Ok(StoredLogin { refresh_token: Some(refresh_token), ..login.with_token(id_token) });
+            }
+            Ok(_) => "the renewed token has another issuer or subject".to_owned(),
+            Err(OidcError::Away(fault)) => return Err(fault),
+            // After a success that is of no use, the refresh token is spent all the same.
+            Err(OidcError::Refused { status, code, words })
+                if (FINAL_ERRORS.contains(&&*code) && !status.is_server_error())
+                    || (status.is_success() && code.is_empty()) =>
+            {
+                words
+            }
+            Err(OidcError::Refused { code, words, .. }) if PASSING_ERRORS.contains(&&*code) => {
+                return Err(Fault::new(Kind::Server, unrenewed(words), "argotether keeps trying"));
+            }
+            // Waiting will hardly help, but the cause may be mended at the provider, so the refresh token is kept.
+            Err(OidcError::Refused { words, .. }) => return Err(self.must_log_in(unrenewed(words))),
+        };
+        warn!("{}", self.must_log_in(format!("the login cannot be renewed, as {refusal}")));
+        Ok(StoredLogin { refresh_token: None, refusal: Some(refusal), ..login })
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+/// OpenID Connect Core 12.2 has a renewed token keep its issuer and its subject.
+fn is_same_person(new: &str, old: &str) -> bool {
+    let [new, old] = [new, old].map(Claims::of);
+    is_same_issuer(new.text("iss").unwrap_or_default(), old.text("iss").unwrap_or_default())
+        && new.text("sub") == old.text("sub")
+}
 
-    use super::*;
+struct Saving {
+    lock: LoginLock,
+    login: StoredLogin,
+    outcome: Result<(), Fault>,
+}
 
-    #[test]
-    fn a_renewal_is_due_in_time_whatever_the_issuers_clock_says() {
-        let due_after = |issued: i64, expiry: i64, is_sso: bool| {
-            let claims = URL_SAFE_NO_PAD.encode(format!(r#"{{"iat":{},"exp":{}}}"#, 9000 + issued, 9000 + expiry));
-            let login = StoredLogin {
-                place: LoginPlace::default(),
-                provider: is_sso.then(Provider::default),
-                token: format!("a.{claims}.b"),
-                refresh_token: None,
-                obtained_at: Timestamp::from_second(9000).unwrap(),
-                refusal: None,
-            };
-            login.renew_at().as_second() - 9000
-        };
-        assert_eq!(due_after(0, 60, true), 30);
-        assert_eq!(due_after(600, 660, true), 30);
-        assert_eq!(due_after(-600, -540, true), 30);
-        assert_eq!(due_after(-300, 60, true), 30);
-        assert_eq!(due_after(0, 60, false), 30);
-        assert_eq!(due_after(0, 86_400, false), 86_130);
+async fn save(mut lock: LoginLock, login: StoredLogin) -> Saving {
+    base::blocking(move || {
+        let outcome = lock.write(&login);
+        Saving { lock, login, outcome }
+    })
+    .await
+}
+
+impl Saving {
+    /// The login, but only once it is on the disk.
+    fn keep_in(self, memory: &mut RenewalMemory) -> Result<StoredLogin, Fault> {
+        let Err(fault) = self.outcome else { return Ok(self.login) };
+        memory.unsaved = Some((self.lock, self.login));
+        Err(fault)
     }
 }

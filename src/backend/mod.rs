@@ -7,6 +7,7 @@ mod connection;
 pub mod core;
 mod driver;
 mod http;
+pub mod lending;
 mod lifecycle;
 mod monitor;
 pub mod pod;

@@ -17,6 +17,11 @@ pub fn now() -> jiff::Timestamp {
     jiff::Timestamp::now()
 }
 
+/// The time on the wall clock after this long.
+pub fn after(duration: Duration) -> jiff::Timestamp {
+    now().checked_add(duration).unwrap_or(jiff::Timestamp::MAX)
+}
+
 /// Sleeps until then, or for ever.
 pub async fn until(time: Option<tokio::time::Instant>) {
     match time {

@@ -75,7 +75,17 @@ pub fn create_private(path: &Path, content: &[u8]) -> io::Result<()> {
     staged(path, content)?.persist_noclobber(path).map(drop).map_err(|error| error.error)
 }
 
-fn staged(path: &Path, content: &[u8]) -> io::Result<tempfile::NamedTempFile> {
+/// Puts a [`staged`] file in its place so that a loss of power cannot undo it.
+pub fn persist_durably(file: tempfile::NamedTempFile, path: &Path) -> io::Result<()> {
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    // The rename is part of the folder. Windows, and some file systems, cannot flush a folder.
+    let _ = File::open(path.parent().unwrap_or(path)).and_then(|folder| folder.sync_all());
+    Ok(())
+}
+
+/// A private file with this content beside `path`, which is removed unless it is persisted.
+pub fn staged(path: &Path, content: &[u8]) -> io::Result<tempfile::NamedTempFile> {
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(content)?;
@@ -84,7 +94,8 @@ fn staged(path: &Path, content: &[u8]) -> io::Result<tempfile::NamedTempFile> {
 
 /// Takes an advisory lock on a file of its own. The lock ends with the result, or with the process.
 pub async fn lock(path: &Path, deadline: Duration) -> io::Result<File> {
-    let (file, began) = (File::create(path)?, Instant::now());
+    let file = File::create(path)?;
+    let began = Instant::now();
     loop {
         match file.try_lock() {
             Err(TryLockError::WouldBlock) if began.elapsed() < deadline => sleep(Duration::from_millis(50)).await,
@@ -97,7 +108,8 @@ pub async fn lock(path: &Path, deadline: Duration) -> io::Result<File> {
 pub fn state_folder() -> io::Result<PathBuf> {
     let base = etcetera::choose_base_strategy().map_err(io::Error::other)?;
     let folder = base.state_dir().unwrap_or_else(|| base.data_dir()).join("argotether");
-    platform::create_private_folder(&folder)?;
+    let named = |error| io::Error::other(format!("{}: {error}", folder.display()));
+    platform::create_private_folder(&folder).map_err(named)?;
     Ok(folder)
 }
 

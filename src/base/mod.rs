@@ -6,11 +6,9 @@ pub mod clock;
 pub mod fault;
 pub mod files;
 mod keyed_mutex;
-#[allow(dead_code)]
 pub mod limits;
 mod observable;
 pub mod platform;
-#[allow(dead_code)]
 pub mod shell;
 pub mod stderr;
 pub mod text;

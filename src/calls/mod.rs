@@ -78,7 +78,7 @@ impl Calls {
         let shutdown = Shutdown::default();
         let pacer = Arc::new(Pacer::new());
         let policy = Arc::new(HoldPolicy::new(backend, status_store.clone(), hold, shutdown.stopped.clone()));
-        let credentials = Arc::new(CredentialSet { lender, ..CredentialSet::default() });
+        let credentials = Arc::new(CredentialSet::lending_from(lender));
         let client = ArgoClient::new(policy.clone(), &credentials);
         let locks = Arc::<Locks>::default();
         Arc::new(Self {
@@ -97,7 +97,7 @@ impl Calls {
     /// Dropping the future abandons the call: if it has not been sent, it never will be.
     pub async fn handle(&self, call: Call, upgrade: Option<OnUpgrade>) -> Response<Body> {
         let protocol = call.protocol;
-        let mut record = CallRecord::begin(self.client.status_store(), &call);
+        let mut record = CallRecord::begin(self.client.status_store(), &self.credentials, &call);
         if call.rpc == Rpc::Stream(Stream::Applications)
             || methods::lists_applications(call.uri.path()) && call.rpc == Rpc::Read
         {
@@ -184,17 +184,12 @@ impl Calls {
 
     /// Never returns.
     pub async fn keep_logged_in(&self) {
-        match self.credentials.lender.as_ref().or(self.credentials.stored.get()) {
-            Some(lender) => lender.keep_fresh(self.client.backend()).await,
-            None => std::future::pending().await,
-        }
+        self.credentials.keep_fresh(self.client.backend()).await;
     }
 
     /// Takes up what `argotether login` or `logout` has just done.
     pub async fn reread_login(&self) {
-        if let Some(lender) = self.credentials.stored.get() {
-            lender.reread(self.client.backend().current()).await;
-        }
+        self.credentials.reread_login(self.client.backend()).await;
     }
 
     /// Calls and turns in progress go on.

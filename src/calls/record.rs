@@ -4,10 +4,10 @@ use http::{Method, Response};
 use tokio::time::Instant;
 use tracing::info;
 
-use super::Call;
+use super::{Call, CredentialSet};
 use crate::{
     argo::{Code, Doc, Key, Protocol, Rpc, Status, caller, keys::query, subject},
-    auth::is_local_token,
+    auth::jwt::Claims,
     base::{Body, clock, text},
     telemetry::{StatusStore, WriteEntry},
 };
@@ -17,6 +17,7 @@ const NAME_LIMIT: usize = 200;
 /// The record is written when dropped, so that a call whose client has left is on record too.
 pub struct CallRecord<'a> {
     status_store: &'a StatusStore,
+    credentials: &'a CredentialSet,
     rpc: Rpc,
     began: Instant,
     write: Option<Call>,
@@ -39,9 +40,9 @@ fn kind_of(rpc: Rpc) -> &'static str {
 }
 
 impl<'a> CallRecord<'a> {
-    pub fn begin(status_store: &'a StatusStore, call: &Call) -> Self {
+    pub fn begin(status_store: &'a StatusStore, credentials: &'a CredentialSet, call: &Call) -> Self {
         let write = (!call.rpc.is_safe_to_repeat() && call.method != Method::GET).then(|| call.clone());
-        Self { status_store, rpc: call.rpc, began: Instant::now(), write, outcome: None }
+        Self { status_store, credentials, rpc: call.rpc, began: Instant::now(), write, outcome: None }
     }
 
     pub fn end(&mut self, refusal: Option<Status>) {
@@ -77,9 +78,9 @@ impl<'a> CallRecord<'a> {
             Some(status) => format!("failed ({:?})", status.code),
         };
         let is_rejected = self.outcome.as_ref().is_some_and(|status| status.code == Code::Unauthenticated);
-        let is_borrower = caller::token(&call.headers).is_some_and(|token| is_local_token(&token));
-        let lent = self.status_store.read(|status| (status.lends || is_borrower).then(|| status.argocd_user.clone()));
-        let account = lent.unwrap_or_else(|| caller::claimed_account(&call.headers).filter(|_| !is_rejected));
+        let claims = Claims::of(&caller::token(&call.headers).unwrap_or_default());
+        let claimed = claims.account().filter(|_| !is_rejected).map(str::to_owned);
+        let account = self.credentials.lent_user(&call.headers).or(claimed);
         let milliseconds = |duration: std::time::Duration| duration.as_millis().try_into().unwrap_or(u64::MAX);
         WriteEntry {
             at: clock::now(),

@@ -9,20 +9,24 @@ use crate::{
     base::{
         Fault, Kind, files,
         platform::{self, Signal, Signals},
+        stderr,
     },
     config::Settings,
     control,
     telemetry::Snapshot,
 };
 
-/// Marks the second start. It is an argument's stand-in, and no setting.
+/// Marks the second start, and names its log. It is an argument's stand-in, and no setting.
 const MARK: &str = "ARGOTETHER_IN_BACKGROUND";
 /// Time to start, on top of what a call would wait.
 const START_ALLOWANCE: Duration = Duration::from_secs(5);
 
 /// If so, this process also leaves its terminal behind.
 pub fn is_in_background() -> bool {
-    std::env::var_os(MARK).inspect(|_| platform::leave_terminal()).is_some()
+    let Some(log) = std::env::var_os(MARK) else { return false };
+    platform::leave_terminal();
+    stderr::limit_file(log.into());
+    true
 }
 
 pub async fn start(targets: &[Settings]) -> Result<u8, Failure> {
@@ -33,13 +37,14 @@ pub async fn start(targets: &[Settings]) -> Result<u8, Failure> {
     let log = tempfile::Builder::new()
         .prefix("detached-")
         .suffix(".log")
+        .append(true)
         .tempfile_in(files::runtime_folder()?)
         .map_err(cannot)?;
     let mut command = Command::new(std::env::current_exe().map_err(cannot)?);
     // It keeps none of our streams: a CI runner waits until they are all closed.
     command
         .args(std::env::args_os().skip(1))
-        .env(MARK, "1")
+        .env(MARK, log.path())
         .stdin(Stdio::null())
         .stdout(Stdio::null())
         .stderr(log.as_file().try_clone().map_err(cannot)?);
@@ -47,7 +52,8 @@ pub async fn start(targets: &[Settings]) -> Result<u8, Failure> {
     let id = daemon.id().unwrap_or_default();
     let allowance = START_ALLOWANCE + targets.iter().map(|target| target.hold).max().unwrap_or_default();
     let ready = async {
-        let (mut deadline, mut shown) = (Instant::now() + allowance, HashMap::new());
+        let mut deadline = Instant::now() + allowance;
+        let mut shown = HashMap::new();
         loop {
             let mut found = control::all_running().await?;
             found.retain(|running| running.status.pid == id);

@@ -6,7 +6,7 @@ use clap::{Args, ValueEnum};
 
 use super::{Failure, exec, other_context, shell_target, variables};
 use crate::{
-    auth::{self, saved},
+    auth::{self, cli_folder},
     base::{Fault, platform, text},
     control::DaemonSelector,
 };
@@ -71,7 +71,7 @@ async fn prepare(EnvArguments { command, format, which }: &EnvArguments) -> Resu
         eprintln!("argotether: warning: {}", text::one_line(&warning));
     }
     let target = shell_target::value_for(&daemon.status);
-    let mut variables = variables::for_clients(&client_config, &saved::interim_folder(&target)?)?;
+    let mut variables = variables::for_clients(&client_config, &cli_folder::interim_folder(&target)?)?;
     variables.push((shell_target::VARIABLE, Some(target)));
     if let Some((program, arguments)) = command.split_first() {
         let mut command = std::process::Command::new(program);
@@ -81,11 +81,9 @@ async fn prepare(EnvArguments { command, format, which }: &EnvArguments) -> Resu
     }
     let lines = variables.iter().map(|(name, value)| format.line(name, value.as_deref()));
     let text = lines.collect::<Result<String, _>>()?;
-    if let Some(token) =
-        client_config.local_token.or(client_config.login_token).filter(|_| *format == ShellFormat::Github)
-    {
+    if *format == ShellFormat::Github && (client_config.has_login || client_config.access != auth::Access::Open) {
         // The runner obeys this on stderr too, and stdout is going to a file.
-        eprintln!("::add-mask::{token}");
+        eprintln!("::add-mask::{}", client_config.local_token);
     }
     super::print(&text);
     Ok(0)

@@ -139,7 +139,7 @@ pub fn main() -> ExitCode {
         tracing::error!("{fault}");
         code
     });
-    runtime.block_on(crate::auth::finish_renewals());
+    runtime.block_on(crate::auth::renewal::finish_renewals());
     // A name lookup that hangs must not keep the process alive.
     runtime.shutdown_timeout(std::time::Duration::from_millis(50));
     crate::base::stderr::flush();

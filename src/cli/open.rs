@@ -4,7 +4,7 @@ use std::process::Stdio;
 
 use clap::Args;
 
-use super::{Failure, variables};
+use super::Failure;
 use crate::{base::platform, control::DaemonSelector, listen::certificate};
 
 #[derive(Args)]
@@ -33,7 +33,7 @@ pub async fn main(OpenArguments { print, by_address, which }: OpenArguments) -> 
     {
         let _ = certificate::for_host(host);
     }
-    let link = format!("{scheme}://{}{path}", own.map_or_else(|| variables::server(&client_config), Ok)?);
+    let link = format!("{scheme}://{}{path}", own.map_or_else(|| client_config.server(), Ok)?);
     super::print(&format!("{link}\n"));
     if !print {
         start_browser(&link);

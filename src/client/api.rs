@@ -8,7 +8,7 @@ use http::{Request, Response, StatusCode, header, request::Builder};
 use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::{sync::Semaphore, time::timeout};
 
 use super::ApiError;
@@ -77,12 +77,6 @@ impl ArgoClient {
 
     pub async fn user_info(&self) -> Result<UserInfo, ApiError> {
         self.get("session/userinfo").await
-    }
-
-    /// Logs in with a password, and returns the token.
-    pub async fn create_session(&self, username: &str, password: &str) -> Result<String, ApiError> {
-        let session: Value = self.post("session", &json!({ "username": username, "password": password })).await?;
-        Ok(session["token"].as_str().unwrap_or_default().to_owned())
     }
 
     /// `path` follows `/api/v1/`.

@@ -12,6 +12,8 @@ mod session;
 #[cfg(test)]
 pub mod tests;
 
+#[cfg(test)]
+pub use self::api::ArgoApi;
 pub use self::{
     api::{ArgoClient, UserInfo, escaped},
     applications::{ItemList, app_path},

@@ -19,12 +19,6 @@ pub enum Lending {
     Minted {
         account: Option<String>,
     },
-    /// What `argotether login` keeps in a target's folder. No setting chooses it.
-    Stored {
-        folder: PathBuf,
-        /// What a person has to run to log in again.
-        command: String,
-    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,7 +75,6 @@ impl fmt::Display for Lending {
             Self::Token(Origin::File(path)) => write!(out, "{}", path.display()),
             Self::Token(Origin::Secret { name, key }) => write!(out, "the Secret {name}/{key}"),
             Self::Command(_) => write!(out, "--token-command"),
-            Self::Stored { .. } => write!(out, "the saved login"),
             Self::Password { user, .. } => write!(out, "logging in as {user}"),
             Self::Minted { .. } => write!(out, "the key in argocd-secret"),
         }

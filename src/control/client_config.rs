@@ -6,7 +6,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    auth::{CliToken, Loan, cli_token, has_own_credentials, join_tokens},
+    auth::{Access, CliToken, cli_token, has_own_credentials, join_tokens},
+    base::Fault,
     config::Address,
 };
 
@@ -15,12 +16,13 @@ use crate::{
 pub struct ClientConfig {
     pub address: Address,
     pub is_plaintext_only: bool,
-    /// Present where every client needs it.
-    pub local_token: Option<String>,
-    /// The local token, where it borrows the login of `argotether login`.
-    pub login_token: Option<String>,
+    pub local_token: String,
     /// What that token is for.
-    pub loan: Loan,
+    pub access: Access,
+    /// The target takes that token again after a restart, so whoever has the port in between should not get it.
+    pub is_token_lasting: bool,
+    /// Whether there is a login of `argotether login`, which that token borrows.
+    pub has_login: bool,
     /// From when on the address has led to this target.
     pub listening_since: Timestamp,
     /// The CLI's config folder for this target.
@@ -31,28 +33,40 @@ pub struct ClientConfig {
 }
 
 impl ClientConfig {
-    pub fn lends_login(&self) -> bool {
-        self.local_token.is_some() && self.loan == Loan::Login
+    /// Where a client on this machine finds it.
+    pub fn server(&self) -> Result<String, Fault> {
+        match &self.address {
+            Address::Unix(_) => Err(Fault::config(
+                format!("{} is a socket, which this client cannot use", self.address),
+                "listen on a port",
+            )),
+            Address::Ip(address) if address.ip().is_unspecified() => Ok(format!("localhost:{}", address.port())),
+            address => Ok(address.to_string()),
+        }
     }
 
-    /// The local token, if this environment's clients are to borrow a login with it.
-    pub fn borrowing_token(&self) -> Option<&String> {
-        let stored = self.login_token.as_ref().filter(|_| !has_own_credentials());
-        self.local_token.as_ref().filter(|_| self.lends_login()).or(stored)
+    /// Whether this environment's clients are to borrow a login with the local token.
+    pub fn borrows_login(&self) -> bool {
+        self.access == Access::Login || (self.has_login && !has_own_credentials())
     }
 
     /// The token that the CLI would send to this target.
     pub fn users_token(&self) -> Option<CliToken> {
-        let origin = if self.lends_login() { "the lent credentials" } else { "`argotether login`" };
-        let lent = self.borrowing_token().map(|value| CliToken { value: value.clone(), origin: origin.into() });
-        lent.or_else(|| cli_token(self.logins.as_deref(), &self.address.to_string(), self.listening_since))
+        if !self.borrows_login() {
+            return cli_token(self.logins.as_deref(), &self.address.to_string(), self.listening_since);
+        }
+        let origin = if self.access == Access::Login { "the lent credentials" } else { "`argotether login`" };
+        Some(CliToken { value: self.local_token.clone(), origin: origin.into() })
     }
 
     /// What a client has to send, if `own` is its Argo CD token.
     pub fn token_for(&self, own: Option<&str>) -> Option<String> {
-        match &self.local_token {
-            Some(local) => Some(join_tokens(local, own.filter(|own| !self.lends_login() && own != local))),
-            None => own.map(str::to_owned),
+        match self.access {
+            Access::Open => own.map(str::to_owned),
+            Access::Login => Some(self.local_token.clone()),
+            Access::Gateway | Access::ChildProcesses => {
+                Some(join_tokens(&self.local_token, own.filter(|own| *own != self.local_token)))
+            }
         }
     }
 }

@@ -13,7 +13,7 @@ use tracing::{Instrument, info, warn};
 use super::{Purpose, supervise::supervise, upstream::Upstream};
 use crate::{
     admin::{Hub, TargetHandle, control_socket},
-    auth::{self, Lender, Loan, LocalAccess, saved::Logins},
+    auth::{self, Access, Lender, LocalSecrets, LoginFolder},
     backend::{Pool, Search, core::child, url},
     base::{
         self, Fault, Kind, Task, ci_job, lock,
@@ -127,7 +127,7 @@ impl Tether {
         });
 
         let pool = Pool::new(search, status_store.clone(), settings.gateway.as_ref().map(url::site));
-        let lender = settings.lending.clone().map(|source| Lender::new(source, status_store.clone()));
+        let lender = settings.lending.clone().map(|source| Lender::configured(source, status_store.clone()));
         let calls = Calls::new(pool.clone(), &status_store, settings.hold, settings.queue, lender);
         let _ = calls.credentials.local.set(local.clone());
         let router = Router {
@@ -155,7 +155,7 @@ impl Tether {
             login_command: format!("argotether login {}", settings.flags(daemon, &context)),
         };
         if let Some(gateway) = settings.gateway.as_ref().filter(|_| settings.lending.is_none()) {
-            upstream.keep_logins_in(Logins::open_by_url(&gateway.url()));
+            upstream.keep_logins_in(&LoginFolder::url_identity(&gateway.url()));
         }
         let target = Arc::new(TargetHandle {
             address,
@@ -205,7 +205,7 @@ impl Tether {
         let calls = &self.target.calls;
         calls.reconfigure(settings.hold, settings.queue);
         if let Some((lender, source)) = calls.credentials.lender.as_ref().zip(settings.lending.as_ref()) {
-            lender.set_source(source);
+            lender.reconfigure(source);
         }
         let must_reconnect = self.upstream.is_changed_by(&settings);
         lock(&self.target.settings).clone_from(&settings);
@@ -285,11 +285,12 @@ fn local_access(
     address: &Address,
     purpose: Purpose,
     pinned: Option<&Pinned>,
-) -> Result<LocalAccess, Fault> {
-    let loan = match settings.lending {
-        Some(_) => Loan::Login,
-        None if purpose == Purpose::Private && platform::can_trace_connections() => Loan::PassageToOwnCommand,
-        None => Loan::Passage,
+) -> Result<LocalSecrets, Fault> {
+    let access = match settings.lending {
+        _ if !settings.is_guarded() => Access::Open,
+        Some(_) => Access::Login,
+        None if purpose == Purpose::Private && platform::can_trace_connections() => Access::ChildProcesses,
+        None => Access::Gateway,
     };
     // A change to any of these makes it another target, to which a shell that was prepared before must not get in.
     let identity = (purpose == Purpose::Shared && settings.lending.is_none()).then(|| {
@@ -301,8 +302,7 @@ fn local_access(
         let context = cluster.context.as_ref().filter(|_| settings.is_lazy);
         serde_json::to_string(&(name, address, pinned, context, place)).unwrap_or_default()
     });
-    let loan = settings.is_guarded().then_some(loan);
-    LocalAccess::new(settings.local_token_file.as_deref(), identity.as_deref(), &address.to_string(), loan)
+    LocalSecrets::new(settings.local_token_file.as_deref(), identity.as_deref(), &address.to_string(), access)
 }
 
 /// CI jobs that share a host cannot all have the default port, and each finds its own daemon without it.

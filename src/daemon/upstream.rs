@@ -6,11 +6,11 @@ use tracing::Instrument;
 
 use super::supervise::supervise;
 use crate::{
-    auth::{Lender, saved::Logins},
+    auth::{Lender, LoginFolder, StoredSource, cli_folder::CliLogins},
     backend::{self, Driver, Pool, core::CoreDriver, pod::PodDriver, url::UrlDriver},
     base::{self, Task},
     calls::Calls,
-    config::{GatewaySettings, Lending, Settings},
+    config::{GatewaySettings, Settings},
     kube::{Cluster, service::Service},
     telemetry::StatusStore,
 };
@@ -50,7 +50,7 @@ impl Upstream {
         let Self { settings, status_store, .. } = self;
         let on_found = |cluster: &Cluster, service: &Service| {
             if settings.lending.is_none() {
-                self.keep_logins_in(Logins::open(&login_identity(cluster, service)));
+                self.keep_logins_in(&login_identity(cluster, service));
             }
         };
         match (&settings.gateway, &settings.core) {
@@ -77,11 +77,15 @@ impl Upstream {
     }
 
     /// Without the folder, clients can still bring tokens of their own.
-    pub fn keep_logins_in(&self, logins: std::io::Result<Logins>) {
-        let Ok(logins) = logins else { return };
-        let source = Lending::Stored { folder: logins.folder.clone(), command: self.login_command.clone() };
-        let _ = self.calls.credentials.stored.set(Lender::new(source, self.status_store.clone()));
-        let _ = self.calls.credentials.logins.set(logins);
+    pub fn keep_logins_in(&self, identity: &str) {
+        let credentials = &self.calls.credentials;
+        let (Ok(folder), Some(secrets)) = (LoginFolder::open(identity), credentials.local.get().cloned()) else {
+            return;
+        };
+        let command = self.login_command.clone();
+        let source = StoredSource { folder: folder.clone(), command, secrets, hold: self.settings.hold };
+        let _ = credentials.stored.set(Lender::stored(source, self.status_store.clone()));
+        let _ = credentials.logins.set(CliLogins::new(folder));
     }
 
     /// Whether it has to be started again for these settings to take effect.

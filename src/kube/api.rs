@@ -1,9 +1,6 @@
 //! Calls to the pinned API server. Each goes through a session whose cluster and identity have been confirmed.
 
-use std::sync::{
-    Arc, Mutex,
-    atomic::{AtomicBool, Ordering::Relaxed},
-};
+use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use futures_util::{
@@ -37,7 +34,7 @@ pub struct Cluster {
     context: Arc<SessionContext>,
     session: Mutex<Option<Shared<PendingSession>>>,
     cache: Arc<tokio::sync::Mutex<SessionCache>>,
-    is_renewal_asked_for: Arc<AtomicBool>,
+    credentials: Arc<CredentialSource>,
     prompt: Arc<PluginPrompt>,
 }
 
@@ -89,10 +86,8 @@ impl Cluster {
         let authority =
             pinned.authority()?.map_or(pinned.context.clone(), |pem| String::from_utf8_lossy(&pem).into_owned());
         let fingerprint = base::text::digest(&format!("{} {authority}", pinned.server_text()));
-        let is_renewal_asked_for = Arc::<AtomicBool>::default();
         let prompt = Arc::new(PluginPrompt { text: Mutex::default(), status_store: status_store.clone() });
-        let source =
-            CredentialSource::new(pinned.clone(), dialer.clone(), prompt.clone(), is_renewal_asked_for.clone());
+        let credentials = Arc::new(CredentialSource::new(pinned.clone(), dialer.clone(), prompt.clone()));
         let context = Arc::new(SessionContext {
             pinned: pinned.clone(),
             dialer,
@@ -101,16 +96,8 @@ impl Cluster {
             known_service: Mutex::default(),
             username: Mutex::default(),
         });
-        let cache = Arc::new(SessionCache::new(context.clone(), source).into());
-        Ok(Arc::new(Self {
-            pinned,
-            fingerprint,
-            context,
-            session: Mutex::default(),
-            cache,
-            is_renewal_asked_for,
-            prompt,
-        }))
+        let cache = Arc::new(SessionCache::new(context.clone(), credentials.clone()).into());
+        Ok(Arc::new(Self { pinned, fingerprint, context, session: Mutex::default(), cache, credentials, prompt }))
     }
 
     pub fn network(&self) -> &Arc<Network> {
@@ -119,7 +106,7 @@ impl Cluster {
 
     /// Says that someone is waiting, so that a credential plugin which keeps failing is run once more.
     pub fn request_renewal(&self) {
-        self.is_renewal_asked_for.store(true, Relaxed);
+        self.credentials.hasten();
     }
 
     /// What a running credential plugin has printed for a person to read.

@@ -20,7 +20,6 @@ use crate::{
     },
 };
 
-pub const USER_AGENT: &str = concat!("argotether/", env!("CARGO_PKG_VERSION"));
 const STREAM_WINDOW: u32 = 2 << 20;
 const CONNECTION_WINDOW: u32 = 16 << 20;
 /// How many connections in a row may turn one request away unread.
@@ -184,7 +183,7 @@ impl ApiConnections {
         };
         let mut head = head.body(()).map_err(|error| self.dialer.fault(&error))?;
         head.headers_mut().extend(request.headers().clone());
-        head.headers_mut().insert(header::USER_AGENT, HeaderValue::from_static(USER_AGENT));
+        head.headers_mut().insert(header::USER_AGENT, HeaderValue::from_static(crate::net::USER_AGENT));
         head.headers_mut().extend(self.credentials.headers.clone());
         if version == Version::HTTP_2 {
             head.headers_mut().remove(header::CONNECTION);

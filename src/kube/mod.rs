@@ -4,7 +4,6 @@ mod api;
 mod api_connections;
 mod credentials;
 mod identity;
-pub mod issuer;
 mod kube_pod;
 pub mod kubeconfig;
 pub mod leases;

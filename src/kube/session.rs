@@ -51,14 +51,14 @@ pub struct SessionContext {
 /// What outlasts a session. Its lock also keeps plugin runs to one at a time.
 pub struct SessionCache {
     context: Arc<SessionContext>,
-    source: CredentialSource,
+    source: Arc<CredentialSource>,
     last: Option<ApiSession>,
     identity: Option<Identity>,
     attempted: Option<Instant>,
 }
 
 impl SessionCache {
-    pub fn new(context: Arc<SessionContext>, source: CredentialSource) -> Self {
+    pub fn new(context: Arc<SessionContext>, source: Arc<CredentialSource>) -> Self {
         Self { context, source, last: None, identity: None, attempted: None }
     }
 
@@ -68,6 +68,9 @@ impl SessionCache {
         }
         self.attempted = Some(Instant::now());
         self.context.retry_after.wait(Instant::now()).await?;
+        if let Some(last) = self.last.as_ref().filter(|last| last.connections.refused.is_cancelled()) {
+            last.credentials.note_refused(&self.context.rejected(""));
+        }
         let usable = |last: &&ApiSession| !last.credentials.is_due() && !last.connections.refused.is_cancelled();
         let credentials = match self.last.as_ref().filter(usable) {
             Some(last) => last.credentials.clone(),
@@ -76,8 +79,8 @@ impl SessionCache {
         if let Some(last) = self.last.as_mut().filter(|last| last.connections.is_sound())
             && last.credentials.same_secrets(&credentials)
         {
+            self.source.note_accepted(&credentials);
             last.credentials = credentials;
-            self.source.note_verdict(None);
             return Ok(last.clone());
         }
 
@@ -98,7 +101,7 @@ impl SessionCache {
             self.confirm(&session).await
         };
         let Err(fault) = confirmed.await else {
-            self.source.note_verdict(None);
+            self.source.note_accepted(&session.credentials);
             return Ok(session);
         };
         session.connections.broken.cancel();
@@ -106,7 +109,7 @@ impl SessionCache {
             session.connections.refused.cancel();
         }
         if session.connections.refused.is_cancelled() {
-            self.source.note_verdict(Some(&fault));
+            session.credentials.note_refused(&fault);
         }
         Err(fault)
     }

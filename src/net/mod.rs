@@ -5,3 +5,5 @@ pub mod http2;
 pub mod meter;
 pub mod retry_after;
 pub mod tls;
+
+pub const USER_AGENT: &str = concat!("argotether/", env!("CARGO_PKG_VERSION"));

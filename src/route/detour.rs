@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::pages;
 use crate::{
     argo::caller,
-    auth::DEX_PATH,
+    auth::sso::DEX_PATH,
     base::{Body, lock},
 };
 

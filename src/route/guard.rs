@@ -8,6 +8,7 @@ use tokio::sync::OnceCell;
 
 use crate::{
     argo::{Code, Status},
+    base::{self, platform},
     calls::ClientConnection,
 };
 
@@ -26,6 +27,25 @@ pub struct Arrival {
     pub ends: Option<(SocketAddr, SocketAddr)>,
     /// Found out when it first matters.
     pub is_from_descendant: OnceCell<bool>,
+    /// Found out when it first matters.
+    pub user: OnceCell<Option<u32>>,
+}
+
+impl Arrival {
+    /// The user that the client runs as, where the system tells.
+    pub async fn user(&self) -> Option<u32> {
+        let (client, server) = self.ends?;
+        *self.user.get_or_init(|| base::blocking(move || platform::connections_user(client, server))).await
+    }
+
+    /// Whether the client runs as this user, or with `None` as one whom the daemon has no secrets from.
+    pub async fn is_from(&self, user: Option<u32>) -> bool {
+        match user {
+            Some(_) => self.user().await == user,
+            // Only the daemon's user can open its Unix socket.
+            None => self.local.is_none() || self.user().await.is_some_and(platform::is_trusted_user),
+        }
+    }
 }
 
 #[derive(Default)]

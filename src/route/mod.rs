@@ -16,7 +16,7 @@ pub use self::guard::Arrival;
 use self::{detour::Detour, guard::Guard, local_auth::LocalAuth, pages::BrowserRequest};
 use crate::{
     argo::{Code, Protocol, Status, caller},
-    auth::{DEX_PATH, LocalAccess},
+    auth::{LocalSecrets, sso::DEX_PATH},
     base::{Body, body, lock},
     calls::{Call, Calls},
     telemetry::StatusStore,
@@ -30,7 +30,7 @@ pub const HEADER_LIMIT: usize = 128 << 10;
 pub struct Router {
     pub guard: Mutex<Guard>,
     pub front: Mutex<Arc<ListenerInfo>>,
-    pub local: Arc<LocalAccess>,
+    pub local: Arc<LocalSecrets>,
     pub detour: Arc<Detour>,
     pub calls: Arc<Calls>,
     /// Counts each call until its reply's body is dropped.
@@ -62,7 +62,7 @@ impl Router {
         let browser = (protocol == Protocol::Rest).then(|| BrowserRequest::of(&head)).flatten();
         let is_at_own_host = browser.is_some() && host_of(&head) == front.own_address.as_deref();
         let borrowers = LocalAuth {
-            access: &self.local,
+            secrets: &self.local,
             credentials: &self.calls.credentials,
             flags: &front.flags,
             is_at_own_host,

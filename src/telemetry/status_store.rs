@@ -156,10 +156,6 @@ impl StatusStore {
         lock(&self.history).clone()
     }
 
-    pub fn read<T>(&self, pick: impl FnOnce(&Snapshot) -> T) -> T {
-        pick(&self.snapshot.borrow())
-    }
-
     pub fn snapshot(&self) -> Snapshot {
         let written = self.snapshot.borrow().clone();
         let draining = written.is_draining.then(Fault::shutting_down);

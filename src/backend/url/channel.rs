@@ -87,7 +87,7 @@ impl Channel {
     }
 
     /// Waits out any pause that the gateway has asked for, and gets the headers for the next request.
-    pub async fn admission(&self) -> Result<Arc<LentHeaders>, Fault> {
+    pub async fn admission(&self) -> Result<LentHeaders, Fault> {
         let lent = self.gateway.headers.get().await?;
         self.gateway.retry_after.wait(Instant::now()).await?;
         Ok(lent)
@@ -107,7 +107,7 @@ impl Channel {
         if is_translated {
             web::adapt_request(request.headers_mut());
         }
-        rewrite::request(&mut request, sent_as, &self.gateway.settings, &lent.map).map_err(Undelivered::unsent)?;
+        rewrite::request(&mut request, sent_as, &self.gateway.settings, lent.map()).map_err(Undelivered::unsent)?;
         let response = match carrier {
             CheckedOut::Http1(sender) => self.http.exchange(sender, request).await?,
             CheckedOut::Http2(connection) => keeping(connection.send(request).await?, connection.clone()),

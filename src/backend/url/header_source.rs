@@ -1,131 +1,98 @@
 //! The headers that get a request through an authenticating proxy: fixed ones, and those that a command prints.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use http::HeaderMap;
 use jiff::Timestamp;
-use tokio::{sync::Mutex, time::Instant};
 
 use crate::{
-    argo::caller,
-    base::{Fault, Kind, clock, shell},
+    auth::{
+        jwt::Claims,
+        renewal::{Held, Issued, Pacing, Reception, Renewer, Source},
+    },
+    base::{Fault, Kind, clock, limits, shell},
     config::{GatewaySettings, parse_headers},
 };
 
-const DEADLINE: Duration = Duration::from_secs(60);
 /// A JWT is replaced this long before it expires, or halfway through its life if that is later.
-const RENEW_BEFORE: Duration = Duration::from_secs(30);
-/// A command that fails, or whose headers are refused, is run ever more rarely, up to this.
-const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+const RENEW_BEFORE: Duration = limits::SLOW_ANSWER;
 
-pub struct HeaderSource {
-    fixed: Arc<LentHeaders>,
-    command: Option<String>,
-    /// Held while the command runs.
-    cache: Arc<Mutex<HeaderCache>>,
+pub enum HeaderSource {
+    Fixed(Arc<HeaderMap>),
+    Command(Renewer<HeaderCommand>),
 }
 
-#[derive(Default)]
-pub struct LentHeaders {
-    pub map: HeaderMap,
-    is_from_command: bool,
-    renew_at: Option<Timestamp>,
-    was_accepted: AtomicBool,
-    was_refused: AtomicBool,
+pub struct HeaderCommand {
+    line: String,
+    fixed: HeaderMap,
 }
 
-#[derive(Default)]
-struct HeaderCache {
-    current: Option<Arc<LentHeaders>>,
-    failure: Option<Fault>,
-    /// In a row, of which nothing came that the gateway accepted.
-    vain_runs: u32,
-    pause_until: Option<Instant>,
+#[derive(Clone)]
+pub enum LentHeaders {
+    Fixed(Arc<HeaderMap>),
+    Printed(Arc<Held<HeaderMap>>),
 }
 
 impl LentHeaders {
+    pub fn map(&self) -> &HeaderMap {
+        match self {
+            Self::Fixed(map) => map,
+            Self::Printed(held) => &held.value,
+        }
+    }
+
     pub fn note_accepted(&self) {
-        self.was_accepted.store(true, Relaxed);
+        if let Self::Printed(held) = self {
+            held.note_accepted();
+        }
     }
 
     /// Returns whether they have merely expired, so that new ones are worth a try.
-    pub fn note_refused(&self) -> bool {
-        self.was_refused.store(true, Relaxed);
-        self.is_from_command && self.was_accepted.load(Relaxed)
-    }
-
-    fn is_due(&self) -> bool {
-        self.was_refused.load(Relaxed) || self.renew_at.is_some_and(|at| at <= clock::now())
-    }
-}
-
-impl HeaderCache {
-    /// Headers that are only due for renewal are better than none.
-    fn outcome(&self) -> Result<Arc<LentHeaders>, Fault> {
-        let usable = self.current.clone().filter(|it| self.failure.is_none() || !it.was_refused.load(Relaxed));
-        usable.ok_or_else(|| self.failure.clone().unwrap_or_else(|| Fault::task_died("--header-command")))
+    pub fn note_refused(&self, fault: &Fault) -> bool {
+        matches!(self, Self::Printed(held) if held.note_refused(fault))
     }
 }
 
 impl HeaderSource {
     pub fn new(settings: &GatewaySettings) -> Result<Self, Fault> {
         let given = Some(&settings.headers.0).filter(|text| !text.is_empty());
-        let map =
-            given.map(|text| parse_headers(text)).transpose().map_err(|it| Fault::config(it, "check --header"))?;
-        Ok(Self {
-            fixed: Arc::new(LentHeaders { map: map.unwrap_or_default(), ..LentHeaders::default() }),
-            command: settings.header_command.clone().map(|command| command.0),
-            cache: Arc::default(),
+        let parsed = given.map(|text| parse_headers(text)).transpose();
+        let fixed = parsed.map_err(|problem| Fault::config(problem, "check --header"))?.unwrap_or_default();
+        Ok(match settings.header_command.clone() {
+            Some(line) => Self::Command(Renewer::new(HeaderCommand { line: line.0, fixed }, Pacing::COSTLY)),
+            None => Self::Fixed(Arc::new(fixed)),
         })
     }
 
     /// Cancel safe: a command that has begun goes on, for the next caller.
-    pub async fn get(&self) -> Result<Arc<LentHeaders>, Fault> {
-        let Some(command) = &self.command else { return Ok(self.fixed.clone()) };
-        let mut cache = self.cache.clone().lock_owned().await;
-        let has_worked =
-            cache.failure.is_none() && cache.current.as_ref().is_some_and(|it| it.was_accepted.load(Relaxed));
-        let is_pausing = !has_worked && cache.pause_until.is_some_and(|until| Instant::now() < until);
-        if is_pausing || cache.current.as_ref().is_some_and(|current| !current.is_due()) {
-            return cache.outcome();
+    pub async fn get(&self) -> Result<LentHeaders, Fault> {
+        match self {
+            Self::Fixed(map) => Ok(LentHeaders::Fixed(map.clone())),
+            Self::Command(renewer) => renewer.get(()).await.map(LentHeaders::Printed),
         }
-        let (command, mut map) = (command.clone(), self.fixed.map.clone());
-        let renew = async move {
-            let printed = run(&command).await;
-            cache.vain_runs = if has_worked { 0 } else { cache.vain_runs.saturating_add(1) };
-            cache.pause_until =
-                Some(Instant::now() + clock::backoff(cache.vain_runs + 4, clock::scaled(LONGEST_PAUSE)));
-            cache.failure = printed.as_ref().err().cloned();
-            if let Ok(printed) = printed {
-                let renew_at = renewal_time(&printed);
-                map.extend(printed);
-                cache.current =
-                    Some(Arc::new(LentHeaders { map, is_from_command: true, renew_at, ..Default::default() }));
-            }
-            cache.outcome()
-        };
-        tokio::spawn(renew).await.unwrap_or_else(|_| Err(Fault::task_died("--header-command")))
     }
 }
 
-fn renewal_time(headers: &HeaderMap) -> Option<Timestamp> {
-    let now = clock::now();
-    let expiries = headers.values().filter_map(|value| caller::expiry(value.to_str().ok()?));
-    let left = now.duration_until(expiries.filter(|at| *at > now).min()?).unsigned_abs();
-    now.checked_add(left.saturating_sub(RENEW_BEFORE).max(left / 2).max(Duration::from_secs(1))).ok()
-}
+impl Source for HeaderCommand {
+    type Credential = HeaderMap;
+    type Input = ();
 
-async fn run(line: &str) -> Result<HeaderMap, Fault> {
-    let failed = |problem: String| {
-        let remedy = "run it by hand to see why: it has to print 'Name: value' and exit with 0; no restart is needed";
-        Fault::new(Kind::Credentials, format!("--header-command {problem}"), remedy)
-    };
-    let printed = shell::secret_from(line, clock::scaled(DEADLINE)).await.map_err(|error| failed(error.to_string()))?;
-    parse_headers(&printed).map_err(|problem| failed(format!("printed text that {problem}")))
+    async fn obtain(&mut self, (): (), _: Option<Arc<Held<HeaderMap>>>) -> Result<Issued<HeaderMap>, Fault> {
+        let failed = |problem: String| {
+            let remedy =
+                "run it by hand to see why: it has to print 'Name: value' and exit with 0; no restart is needed";
+            Fault::new(Kind::Credentials, format!("--header-command {problem}"), remedy)
+        };
+        let printed = shell::secret_from(&self.line, clock::scaled(limits::HOLD)).await;
+        let printed = printed.map_err(|error| failed(error.to_string()))?;
+        let printed = parse_headers(&printed).map_err(|problem| failed(format!("printed text that {problem}")))?;
+        let now = clock::now();
+        let expiries = printed.values().filter_map(|value| Claims::of(value.to_str().ok()?).expires_at());
+        let expires_at = expiries.filter(|at| *at > now).min().unwrap_or(Timestamp::MAX);
+        let left = now.duration_until(expires_at).unsigned_abs();
+        let renew_at = clock::after(left.saturating_sub(RENEW_BEFORE).max(left / 2));
+        let mut value = self.fixed.clone();
+        value.extend(printed);
+        Ok(Issued { value, renew_at, expires_at, reception: Reception::Untried })
+    }
 }

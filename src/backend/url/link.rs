@@ -56,7 +56,7 @@ impl GatewayLink {
         let endpoint = Endpoint::Url(settings.url());
         let site = super::site(&settings);
         let channel = Channel::new(gateway, base::blocking(move || Route::load(&settings)).await?);
-        let greeting = negotiate(&channel, &*channel.admission().await?).await?;
+        let greeting = negotiate(&channel, &channel.admission().await?).await?;
         let version = greeting.version.clone();
         let prober = Arc::new(Prober::new(channel, greeting));
         let about = About { endpoint, transport: if prober.is_native { "grpc" } else { "grpc-web" }, site, version };
@@ -66,7 +66,7 @@ impl GatewayLink {
     /// Whether REST gets through too, which a link that has native gRPC does not depend on.
     pub async fn check_rest(&self) -> Result<(), Fault> {
         let channel = &self.prober.channel;
-        greet(channel, Protocol::Rest, false, &*channel.admission().await?).await.map(drop)
+        greet(channel, Protocol::Rest, false, &channel.admission().await?).await.map(drop)
     }
 
     /// Whether a call in this protocol goes over HTTP/2.
@@ -144,7 +144,7 @@ impl GatewayLink {
                 return Err(cut_off(Undelivered::lost(channel.explain(&head, &content, &path))).await);
             }
             Ok(ReplyOrigin::ArgoCd(response, Some(error))) if origin::may_be_login_refusal(&error) => {
-                if protocol != Protocol::Rest && !lent.map.is_empty() {
+                if protocol != Protocol::Rest && !lent.map().is_empty() {
                     self.unless_login_is_refused(protocol, &lent).await?;
                 }
                 response

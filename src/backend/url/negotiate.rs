@@ -76,7 +76,7 @@ pub async fn negotiate(channel: &Channel, lent: &LentHeaders) -> Result<Greeting
                 "have it pass POST requests of the type application/grpc-web+proto, on every path",
             ))
         }
-        Err(fault) if fault.kind == Kind::Rejected && lent.note_refused() => Err(gateway_fault(fault.cause)),
+        Err(fault) if fault.kind == Kind::Rejected && lent.note_refused(&fault) => Err(gateway_fault(fault.cause)),
         outcome => outcome,
     }
 }

@@ -8,8 +8,6 @@ use crate::{
     config::GatewaySettings,
 };
 
-const USER_AGENT: &str = concat!("argotether/", env!("CARGO_PKG_VERSION"));
-
 /// `protocol` is the one in which it is about to be sent.
 pub fn request<T>(
     request: &mut Request<T>,
@@ -41,7 +39,7 @@ pub fn request<T>(
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
     }
     // Common firewall rules refuse a request that has none.
-    headers.entry(header::USER_AGENT).or_insert(HeaderValue::from_static(USER_AGENT));
+    headers.entry(header::USER_AGENT).or_insert(HeaderValue::from_static(crate::net::USER_AGENT));
     lend(headers, protocol, lent);
     Ok(())
 }

@@ -13,7 +13,7 @@ pub fn can_trace_connections() -> bool {
 
 /// Whether a process below this one has the client's end open.
 pub fn is_descendants_connection(client: SocketAddr, server: SocketAddr) -> bool {
-    let Some(inode) = inode_of(client, server) else { return false };
+    let Some((_, inode)) = client_socket(client, server) else { return false };
     let socket = format!("socket:[{inode}]");
     super::descendants(std::process::id()).into_iter().any(|process| {
         let descriptors = fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().flatten();
@@ -21,13 +21,20 @@ pub fn is_descendants_connection(client: SocketAddr, server: SocketAddr) -> bool
     })
 }
 
-fn inode_of(client: SocketAddr, server: SocketAddr) -> Option<String> {
+/// The user who has the client's end open.
+pub fn connections_user(client: SocketAddr, server: SocketAddr) -> Option<u32> {
+    // The kernel gives its table in pieces, so a reading can miss a row while other sockets come and go.
+    (0..3).find_map(|_| client_socket(client, server)).map(|(user, _)| user)
+}
+
+/// The socket's user and inode. One that no process has open any more has the inode 0.
+fn client_socket(client: SocketAddr, server: SocketAddr) -> Option<(u32, String)> {
     let ends = [client, server].map(|end| Some(SocketAddr::new(end.ip().to_canonical(), end.port())));
     ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().flat_map(fs::read_to_string).find_map(|table| {
         let mut rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
         rows.find_map(|row| match row[..] {
-            [_, own, other, _, _, _, _, _, _, inode, ..] if inode != "0" && [own, other].map(address) == ends => {
-                Some(inode.into())
+            [_, own, other, _, _, _, _, user, _, inode, ..] if inode != "0" && [own, other].map(address) == ends => {
+                Some((user.parse().ok()?, inode.into()))
             }
             _ => None,
         })

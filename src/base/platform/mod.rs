@@ -5,7 +5,7 @@ mod connections;
 #[cfg_attr(windows, path = "windows.rs")]
 mod system;
 
-pub use connections::{can_trace_connections, is_descendants_connection};
+pub use connections::{can_trace_connections, connections_user, is_descendants_connection};
 pub use system::*;
 
 /// The signals that ask a process to stop, or that a wrapper has to pass on.

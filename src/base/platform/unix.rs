@@ -211,10 +211,23 @@ pub fn kill_group(leader: u32) {
     }
 }
 
+/// This user, or root, from whom nothing can be kept anyway.
+pub fn is_trusted_user(user: u32) -> bool {
+    user == 0 || user == Uid::effective().as_raw()
+}
+
+/// A job in the background is stopped when it reads its terminal.
+pub fn may_read_terminal() -> bool {
+    nix::unistd::tcgetpgrp(io::stdin()) == Ok(getpgrp())
+}
+
 /// A secret that another user put there is no secret from them.
 pub fn require_trusted_owner(path: &Path) -> io::Result<()> {
-    let is_trusted = [0, Uid::effective().as_raw()].contains(&fs::metadata(path)?.uid());
-    if is_trusted { Ok(()) } else { Err(io::Error::other("it belongs to another user")) }
+    if is_trusted_user(fs::metadata(path)?.uid()) {
+        Ok(())
+    } else {
+        Err(io::Error::other("it belongs to another user"))
+    }
 }
 
 /// A pod's `fsGroup` makes its volumes set-group-ID, for its containers to share. Elsewhere a group can be everyone.

@@ -171,3 +171,12 @@ pub fn leave_terminal() {}
 
 /// There is no service manager to tell.
 pub fn tell_service_manager(_: bool) {}
+
+/// Windows has no such numbers, and nothing here gives one.
+pub fn is_trusted_user(_user: u32) -> bool {
+    false
+}
+
+pub fn may_read_terminal() -> bool {
+    io::IsTerminal::is_terminal(&io::stdin())
+}

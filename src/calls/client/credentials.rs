@@ -1,157 +1,220 @@
 //! The layer that handles Argo CD credentials: ours are lent, and the clients' own are noted.
 
 use std::{
-    sync::{Arc, OnceLock},
-    task::{Context, Poll},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
-use futures_util::future::BoxFuture;
-use http::{HeaderValue, Response, StatusCode};
-use tokio::time::Instant;
-use tower::{Service, ServiceExt};
+use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
+use tokio::time::{Instant, sleep, timeout_at};
 
-use super::Attempt;
+use super::{Attempt, HoldPolicy, compress};
 use crate::{
-    argo::{Code, Protocol, Status, caller, methods::Rpc, unary},
-    auth::{self, Lender, LocalAccess, saved::Logins},
-    backend::{Undelivered, server_fault},
-    base::{Body, Fault, Kind},
+    argo::{Code, Doc, Encoding, Key, Protocol, Status, caller, methods::Rpc, unary},
+    auth::{Lender, LentToken, LocalSecrets, LoginFolder, Validity, cli_folder::CliLogins, renewal::Held},
+    backend::{Backend, Connection, Undelivered, lending, server_fault},
+    base::{Body, Fault, Kind, clock, limits},
     calls::Call,
 };
 
 /// Anonymous access can be turned on at any time, so while calls flow the lent token is checked this often anyway.
-const CHECK_EVERY: Duration = Duration::from_secs(1);
+const CHECK_EVERY: Duration = limits::POLL;
 
 #[derive(Default)]
 pub struct CredentialSet {
     /// Lends to every call.
     pub lender: Option<Lender>,
     /// Set once the target has been found, where clients may bring their own tokens.
-    pub logins: OnceLock<Logins>,
-    /// Set with that. It lends the login of `argotether login` to the calls that have the local token for their own.
+    pub logins: OnceLock<CliLogins>,
+    /// Set with `logins`. It lends the login of `argotether login` to the calls that have the local token for their own.
     pub stored: OnceLock<Lender>,
-    pub local: OnceLock<Arc<LocalAccess>>,
+    pub local: OnceLock<Arc<LocalSecrets>>,
+    /// Anonymous access is taken to be on until Argo CD has said otherwise.
+    refuses_anonymous: AtomicBool,
 }
 
 impl CredentialSet {
+    pub fn lending_from(lender: Option<Lender>) -> Self {
+        Self { lender, ..Self::default() }
+    }
+
     pub fn has_stored_login(&self) -> bool {
         self.stored.get().is_some_and(Lender::has_source)
     }
 
-    fn lender_for(&self, call: &Call) -> Result<Option<&Lender>, Fault> {
-        if self.lender.is_some() || !self.local.get().is_some_and(|local| local.is_shown_in(&call.headers)) {
+    /// The Argo CD user that a call with these headers is made as, if it borrows a login.
+    pub fn lent_user(&self, headers: &HeaderMap) -> Option<String> {
+        Some(self.lender_for(headers).ok()??.held()?.value.user.clone())
+    }
+
+    /// `route` has left a borrower of the stored login with the local token, and every other call with none.
+    fn borrower(&self, headers: &HeaderMap) -> Option<Validity> {
+        let validity = self.local.get()?.judge(&caller::token(headers)?);
+        (validity != Validity::Unknown).then_some(validity)
+    }
+
+    fn lender_for(&self, headers: &HeaderMap) -> Result<Option<&Lender>, Fault> {
+        if self.lender.is_some() || self.borrower(headers).is_none() {
             return Ok(self.lender.as_ref());
         }
-        self.stored.get().map(Some).ok_or_else(auth::saved::no_folder)
-    }
-}
-
-#[derive(Clone)]
-pub struct Authorize<S> {
-    inner: S,
-    set: Arc<CredentialSet>,
-}
-
-impl<S> Authorize<S> {
-    pub fn new(inner: S, set: Arc<CredentialSet>) -> Self {
-        Self { inner, set }
-    }
-}
-
-impl<S> Service<Attempt> for Authorize<S>
-where
-    S: Service<Attempt, Response = Response<Body>, Error = Undelivered, Future: Send> + Clone + Send + 'static,
-{
-    type Response = Response<Body>;
-    type Error = Undelivered;
-    type Future = BoxFuture<'static, Result<Response<Body>, Undelivered>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Undelivered>> {
-        Poll::Ready(Ok(()))
+        self.stored.get().map(Some).ok_or_else(LoginFolder::why_missing)
     }
 
-    fn call(&mut self, attempt: Attempt) -> Self::Future {
-        let Self { inner, set } = self.clone();
-        Box::pin(async move {
-            if let Some(lender) = set.lender_for(&attempt.call).map_err(Undelivered::unsent)? {
-                return Box::pin(lend(lender, inner, attempt)).await;
+    /// Never returns. It renews the lent token before any call has to wait for that.
+    pub async fn keep_fresh(&self, backend: &dyn Backend) {
+        let Some(lender) = self.lender.as_ref().or(self.stored.get()) else { return std::future::pending().await };
+        for round in (0..6).cycle() {
+            let connection = backend.ready().await;
+            lender.tend(Arc::new(connection.clone())).await;
+            if round == 0 && lender.held().is_some() {
+                let answer = connection.while_alive(refuses_anonymous(&connection)).await;
+                self.refuses_anonymous.store(answer == Ok(true), Relaxed);
             }
-            let call = attempt.call.clone();
-            let response = inner.oneshot(attempt).await?;
-            if let Some((logins, token)) = set.logins.get().zip(checked_token(&call))
-                && refusal(&response) != Some(Code::Unauthenticated)
-            {
-                logins.note(token).await;
+            sleep(clock::scaled(limits::PING)).await;
+        }
+    }
+
+    /// Takes up what `argotether login` or `logout` has just done. With a connection, the status is true afterwards.
+    pub async fn reread_login(&self, backend: &dyn Backend) {
+        let Some(lender) = self.stored.get() else { return };
+        lender.look(true).await;
+        if let Some(connection) = backend.current() {
+            lender.tend(Arc::new(connection)).await;
+        }
+    }
+}
+
+pub(super) async fn send(
+    set: &CredentialSet,
+    policy: &HoldPolicy,
+    attempt: Attempt,
+) -> Result<Response<Body>, Undelivered> {
+    if let Some(lender) = set.lender_for(&attempt.call.headers).map_err(Undelivered::unsent)? {
+        return Box::pin(Loan { set, lender, policy }.send(attempt)).await;
+    }
+    let call = attempt.call.clone();
+    let response = compress::send(attempt).await?;
+    if let Some((logins, token)) = set.logins.get().zip(checked_token(&call))
+        && refusal(&response) != Some(Code::Unauthenticated)
+    {
+        logins.note(token).await;
+    }
+    Ok(response)
+}
+
+/// One attempt's use of a lent token.
+struct Loan<'a> {
+    set: &'a CredentialSet,
+    lender: &'a Lender,
+    policy: &'a HoldPolicy,
+}
+
+impl Loan<'_> {
+    /// Waits for a token until then, unless a fault comes that waiting cannot mend.
+    async fn token(&self, attempt_on: Arc<dyn Connection>, until: Instant) -> Result<Arc<Held<LentToken>>, Fault> {
+        let mut last = server_fault("the Argo CD token is being renewed, and its source does not answer");
+        let _held = self.lender.held().is_none().then(|| self.policy.status_store.held_calls.enter());
+        let tries = async {
+            let mut connection = Ok(attempt_on);
+            loop {
+                match async { self.lender.token(Arc::new(connection?)).await }.await {
+                    Err(fault) if !fault.is_lasting() => last = fault,
+                    outcome => return outcome,
+                }
+                sleep(limits::POLL / 4).await;
+                connection = self.policy.backend.acquire(until, self.policy.hold()).await;
+            }
+        };
+        let outcome = timeout_at(until, self.policy.stopped.run_until_cancelled(tries)).await;
+        outcome.unwrap_or(Some(Err(last))).unwrap_or_else(|| Err(Fault::shutting_down()))
+    }
+
+    /// Sends a call with the lent token, and passes the reply on only if that token was still alive.
+    async fn send(self, mut attempt: Attempt) -> Result<Response<Body>, Undelivered> {
+        let connection = attempt.connection.clone();
+        let call = attempt.call.clone();
+        caller::remove_credentials(attempt.request.headers_mut());
+        // Version needs no token. The CLI begins with it, and would wait out the hold several times over.
+        let is_version = [unary::VERSION.0, "/api/version"].contains(&call.uri.path());
+        let soon = Instant::now() + limits::GRACE;
+        let until = if is_version { soon } else { attempt.held_until.max(soon) };
+        let holding = call.waits.holding();
+        let held = self.token(connection.clone(), call.answer_by().map_or(until, |at| at.min(until))).await;
+        drop(holding);
+        let held = match held {
+            Ok(held) => held,
+            Err(fault) if fault.is_lasting() || self.policy.stopped.is_cancelled() => {
+                return Err(Undelivered::unsent(fault));
+            }
+            Err(_) if is_version => return compress::send(attempt).await,
+            // The hold is spent, so the fault is made one that no layer above waits for again.
+            Err(fault) => return Err(Undelivered::unsent(Fault { kind: Kind::Credentials, ..fault })),
+        };
+        // A call can be admitted before its target, and so that target's last logout, has been found.
+        if self.set.borrower(&call.headers) == Some(Validity::LoggedOut) {
+            return Err(Undelivered::unsent(LocalSecrets::logged_out(
+                "run `argotether env` or `argotether open` again",
+            )));
+        }
+        lending::authorize(&mut attempt.request, &held.value.token).map_err(Undelivered::unsent)?;
+        let send = async {
+            let mut response = compress::send(attempt).await?;
+            for name in [lending::RENEW_TOKEN, "grpc-metadata-renew-token", header::SET_COOKIE.as_str()] {
+                response.headers_mut().remove(name);
             }
             Ok(response)
-        })
-    }
-}
-
-/// Sends a call with the lent token, and passes the reply on only if that token was still alive.
-async fn lend<S>(lender: &Lender, inner: S, mut attempt: Attempt) -> Result<Response<Body>, Undelivered>
-where
-    S: Service<Attempt, Response = Response<Body>, Error = Undelivered>,
-{
-    let (connection, call) = (attempt.connection.clone(), attempt.call.clone());
-    let token = lender.token(&connection).await.map_err(Undelivered::unsent)?;
-    caller::remove_credentials(attempt.request.headers_mut());
-    auth::authorize(&mut attempt.request, &token).map_err(Undelivered::unsent)?;
-    let send = async {
-        let mut response = inner.oneshot(attempt).await?;
-        auth::conceal(response.headers_mut());
-        Ok(response)
-    };
-    if is_public(&call) {
-        return send.await;
-    }
-    let is_valid = |since| lender.is_valid(&token, since, &connection);
-    let recently = Instant::now().checked_sub(CHECK_EVERY).unwrap_or_else(Instant::now);
-    let replace = async || {
-        let again = || server_fault("the lent token was no longer valid");
-        Undelivered::unsent(lender.replace(&token, &connection).await.err().unwrap_or_else(again))
-    };
-
-    let (is_open, is_read) = (lender.allows_anonymous(), matches!(call.rpc, Rpc::Read | Rpc::GetApplication));
-    let (response, was_valid) = if is_read {
-        let (response, was_valid) =
-            tokio::join!(biased; send, async { is_open || is_valid(recently).await == Ok(true) });
-        (response?, was_valid)
-    } else {
-        // A write must not be made as nobody, and nobody's watch may never be answered at all.
-        if !is_valid(if is_open { Instant::now() } else { recently }).await.map_err(Undelivered::unsent)? {
-            return Err(replace().await);
+        };
+        if is_version || is_file(&call) {
+            return send.await;
         }
-        (send.await?, true)
-    };
 
-    let refused = refusal(&response);
-    let has_written = !call.rpc.is_safe_to_repeat() && refused.is_none();
-    if has_written || (was_valid && !is_open && refused != Some(Code::Unauthenticated)) {
-        return Ok(response);
-    }
-    match is_valid(Instant::now()).await {
-        Ok(true) => Ok(response),
-        // A refused write never reached its handler, or stopped at its first check, so it may be sent again.
-        Ok(false) => match replace().await {
-            // Argo CD's own refusal would not say what to run.
-            failure if failure.fault.kind == Kind::Login => Err(failure),
-            failure if failure.fault.is_lasting() && refused == Some(Code::Unauthenticated) => Ok(response),
-            failure => Err(failure),
-        },
-        Err(_) if refused.is_some() => Ok(response),
-        Err(fault) => Err(Undelivered::lost(fault)),
+        let is_valid = |since| self.lender.is_valid(&held, since, &connection);
+        let has_died = || Undelivered::unsent(server_fault("the lent token was no longer valid"));
+        let recently = Instant::now().checked_sub(CHECK_EVERY).unwrap_or_else(Instant::now);
+        let is_open = !self.set.refuses_anonymous.load(Relaxed);
+        let (response, was_valid) = if matches!(call.rpc, Rpc::Read | Rpc::GetApplication) {
+            tokio::join!(biased; send, async { is_open || is_valid(recently).await == Ok(true) })
+        } else {
+            // A write must not be made as nobody, and nobody's watch may never be answered at all.
+            if !is_valid(if is_open { Instant::now() } else { recently }).await.map_err(Undelivered::unsent)? {
+                return Err(has_died());
+            }
+            (send.await, true)
+        };
+        let response = response?;
+        let refused = refusal(&response);
+        let has_written = !call.rpc.is_safe_to_repeat() && refused.is_none();
+        if has_written || (was_valid && !is_open && refused != Some(Code::Unauthenticated)) {
+            return Ok(response);
+        }
+        match is_valid(Instant::now()).await {
+            Ok(true) => Ok(response),
+            // A refused write never reached its handler, or stopped at its first check, so it may be sent again.
+            Ok(false) => Err(has_died()),
+            Err(_) if refused.is_some() => Ok(response),
+            Err(fault) => Err(Undelivered::lost(fault)),
+        }
     }
 }
 
-/// These are answered alike with any token.
-fn is_public(call: &Call) -> bool {
-    let path = call.uri.path();
-    let is_file = call.protocol == Protocol::Rest
+/// The web UI's files are served alike with any token.
+fn is_file(call: &Call) -> bool {
+    call.protocol == Protocol::Rest
         && call.rpc == Rpc::OpenRead
-        && !["/api/", "/extensions/", "/terminal"].iter().any(|guarded| path.starts_with(guarded));
-    is_file || path == unary::VERSION.0 || path == "/api/version"
+        && !["/api/", "/extensions/", "/terminal"].iter().any(|guarded| call.uri.path().starts_with(guarded))
+}
+
+/// Asks, with no token, the cheapest question that needs one.
+async fn refuses_anonymous(connection: &Arc<dyn Connection>) -> Result<bool, Fault> {
+    let question = Doc::empty(Encoding::Protobuf)
+        .with_text(Key(1, "resource"), "applications")
+        .with_text(Key(2, "action"), "get")
+        .with_text(Key(3, "subresource"), "*/*");
+    let answer = connection.call("/account.AccountService/CanI", HeaderMap::new(), &question).await?;
+    Ok(answer.is_err_and(|status| status.code == Code::Unauthenticated))
 }
 
 /// Unauthenticated or `PermissionDenied`, if the reply is one of them.

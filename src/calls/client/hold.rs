@@ -46,7 +46,7 @@ pub struct HoldPolicy {
     hold: Mutex<Duration>,
     failed_probe: Mutex<Option<FailedProbe>>,
     /// Fails every call that is still waiting.
-    stopped: CancellationToken,
+    pub stopped: CancellationToken,
 }
 
 /// The CLI's probe that last gave up after a wait.
@@ -211,7 +211,8 @@ where
             };
             let connection = connection.map_err(Undelivered::unsent)?;
             let request = call.request().ok_or_else(|| too_large_to_repeat(last.take()))?;
-            let attempt = Attempt { connection: connection.clone(), call: call.clone(), request };
+            let held_until = deadline.held_until.unwrap_or_else(|| Instant::now() + self.policy.hold());
+            let attempt = Attempt { connection: connection.clone(), call: call.clone(), request, held_until };
             let (is_read, sent_at) = (call.rpc.is_safe_to_repeat(), Instant::now());
             if !is_read {
                 call.waits.note_sent();

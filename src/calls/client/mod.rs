@@ -25,7 +25,7 @@ use http::{Request, Response};
 use tokio::time::{Instant, sleep, timeout};
 use tower::{ServiceExt, service_fn, util::BoxCloneSyncService};
 
-use self::{credentials::Authorize, hold::Hold};
+use self::hold::Hold;
 pub use self::{
     credentials::CredentialSet,
     hold::{HoldDeadline, HoldPolicy, WriteFence},
@@ -44,6 +44,8 @@ struct Attempt {
     connection: Arc<dyn Connection>,
     call: Arc<Call>,
     request: Request<Payload>,
+    /// When the call has waited its whole hold, should it have to wait for a token.
+    held_until: Instant,
 }
 
 impl Attempt {
@@ -79,7 +81,13 @@ pub enum ReadFailure {
 
 impl ArgoClient {
     pub fn new(policy: Arc<HoldPolicy>, credentials: &Arc<CredentialSet>) -> Self {
-        let streams = Authorize::new(service_fn(compress::send), credentials.clone());
+        let streams = {
+            let shared = (credentials.clone(), policy.clone());
+            service_fn(move |attempt| {
+                let (credentials, policy) = shared.clone();
+                async move { credentials::send(&credentials, &policy, attempt).await }.boxed()
+            })
+        };
         let whole = {
             let streams = streams.clone();
             let backend = policy.backend.clone();

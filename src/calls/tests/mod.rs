@@ -8,6 +8,7 @@ mod holding;
 mod lease_store;
 mod leases;
 mod lending;
+mod logins;
 mod queue;
 mod results;
 mod resuming;

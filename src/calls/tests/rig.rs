@@ -73,7 +73,7 @@ impl Rig {
     pub async fn path(&self, queue: QueueSettings, round_trip: Duration, lending: Option<Lending>) -> CallPath {
         let (link, status_store) =
             (MemoryBackend::start(self.store.clone(), self.leases.clone(), round_trip), Arc::<StatusStore>::default());
-        let lender = lending.map(|source| Lender::new(source, status_store.clone()));
+        let lender = lending.map(|source| Lender::configured(source, status_store.clone()));
         let calls = Calls::new(link.clone(), &status_store, HOLD, queue, lender);
         let renewing = calls.clone();
         tokio::spawn(async move { renewing.keep_logged_in().await });
@@ -131,7 +131,7 @@ impl CallPath {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.status_store.read(|status| status.queues.is_empty())
+        self.status_store.snapshot().queues.is_empty()
     }
 
     /// Returns once the sync has its place. Its caller leaves as soon as it is answered.

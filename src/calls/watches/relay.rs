@@ -181,7 +181,9 @@ impl StreamRelay {
             Ok(end) if self.is_final(&end.status) => return Err(end),
             Ok(end) if end.status.is_ok() => Status::explained(Code::Unavailable, ENDS_EARLY, "read its log"),
             Ok(end) => end.status,
-            Err(fault) if fault.kind == Kind::Config && !is_connection_lost(leg) => {
+            Err(fault)
+                if matches!(fault.kind, Kind::Config | Kind::Login | Kind::Credentials) && !is_connection_lost(leg) =>
+            {
                 return Err(Status::undelivered(&fault).into());
             }
             Err(fault) => Status::undelivered(&fault),

@@ -15,7 +15,7 @@ use futures_util::{StreamExt, stream};
 use self::survey::Survey;
 use super::Failure;
 use crate::{
-    auth::CALLBACK_PORT,
+    auth::sso::CALLBACK_PORT,
     base::{Fault, files, text},
     config::Choice,
     config::{

@@ -7,11 +7,10 @@ use std::path::{Path, PathBuf};
 use super::shell_target;
 use crate::{
     auth::{
-        self, Loan,
-        saved::{self, Security},
+        self, Access,
+        cli_folder::{self, Security},
     },
     base::{Fault, platform, text},
-    config::Address,
     control::ClientConfig,
 };
 
@@ -44,36 +43,18 @@ pub fn apply(variables: Variables, command: &mut std::process::Command) {
     }
 }
 
-/// Where a client on this machine finds it.
-pub fn server(client_config: &ClientConfig) -> Result<String, Fault> {
-    match &client_config.address {
-        Address::Unix(_) => Err(Fault::config(
-            format!("{} is a socket, which this client cannot use", client_config.address),
-            "listen on a port",
-        )),
-        Address::Ip(address) if address.ip().is_unspecified() => Ok(format!("localhost:{}", address.port())),
-        address => Ok(address.to_string()),
-    }
-}
-
 /// `scratch` serves as the CLI's config folder where there is no login to keep.
-pub fn for_clients(client_config: &ClientConfig, scratch: &Path) -> Result<Variables, Fault> {
-    let server = server(client_config)?;
+pub fn for_clients(config: &ClientConfig, scratch: &Path) -> Result<Variables, Fault> {
+    let server = config.server()?;
     // With an expired login in its config, the CLI would renew that and send it in place of the local token.
-    let (lent, logins) = (client_config.borrowing_token(), client_config.logins.as_deref());
-    let logins = logins.filter(|_| lent.is_none());
+    let logins = config.logins.as_deref().filter(|_| !config.borrows_login());
     let folder = logins.unwrap_or(scratch);
-    let roots = roots_for(client_config, &server);
-    // The provider has no variable for plaintext, so TLS is the rule.
-    let security = match roots {
-        _ if client_config.is_plaintext_only => Security::Plaintext,
-        Some(_) => Security::Verified,
-        None => Security::Insecure,
-    };
+    let (security, roots) = security_for(config, &server);
     let prepared = if logins.is_some() {
-        saved::prepare(folder, &server, security)
+        cli_folder::prepare(folder, &server, security)
     } else {
-        platform::create_private_folder(folder).and_then(|()| saved::prepare_without_login(folder, &server, security))
+        platform::create_private_folder(folder)
+            .and_then(|()| cli_folder::prepare_without_login(folder, &server, security))
     };
     prepared.map_err(|error| {
         Fault::config(
@@ -86,7 +67,7 @@ pub fn for_clients(client_config: &ClientConfig, scratch: &Path) -> Result<Varia
         Security::Insecure => "--insecure",
         Security::Verified => "",
     };
-    let options = [&kept_options(&inherited("ARGOCD_OPTS"), client_config.local_token.is_some())?, flag].join(" ");
+    let options = [&kept_options(&inherited("ARGOCD_OPTS"), config.access != Access::Open)?, flag].join(" ");
     let mut variables = vec![
         ("ARGOCD_SERVER", Some(server.clone())),
         ("ARGOCD_INSECURE", Some("true".into())),
@@ -97,11 +78,13 @@ pub fn for_clients(client_config: &ClientConfig, scratch: &Path) -> Result<Varia
     variables.extend(proxy_exemptions(&[server]));
     let own = auth::given_token().map(|token| token.value);
     // There, whatever login the command has of its own works as it is.
-    let needs_no_token = client_config.loan == Loan::PassageToOwnCommand && own.is_none();
-    if lent.is_some() || (client_config.local_token.is_some() && !needs_no_token) {
+    let needs_no_token = config.access == Access::Open || (config.access == Access::ChildProcesses && own.is_none());
+    if config.borrows_login() || !needs_no_token {
         // Whoever has named another account must not get the stored login for the local token alone.
-        let own = own.or(client_config.login_token.as_ref().map(|_| String::new()));
-        variables.push(("ARGOCD_AUTH_TOKEN", lent.cloned().or_else(|| client_config.token_for(own.as_deref()))));
+        let own = own.or(config.has_login.then(String::new));
+        let token =
+            if config.borrows_login() { Some(config.local_token.clone()) } else { config.token_for(own.as_deref()) };
+        variables.push(("ARGOCD_AUTH_TOKEN", token));
         variables.extend(
             ["ARGOCD_AUTH_USERNAME", "ARGOCD_AUTH_PASSWORD"]
                 .into_iter()
@@ -133,16 +116,29 @@ fn inherited(name: &str) -> String {
     std::env::var(name).unwrap_or_default()
 }
 
-/// The CLI meets an identity provider only to log in or to renew a login. Where a token is handed to it instead,
-/// `--insecure` concerns loopback alone, and spares each command the time to load the system's roots.
-fn roots_for(client_config: &ClientConfig, server: &str) -> Option<PathBuf> {
+/// How the CLI is to treat the listener, with the roots that it needs for that. The Terraform provider has no variable
+/// for plaintext, and takes TLS whatever is chosen here.
+fn security_for(config: &ClientConfig, server: &str) -> (Security, Option<PathBuf>) {
+    if config.is_plaintext_only {
+        return (Security::Plaintext, None);
+    }
     let has_token = auth::own_part(&inherited("ARGOCD_AUTH_TOKEN")).is_some();
-    let may_log_in = client_config.borrowing_token().is_none()
-        && (!has_token || client_config.logins.as_deref().is_some_and(saved::is_renewable));
+    let may_meet_provider =
+        !config.borrows_login() && (!has_token || config.logins.as_deref().is_some_and(cli_folder::is_renewable));
     // In a shell that `env` has prepared, the option may be our own.
     let options = shlex::split(&inherited("ARGOCD_OPTS")).unwrap_or_default();
     let is_waived = text::option_value(&options, "--insecure") == Some("true") && !auth::is_config_ours();
-    trust::roots_with(client_config.certificate.as_ref().filter(|_| may_log_in && !is_waived)?, server)
+    // Otherwise `--insecure` concerns loopback alone, and spares each command the time to load the system's roots.
+    let matters = may_meet_provider || (config.is_token_lasting && config.borrows_login());
+    if is_waived || !matters {
+        return (Security::Insecure, None);
+    }
+    match config.certificate.as_ref().and_then(|certificate| trust::roots_with(certificate, server)) {
+        Some(roots) => (Security::Verified, Some(roots)),
+        // That hop stays on this machine, and unlike `--insecure` this leaves the CLI verifying the provider.
+        None if may_meet_provider => (Security::Plaintext, None),
+        None => (Security::Insecure, None),
+    }
 }
 
 /// The CLI sends even loopback through `ALL_PROXY` (`BlockingNewClient` in Argo CD's `util/grpc/grpc.go`), and curl
@@ -161,22 +157,26 @@ fn proxy_exemptions(servers: &[String]) -> Variables {
         }
         entries.join(",")
     };
-    let (upper, lower) =
-        (either("NO_PROXY", "no_proxy").unwrap_or_default(), either("no_proxy", "NO_PROXY").unwrap_or_default());
+    let upper = either("NO_PROXY", "no_proxy").unwrap_or_default();
+    let lower = either("no_proxy", "NO_PROXY").unwrap_or_default();
     // The CLI reads the first and knows no `*`. curl reads the second, and knows `*` only when it stands alone.
     vec![("NO_PROXY", Some(extended(upper))), ("no_proxy", Some(if lower == "*" { lower } else { extended(lower) }))]
 }
 
 /// For `exec --all`: every target in one Terraform variable, and nothing that would choose one of them by itself.
-pub fn for_terraform(client_configs: &[(String, ClientConfig)], scratch: &Path) -> Result<Variables, Fault> {
-    let (mut targets, mut servers) = (serde_json::Map::new(), Vec::new());
-    for (name, client_config) in client_configs {
-        let server = server(client_config)?;
-        let saved = client_config.login_token.clone().or_else(|| saved::token_in(client_config.logins.as_deref()?));
+pub fn for_terraform(configs: &[(String, ClientConfig)], scratch: &Path) -> Result<Variables, Fault> {
+    let mut targets = serde_json::Map::new();
+    let mut servers = Vec::new();
+    for (name, config) in configs {
+        let server = config.server()?;
+        let saved = config
+            .has_login
+            .then(|| config.local_token.clone())
+            .or_else(|| cli_folder::token_in(config.logins.as_deref()?));
         servers.push(server.clone());
         targets.insert(
             name.clone(),
-            serde_json::json!({ "server_addr": server, "auth_token": client_config.token_for(saved.as_deref()) }),
+            serde_json::json!({ "server_addr": server, "auth_token": config.token_for(saved.as_deref()) }),
         );
     }
     let mut variables = vec![
@@ -194,7 +194,8 @@ pub fn for_terraform(client_configs: &[(String, ClientConfig)], scratch: &Path) 
 /// The CLI reads any word after an option as its value.
 fn kept_options(options: &str, is_lending: bool) -> Result<String, Fault> {
     let unreadable = || Fault::config("ARGOCD_OPTS has an unclosed quote", "correct or unset it");
-    let (mut kept, mut is_dropped) = (Vec::new(), false);
+    let mut kept = Vec::new();
+    let mut is_dropped = false;
     for word in shlex::split(options).ok_or_else(unreadable)? {
         if let Some(name) = word.strip_prefix("--").and_then(|option| option.split('=').next()) {
             is_dropped = OVERRULED.contains(&name) || (is_lending && name == "auth-token");

@@ -24,7 +24,8 @@ pub fn roots_with(certificate: &str, server: &str) -> Option<PathBuf> {
     };
     let mut roots: BTreeSet<_> = rustls_native_certs::load_native_certs().certs.iter().map(|der| encode(der)).collect();
     roots.insert(encode(pem::parse(certificate).ok()?.contents()));
-    let (bundle, folder) = (String::from_iter(roots), files::state_folder().ok()?.join("roots"));
+    let bundle = String::from_iter(roots);
+    let folder = files::state_folder().ok()?.join("roots");
     // Named by its content, so that a command which is still running keeps the one that it was given.
     let path = folder.join(format!("{}.pem", text::digest(&bundle)));
     if !path.exists() {

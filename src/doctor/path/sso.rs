@@ -2,7 +2,7 @@
 
 use super::Walk;
 use crate::{
-    auth::{DexRoute, Provider, Sso, SsoSettings},
+    auth::sso::{DexRoute, Provider, Sso, SsoSettings},
     base::Fault,
     client::Session,
     config::GatewaySettings,
@@ -27,7 +27,7 @@ impl Walk<'_> {
         let target = self.settings.gateway.as_ref().map(GatewaySettings::url);
         Ok(match sso {
             Sso::Issuer(oidc) => {
-                provider.client()?.discover(&oidc.issuer).await?;
+                provider.discover(&oidc.issuer).await?;
                 format!("the issuer {} answers", oidc.issuer)
             }
             Sso::Dex(url) => match DexRoute::to(url, &target.unwrap_or_default(), provider).await? {

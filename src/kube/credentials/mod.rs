@@ -2,26 +2,19 @@
 
 mod oidc;
 mod plugin;
-mod renewals;
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use http::{HeaderMap, HeaderName, HeaderValue, header::AUTHORIZATION};
 use jiff::Timestamp;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use rustls::sign::CertifiedKey;
-use tokio::time::sleep_until;
 
-use self::{oidc::Oidc, plugin::Plugin, renewals::Renewals};
-use super::kubeconfig::{Entry, ExecPlugin, KubeUser, Pinned};
+use self::{oidc::KubeOidc, plugin::Plugin};
+use super::kubeconfig::{Entry, KubeUser, Pinned};
 use crate::{
-    base::{self, Fault, Kind, files},
+    auth::renewal::{Held, Issued, Pacing, Reception, Renewer, Source},
+    base::{self, Fault, Kind, clock, files, limits},
     kube::api::PluginPrompt,
     net::{
         connect::{
@@ -33,7 +26,7 @@ use crate::{
 };
 
 /// How long files are trusted not to have rotated. A refusal makes us read them sooner.
-const REREAD_AFTER: Duration = Duration::from_secs(60);
+const REREAD_AFTER: Duration = limits::HOLD;
 
 #[derive(Clone)]
 pub struct Credentials {
@@ -41,11 +34,20 @@ pub struct Credentials {
     pub certificate: Option<Arc<CertifiedKey>>,
     /// On the wall clock, which goes on while a laptop sleeps.
     renew_at: Timestamp,
+    /// Present if a plugin or an OIDC issuer gave them.
+    issued: Option<Arc<Held<KubeLogin>>>,
 }
 
 impl Credentials {
     pub fn is_due(&self) -> bool {
-        Timestamp::now() >= self.renew_at
+        clock::now() >= self.renew_at
+    }
+
+    /// A plugin whose answers the API server refuses is a failing one.
+    pub fn note_refused(&self, fault: &Fault) {
+        if let Some(issued) = &self.issued {
+            issued.note_refused(fault);
+        }
     }
 
     pub fn same_secrets(&self, other: &Self) -> bool {
@@ -58,28 +60,32 @@ impl Credentials {
 pub struct CredentialSource {
     pinned: Pinned,
     dialer: Arc<ApiDialer>,
-    prompt: Arc<PluginPrompt>,
-    /// Set when someone is waiting, which is what starts a plugin that keeps failing.
-    is_asked_for: Arc<AtomicBool>,
-    renewals: Renewals,
-    /// The last credentials were issued for us, and the API server has not judged them yet.
-    is_unproven: bool,
-    plugin: Plugin,
-    oidc: Oidc,
+    oidc: KubeOidc,
+    renewer: Renewer<LoginSource>,
 }
 
 impl CredentialSource {
-    pub fn new(
-        pinned: Pinned,
-        dialer: Arc<ApiDialer>,
-        prompt: Arc<PluginPrompt>,
-        is_asked_for: Arc<AtomicBool>,
-    ) -> Self {
-        let (renewals, plugin, oidc) = Default::default();
-        Self { pinned, dialer, prompt, is_asked_for, renewals, is_unproven: false, plugin, oidc }
+    pub fn new(pinned: Pinned, dialer: Arc<ApiDialer>, prompt: Arc<PluginPrompt>) -> Self {
+        let oidc = KubeOidc::new(pinned.clone());
+        let source =
+            LoginSource { plugin: Plugin::new(pinned.clone(), prompt), oidc: oidc.clone(), dialer: dialer.clone() };
+        Self { pinned, dialer, oidc, renewer: Renewer::new(source, Pacing::PROMPTING) }
     }
 
-    pub async fn obtain(&mut self) -> Result<Credentials, Fault> {
+    /// Says that someone is waiting, which is what starts a plugin that keeps failing.
+    pub fn hasten(&self) {
+        self.renewer.hasten();
+    }
+
+    pub fn note_accepted(&self, credentials: &Credentials) {
+        if let Some(issued) = &credentials.issued {
+            issued.note_accepted();
+        }
+        self.renewer.forget_failures();
+    }
+
+    /// The files are read each time, since a login in another terminal may have mended them.
+    pub async fn obtain(&self) -> Result<Credentials, Fault> {
         let pinned = self.pinned.clone();
         let read = move || {
             let user = pinned.current_user();
@@ -87,104 +93,97 @@ impl CredentialSource {
         };
         let (user, mut credentials) = base::blocking(read).await?;
         // As in kubectl, a static secret outranks a plugin.
-        if credentials.headers.contains_key(AUTHORIZATION) {
-            return Ok(credentials);
-        }
-        if let Some(exec) = user.value.exec.as_ref().filter(|_| credentials.certificate.is_none()) {
-            self.await_turn().await?;
-            let outcome = self.run_plugin(exec, &user, &mut credentials).await;
-            self.record(outcome).await?;
-        } else if let Some(provider) = &user.value.auth_provider {
-            if *provider.name != "oidc" {
-                return Err(
-                    user.fault("auth-provider", "is not `oidc`, the only one that kubectl still has; use `exec`")
-                );
+        let has_token = credentials.headers.contains_key(AUTHORIZATION);
+        let uses_plugin = user.value.exec.is_some() && credentials.certificate.is_none();
+        let (field, token) = match &user.value.auth_provider {
+            _ if has_token => return Ok(credentials),
+            _ if uses_plugin => {
+                ("exec", self.issue(LoginMethod::Plugin(Box::new(user.clone())), &mut credentials).await?)
             }
-            let mut tokens = self.oidc.newest(&user.value, &self.pinned);
-            if !tokens.is_valid() {
-                self.await_turn().await?;
-                let outcome = self.oidc.refresh(&self.pinned).await;
-                tokens = self.record(outcome).await?;
+            None => return Ok(credentials),
+            Some(provider) if *provider.name != "oidc" => {
+                let problem = "is not `oidc`, the only one that kubectl still has; use `exec`";
+                return Err(user.fault("auth-provider", problem));
             }
-            credentials
-                .headers
-                .insert(AUTHORIZATION, secret(&user, "auth-provider", &format!("Bearer {}", tokens.id))?);
-            // A token that lives no longer than kubectl's margin still serves until the next may be asked for.
-            credentials.renew_at = credentials.renew_at.min(tokens.renew_at().max(Timestamp::now() + renewals::GAP));
+            Some(_) => {
+                let tokens = self.oidc.newest(&user.value);
+                credentials.renew_at = credentials.renew_at.min(tokens.renew_at());
+                let token = if tokens.is_valid() {
+                    Some(tokens.id)
+                } else {
+                    self.issue(LoginMethod::Oidc, &mut credentials).await?
+                };
+                ("auth-provider", token)
+            }
+        };
+        if let Some(token) = token {
+            credentials.headers.insert(AUTHORIZATION, secret(&user, field, &format!("Bearer {token}"))?);
         }
         Ok(credentials)
     }
 
-    /// Takes the API server's verdict on the last credentials. A plugin whose answers are refused is a failing one.
-    pub fn note_verdict(&mut self, refusal: Option<&Fault>) {
-        match (refusal, std::mem::take(&mut self.is_unproven)) {
-            (None, _) => self.renewals.forget_failure(),
-            (Some(fault), true) => self.renewals.fail(fault.clone(), false),
-            (Some(_), false) => {}
+    /// Returns the token of a new login, and puts the rest of it into the credentials.
+    async fn issue(&self, method: LoginMethod, into: &mut Credentials) -> Result<Option<String>, Fault> {
+        let was_offline = self.renewer.failure().is_some_and(|fault| fault.kind == Kind::Unreachable);
+        if was_offline && outage(&self.dialer).await.is_none() {
+            self.renewer.forget_failures();
         }
+        let issued = self.renewer.get(method).await?;
+        into.certificate = issued.value.certificate.clone().or(into.certificate.take());
+        into.renew_at = issued.expires_at;
+        Ok(into.issued.insert(issued).value.token.clone())
     }
+}
 
-    async fn await_turn(&mut self) -> Result<(), Fault> {
-        if self.renewals.awaits_network() && self.outage().await.is_none() {
-            self.renewals.forget_failure();
-        }
-        sleep_until(self.renewals.next_start(self.is_asked_for.load(Relaxed))?).await;
-        self.renewals.begin();
-        Ok(())
-    }
+/// What a plugin or an OIDC issuer gives.
+struct KubeLogin {
+    token: Option<String>,
+    certificate: Option<Arc<CertifiedKey>>,
+}
 
-    /// A plugin cannot say that it lacks the network. If the API server is out of reach too, that is taken for the cause.
-    async fn record<T>(&mut self, outcome: Result<T, Fault>) -> Result<T, Fault> {
-        self.is_asked_for.store(false, Relaxed);
-        self.is_unproven = outcome.is_ok();
-        let Err(mut fault) = outcome else { return outcome };
-        if fault.kind == Kind::Unreachable {
-            // The issuer is away. Asking it again prompts nobody, so only the gap applies.
-            self.renewals.forget_failure();
-            return Err(fault);
+enum LoginMethod {
+    Plugin(Box<Entry<KubeUser>>),
+    Oidc,
+}
+
+struct LoginSource {
+    plugin: Plugin,
+    oidc: KubeOidc,
+    dialer: Arc<ApiDialer>,
+}
+
+impl Source for LoginSource {
+    type Credential = KubeLogin;
+    type Input = LoginMethod;
+
+    async fn obtain(
+        &mut self,
+        method: LoginMethod,
+        _: Option<Arc<Held<KubeLogin>>>,
+    ) -> Result<Issued<KubeLogin>, Fault> {
+        let outcome = match method {
+            LoginMethod::Plugin(user) => self.plugin.run(&user).await,
+            LoginMethod::Oidc => self.oidc.refresh().await,
+        };
+        let fault = match outcome {
+            // A session is made anew for each login, so none is used beside its successor.
+            Ok((value, until)) => {
+                return Ok(Issued { value, renew_at: until, expires_at: until, reception: Reception::Untried });
+            }
+            Err(fault) => fault,
+        };
+        // A plugin cannot say that it lacks the network. If the API server is out of reach too, that is taken for the cause.
+        if fault.kind == Kind::Credentials
+            && let Some(outage) = outage(&self.dialer).await
+        {
+            return Err(Fault::new(outage.kind, format!("{}, and {}", outage.cause, fault.cause), outage.remedy));
         }
-        let outage = if fault.kind == Kind::Credentials { self.outage().await } else { None };
-        if let Some(outage) = &outage {
-            fault = Fault::new(outage.kind, format!("{}, and {}", outage.cause, fault.cause), &outage.remedy);
-        }
-        self.renewals.fail(fault.clone(), outage.is_some());
         Err(fault)
     }
-
-    async fn outage(&self) -> Option<Fault> {
-        self.dialer.connect(None, false).await.err().filter(|fault| fault.kind == Kind::Unreachable)
-    }
-
-    async fn run_plugin(
-        &mut self,
-        exec: &ExecPlugin,
-        user: &Entry<KubeUser>,
-        into: &mut Credentials,
-    ) -> Result<(), Fault> {
-        let issued = self.plugin.run(exec, user, &self.pinned, &self.prompt).await?;
-        if let Some(token) = issued.token.given() {
-            into.headers.insert(AUTHORIZATION, secret(user, "exec", &format!("Bearer {token}"))?);
-        }
-        if let Some((certificate, key)) = issued.client_certificate_data.given().zip(issued.client_key_data.given()) {
-            let unusable = |problem| user.fault("exec", format!("gave an unusable certificate: {problem}"));
-            into.certificate =
-                Some(Arc::new(tls::certified_key(certificate.as_bytes(), key.as_bytes()).map_err(unusable)?));
-        }
-        into.renew_at = issued.expiry.map_or(Timestamp::MAX, shortly_before);
-        Ok(())
-    }
 }
 
-/// A tenth of the lifetime early, and at most half a minute: plugins hand out the same secret until near its end.
-/// One that has expired by our clock may still be good by the server's, so it is used until it is refused.
-fn shortly_before(expiry: Timestamp) -> Timestamp {
-    let lifetime = Timestamp::now().duration_until(expiry);
-    let margin = (lifetime / 10).min(jiff::SignedDuration::from_secs(30));
-    if lifetime.is_positive() { expiry.checked_sub(margin).unwrap_or(expiry) } else { next_reread() }
-}
-
-fn next_reread() -> Timestamp {
-    Timestamp::now().checked_add(REREAD_AFTER).unwrap_or(Timestamp::MAX)
+async fn outage(dialer: &ApiDialer) -> Option<Fault> {
+    dialer.connect(None, false).await.err().filter(|fault| fault.kind == Kind::Unreachable)
 }
 
 fn secret(user: &Entry<KubeUser>, field: &str, text: &str) -> Result<HeaderValue, Fault> {
@@ -229,7 +228,7 @@ pub fn from_files(user: &Entry<KubeUser>, pinned: &Pinned) -> Result<Credentials
         (Some(_), None) => return Err(user.fault("client-key", "is missing, though there is a client-certificate")),
         (None, _) => None,
     };
-    Ok(Credentials { headers, certificate, renew_at: next_reread() })
+    Ok(Credentials { headers, certificate, renew_at: clock::after(REREAD_AFTER), issued: None })
 }
 
 fn impersonation(user: &Entry<KubeUser>) -> Result<HeaderMap, Fault> {

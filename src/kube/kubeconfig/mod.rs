@@ -16,7 +16,7 @@ use tracing::warn;
 use self::schema::{Kubeconfig, Text, named};
 pub use self::{
     save::save_provider_settings,
-    schema::{AuthProvider, ExecPlugin, KubeCluster, KubeUser, OrEmpty},
+    schema::{ExecPlugin, KubeCluster, KubeUser, OrEmpty},
 };
 use crate::{
     base::{Fault, files, text, yaml},

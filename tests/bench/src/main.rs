@@ -1,5 +1,6 @@
 //! The benchmark. `tests/lab/bench` runs it, and `docs/performance.md` has the method.
 #![expect(clippy::cast_precision_loss, reason = "counts and sizes are far below 2^52")]
+#![warn(unused_crate_dependencies)]
 
 mod by_url;
 mod idle;

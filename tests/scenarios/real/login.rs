@@ -9,8 +9,8 @@ use super::lab;
 use crate::support::{Client, Fault, Protocol, Query, Setup, User, World, assert_mentions, eventually};
 
 const TOKEN_SECONDS: u32 = 8;
-const ENV: &str = r#"eval "$("$ARGOTETHER" env)""#;
-const WHO: &str = "argocd account get-user-info";
+pub const ENV: &str = r#"eval "$("$ARGOTETHER" env)""#;
+pub const WHO: &str = "argocd account get-user-info";
 
 pub struct SsoLab {
     pub world: Arc<World>,

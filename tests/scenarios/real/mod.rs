@@ -3,6 +3,7 @@
 mod by_url;
 mod cli;
 pub mod core;
+mod credentials;
 pub mod deploy;
 pub mod doctor;
 mod estates;

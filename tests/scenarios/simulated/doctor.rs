@@ -1,7 +1,6 @@
 //! `doctor` stops at the first step that is broken, and names it.
 
 use argotether_sim::kubernetes::TOKEN;
-use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use serde_json::{Value, json};
 
 use super::world;
@@ -94,22 +93,6 @@ async fn the_token_is_found_where_the_cli_keeps_it_however_that_was_saved() {
         assert_mentions(&token_step(&user).await, &["user ci, from the saved login lab"]);
     }
     assert!(!token_step(&named("old")).await.contains("the saved login"));
-}
-
-#[tokio::test]
-async fn a_login_saved_for_the_daemons_address_is_sent_only_if_it_was_made_while_that_daemon_had_it() {
-    let world = world().await;
-    let daemon = world.user.start(&[]).await;
-    for (age, verdict) in [(3600, "there is no Argo CD token"), (0, "the saved login mine")] {
-        let claims = json!({ "iat": jiff::Timestamp::now().as_second() - age });
-        let config = json!({
-            "current-context": "mine",
-            "contexts": [{ "name": "mine", "server": daemon.address, "user": "me" }],
-            "users": [{ "name": "me", "auth-token": format!("a.{}.b", URL_SAFE_NO_PAD.encode(claims.to_string())) }],
-        });
-        world.user.write(".config/argocd/config", config.to_string());
-        world.user.run(&["doctor", "app", "quick"]).await.failed(2, &[verdict]);
-    }
 }
 
 #[tokio::test]

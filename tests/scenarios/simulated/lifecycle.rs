@@ -97,3 +97,15 @@ async fn the_command_reference_is_current_and_the_shell_helpers_cover_every_comm
         &["_argotether"],
     );
 }
+
+#[tokio::test]
+async fn a_detached_daemons_full_log_makes_way_for_a_new_one() {
+    let world = world().await;
+    let said = world.user.run(&["run", "--detach", "--listen", "127.0.0.1:0"]).await.stderr;
+    let log = said.trim().rsplit_once("its log is ").unwrap().1;
+    world.user.shell(&format!("head -c 4194304 /dev/zero >> {log}")).await.ok();
+    world.user.run(&["stop"]).await.ok();
+    let text = std::fs::read_to_string(log).unwrap();
+    assert!(!text.is_empty() && !text.contains('\0'), "{} bytes", text.len());
+    assert_eq!(std::fs::metadata(format!("{log}.old")).unwrap().len() >> 20, 4);
+}

@@ -2,6 +2,7 @@
 //!
 //! It shares no code with argotether, so that one mistake cannot be made on both sides. It still only repeats what
 //! we believe: where it disagrees with the lab, the lab is right.
+#![warn(unused_crate_dependencies)]
 
 pub mod argocd;
 pub mod client;

@@ -4,7 +4,7 @@ use std::{collections::HashSet, time::Duration};
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 
-use super::{TOKEN, VIEWER_TOKEN};
+use super::{TOKEN, VIEWER_TOKEN, dex::Dex};
 use crate::{clock, messages::Failure};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,6 +23,9 @@ pub struct Accounts {
     pub revoked: HashSet<String>,
     /// Every session that was issued, and the second at which it expires.
     pub sessions: Vec<(String, i64)>,
+    /// Every token that a call has come with.
+    pub shown: HashSet<String>,
+    pub dex: Dex,
 }
 
 impl Default for Accounts {
@@ -34,13 +37,16 @@ impl Default for Accounts {
             allows_anonymous: false,
             revoked: HashSet::new(),
             sessions: Vec::new(),
+            shown: HashSet::new(),
+            dex: Dex::default(),
         }
     }
 }
 
 impl Accounts {
     /// With anonymous access on, a dead token is not refused (`Authenticate` in server/server.go).
-    pub fn role_of(&self, token: &str) -> Result<Role, Failure> {
+    pub fn role_of(&mut self, token: &str) -> Result<Role, Failure> {
+        self.shown.insert(token.to_owned());
         let is_session = self.sessions.iter().any(|(it, expiry)| it == token && clock::now().as_second() < *expiry);
         match token {
             _ if (token.starts_with(TOKEN) || is_session) && !self.revoked.contains(token) => Ok(Role::Admin),

@@ -10,7 +10,7 @@ use http_body_util::BodyExt;
 use super::{
     Store,
     accounts::Role,
-    compression, fields,
+    compression, dex, fields,
     store::denied,
     wire::{Wire, status},
 };
@@ -81,7 +81,8 @@ async fn answer(store: Arc<Store>, root_path: String, request: Request<Body>) ->
     };
     let segments: Vec<_> = path.split('/').skip(1).collect();
     let method = match (head.method.as_str(), segments.as_slice()) {
-        (_, ["session.SessionService", "Create"]) => "LogIn",
+        ("POST", ["api", "dex", "token"]) => return dex::token_endpoint(&store, &body).await,
+        (_, ["session.SessionService", "Create"] | ["api", "v1", "session"]) => "LogIn",
         (_, [_, method @ ("Get" | "List" | "Watch")]) if !wire.is_json() => {
             query = wire.decode(&body);
             method
@@ -133,7 +134,8 @@ async fn run(
         ("LogIn", _) => {
             let takes = store.accounts().login_takes;
             tokio::time::sleep(takes).await;
-            return text(&store.accounts().log_in(&wire.decode::<Login>(body).password)?);
+            let token = store.accounts().log_in(&wire.decode::<Login>(body).password)?;
+            return if wire.is_json() { Ok(plain(200, &format!(r#"{{"token":"{token}"}}"#))) } else { text(&token) };
         }
         ("GetUserInfo", role) => {
             return Ok(wire.reply(&UserInfo { logged_in: role == Ok(Role::Admin), username: "ci".into() }));

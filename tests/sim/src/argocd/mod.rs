@@ -4,6 +4,7 @@ mod accounts;
 mod api;
 mod compression;
 mod controller;
+mod dex;
 mod fields;
 mod store;
 mod wire;
@@ -20,7 +21,7 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-pub use self::{accounts::Accounts, api::handle, compression::gzip, store::Store};
+pub use self::{accounts::Accounts, api::handle, compression::gzip, dex::DexMood, store::Store};
 use crate::Io;
 
 /// May do anything, and so may any token that begins like it.

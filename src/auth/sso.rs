@@ -2,16 +2,17 @@
 
 use std::{net::IpAddr, path::Path};
 
-use bytes::Bytes;
-use http::{Response, Uri};
+use http::Uri;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::StoredLogin;
+use super::{
+    LoginFolder,
+    oidc::{ClientLogin, DirectRoute, Discovery, Grant, IssuerRoute, OidcClient, OidcError, is_same_issuer},
+};
 use crate::{
     base::{Fault, Kind},
     config::Address,
-    kube::issuer::IssuerClient,
     net::tls,
 };
 
@@ -20,7 +21,7 @@ pub const DEX_PATH: &str = "/api/dex";
 /// Providers know the CLI's callback, and so we use it (`oauth2Login` in cmd/argocd/commands/login.go).
 pub const CALLBACK_PORT: u16 = 8085;
 
-/// What it takes to renew a login.
+/// What it takes to renew a login. It is stored with the login.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Provider {
     pub client_id: String,
@@ -29,30 +30,73 @@ pub struct Provider {
     pub revocation_endpoint: Option<String>,
     /// As PEM, where the system's are not the ones to trust.
     pub authorities: Option<String>,
+    /// Those that were granted, with blanks between them. Format version 2 did not store them.
+    pub scopes: Option<String>,
 }
 
 impl Provider {
     /// One that is yet to be discovered, and that trusts what the last login in this folder did.
     pub fn trusting_as(folder: Option<&Path>) -> Self {
-        let last = folder.and_then(|folder| StoredLogin::read(folder).ok()??.provider);
+        let last = folder.and_then(|folder| LoginFolder::at(folder).read().ok()??.provider);
         Self { authorities: last.and_then(|provider| provider.authorities), ..Self::default() }
     }
 
-    pub fn client(&self) -> Result<IssuerClient, Fault> {
-        let failed = |reason| {
-            let cause = format!("the identity provider cannot be used: {reason}");
-            Fault::new(Kind::Credentials, cause, "check `oidc.config` in argocd-cm")
-        };
+    fn route(&self) -> Result<DirectRoute, OidcError> {
         let authorities = self.authorities.as_ref().map(|pem| tls::certificates(pem.as_bytes())).transpose();
         let unusable = |why| Fault::config(format!("--issuer-ca is unusable: {why}"), "give it a PEM file");
-        let trust_remedy = Some("name its authority with `argotether login --issuer-ca FILE`");
-        Ok(IssuerClient { authorities: authorities.map_err(unusable)?, trust_remedy, failed: Box::new(failed) })
+        Ok(DirectRoute {
+            authorities: authorities.map_err(|why| OidcError::Away(unusable(why)))?,
+            trust_remedy: Some("name its authority with `argotether login --issuer-ca FILE`"),
+        })
     }
 
-    pub async fn post(&self, endpoint: &str, form: &[(&str, &str)]) -> Result<Response<Bytes>, Fault> {
-        let client = self.client()?;
-        client.post(&client.parse_url(endpoint)?, form, None).await
+    /// Fails unless the document is that very issuer's, as OpenID Connect Discovery 4.3 asks.
+    pub async fn discover(&self, issuer: &str) -> Result<Discovery, Fault> {
+        let fetched = async { Discovery::fetch(&self.route()?, issuer).await };
+        let document = fetched.await.map_err(|error| error.into_fault(unusable_provider))?;
+        match document.0["issuer"].as_str().unwrap_or("nothing") {
+            named if is_same_issuer(named, issuer) => Ok(document),
+            named => Err(unusable_provider(format!("{issuer} calls itself {named}"))),
+        }
     }
+
+    fn client<'a>(&'a self, route: &'a dyn IssuerRoute, endpoint: &'a str) -> OidcClient<'a> {
+        OidcClient { route, endpoint, login: ClientLogin::Form { id: &self.client_id, secret: None } }
+    }
+
+    /// Gets tokens for a code or a refresh token. `argocd` is the way to Dex.
+    pub async fn exchange(&self, argocd: &dyn IssuerRoute, proof: GrantProof<'_>) -> Result<Grant, OidcError> {
+        let direct = self.route()?;
+        let dex_endpoint = format!("{DEX_PATH}/token");
+        let client = match &self.token_endpoint {
+            Some(endpoint) => self.client(&direct, endpoint),
+            None => self.client(argocd, &dex_endpoint),
+        };
+        match proof {
+            GrantProof::Code { code, verifier, callback } => client.redeem(code, verifier, callback).await,
+            GrantProof::RefreshToken(token) => client.refresh(token, self.scopes.as_deref()).await,
+        }
+    }
+
+    /// The error says why the token is not revoked.
+    pub async fn revoke(&self, refresh_token: &str) -> Result<(), String> {
+        let endpoint = self.revocation_endpoint.as_ref().ok_or("the provider offers no revocation")?;
+        let revoked = async { self.client(&self.route()?, endpoint).revoke(refresh_token).await };
+        revoked.await.map_err(|error| match error {
+            OidcError::Away(fault) => fault.cause,
+            OidcError::Refused { words, .. } => words,
+        })
+    }
+}
+
+pub enum GrantProof<'a> {
+    Code { code: &'a str, verifier: &'a str, callback: &'a str },
+    RefreshToken(&'a str),
+}
+
+pub fn unusable_provider(reason: String) -> Fault {
+    let cause = format!("the identity provider cannot be used: {reason}");
+    Fault::new(Kind::Credentials, cause, "check `oidc.config` in argocd-cm")
 }
 
 /// What `/api/v1/settings` tells anyone about logging in.
@@ -126,7 +170,7 @@ impl DexRoute {
             _ if host.rsplit('.').next() == Some("localhost") => return Ok(Self::Loopback(Address::Localhost(port))),
             _ => {}
         }
-        match provider.client()?.discover(&format!("{url}{DEX_PATH}")).await {
+        match provider.discover(&format!("{url}{DEX_PATH}")).await {
             // A browser may have a certificate or a gateway's login that we lack.
             Err(fault) if !fault.is_lasting() => Err(unusable(format!("which is {url}, and {}", fault.cause))),
             _ => Ok(Self::Direct),

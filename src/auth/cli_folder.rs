@@ -4,6 +4,7 @@
 //! address, and any other context's token is sent to whatever address is given. The user's files are only ever read.
 
 use std::{
+    collections::HashSet,
     io,
     path::{Path, PathBuf},
     sync::Mutex,
@@ -11,11 +12,12 @@ use std::{
 
 use serde_json::{Value, json};
 
-use super::cli_config::{Login, logins_in, users_config, wants_prompts};
-use crate::{
-    argo::{Key, caller},
-    base::{self, Fault, files, lock, platform, text},
+use super::{
+    LoginFolder,
+    cli_config::{CliLogin, logins_in, users_config, wants_prompts},
+    jwt::Claims,
 };
+use crate::base::{self, Fault, files, lock, text};
 
 /// Digests of tokens and addresses that were this target's, oldest first.
 const RECORD: &str = "known";
@@ -27,57 +29,35 @@ const OUR_SERVER: [&str; 2] = ["", "argotether"];
 /// A record is read and written back whole, so two threads must not do that at once.
 static RECORDING: Mutex<()> = Mutex::new(());
 
-/// One target's folder.
-pub struct Logins {
-    pub folder: PathBuf,
+/// The CLI's part of one target's folder.
+pub struct CliLogins {
+    pub folder: LoginFolder,
     /// What this process has already put on record.
-    noted: Mutex<Vec<String>>,
+    noted: Mutex<HashSet<String>>,
 }
 
-impl Logins {
-    /// `identity` is whatever tells this Argo CD from every other.
-    pub fn open(identity: &str) -> io::Result<Self> {
-        let folder = root()?.join(text::digest(identity));
-        platform::create_private_folder(&folder)?;
-        Ok(Self { folder, noted: Mutex::default() })
-    }
-
-    /// For a target that is a URL.
-    pub fn open_by_url(url: &str) -> io::Result<Self> {
-        Self::open(&url_identity(url))
+impl CliLogins {
+    pub fn new(folder: LoginFolder) -> Self {
+        Self { folder, noted: Mutex::default() }
     }
 
     /// Records that this target issued or accepted a token.
     pub async fn note(&self, token: &str) {
-        let is_new = {
+        {
             let mut noted = lock(&self.noted);
-            let is_new = noted.len() < RECORD_LIMIT && !noted.iter().any(|known| known == token);
-            noted.extend(is_new.then(|| token.to_owned()));
-            is_new
-        };
-        if is_new {
-            let (folder, token) = (self.folder.clone(), token.to_owned());
-            let _ = base::blocking(move || {
-                let _alone = lock(&RECORDING);
-                record(&folder, &token)
-            })
-            .await;
+            if noted.len() >= RECORD_LIMIT || noted.contains(token) {
+                return;
+            }
+            noted.insert(token.to_owned());
         }
+        let folder = self.folder.clone();
+        let token = token.to_owned();
+        let _ = base::blocking(move || {
+            let _alone = lock(&RECORDING);
+            record(folder.path(), &token)
+        })
+        .await;
     }
-}
-
-/// Where every target's folder is.
-pub(super) fn root() -> io::Result<PathBuf> {
-    Ok(files::state_folder()?.join("logins"))
-}
-
-pub fn no_folder() -> Fault {
-    Fault::config("there is no folder for logins", "set XDG_STATE_HOME to a writable one")
-}
-
-/// Saved logins are found by this, so it has to stay the same in every release.
-fn url_identity(url: &str) -> String {
-    format!("url {url}")
 }
 
 fn interim_root() -> Result<PathBuf, Fault> {
@@ -101,7 +81,8 @@ fn records(folder: &Path) -> Vec<String> {
 }
 
 fn record(folder: &Path, fact: &str) -> io::Result<()> {
-    let (mut known, digest) = (records(folder), text::digest(fact));
+    let mut known = records(folder);
+    let digest = text::digest(fact);
     if known.contains(&digest) {
         return Ok(());
     }
@@ -120,19 +101,23 @@ pub fn is_renewable(folder: &Path) -> bool {
 }
 
 /// Whether the target with this folder has issued or accepted it, or is at the URL that it was saved for.
-pub(super) fn is_known(login: &Login, folder: &Path) -> bool {
-    records(folder).contains(&text::digest(login.token())) || folder.ends_with(text::digest(&url_identity(&login.url)))
+pub(super) fn is_known(login: &CliLogin, folder: &Path) -> bool {
+    records(folder).contains(&text::digest(login.token())) || is_for_url(login, folder)
+}
+
+fn is_for_url(login: &CliLogin, folder: &Path) -> bool {
+    folder.ends_with(text::digest(&LoginFolder::url_identity(&login.url)))
 }
 
 /// Whether a target other than the one with this folder has issued or accepted it.
-fn is_another_targets(login: &Login, folder: &Path) -> bool {
+fn is_another_targets(login: &CliLogin, folder: &Path) -> bool {
     let digest = text::digest(login.token());
     let mut siblings = folder.parent().and_then(|all| all.read_dir().ok()).into_iter().flatten().flatten();
     siblings.any(|sibling| sibling.path() != folder && records(&sibling.path()).contains(&digest))
 }
 
 /// The newest login that is known to be this target's.
-pub(super) fn known_login(folder: &Path) -> Option<Login> {
+pub(super) fn known_login(folder: &Path) -> Option<CliLogin> {
     let known = records(folder);
     let rank = |fact: &str| known.iter().position(|digest| *digest == text::digest(fact));
     // An SSO login or refresh never passes through us; it is ours if it was made for an address that we handed out.
@@ -146,22 +131,20 @@ pub(super) fn known_login(folder: &Path) -> Option<Login> {
         .filter(|config| !config.starts_with(folder))
         .map(|config| logins_in(&config))
         .unwrap_or_default();
-    let (direct, theirs): (Vec<_>, Vec<_>) =
-        theirs.into_iter().partition(|login| folder.ends_with(text::digest(&url_identity(&login.url))));
+    let (direct, theirs): (Vec<_>, Vec<_>) = theirs.into_iter().partition(|login| is_for_url(login, folder));
     // A refresh token is spent by its use, so it stays in the one config that has it.
-    let without_refresh = |login: Login| Login { user: json!({ "auth-token": login.token() }), ..login };
+    let without_refresh = |login: CliLogin| CliLogin { user: json!({ "auth-token": login.token() }), ..login };
     // Format version 1 copied it here too.
     let originals: Vec<_> =
         theirs.iter().map(|login| login.user["refresh-token"].clone()).filter(Value::is_string).collect();
-    let is_copy = |login: &Login| originals.contains(&login.user["refresh-token"]);
+    let is_copy = |login: &CliLogin| originals.contains(&login.user["refresh-token"]);
     let ours = ours.map(|(rank, login)| (rank, if is_copy(&login) { without_refresh(login) } else { login }));
     let interim = interim_root().ok().and_then(|root| root.read_dir().ok()).into_iter().flatten().flatten();
     let others = theirs.into_iter().chain(interim.flat_map(|entry| logins_in(&entry.path().join("config"))));
     let others = others.filter_map(|login| Some((rank(login.token())?, without_refresh(login))));
     let recorded = others.chain(ours).max_by_key(|(rank, _)| *rank).map(|(_, login)| login);
     let direct = direct.into_iter().map(without_refresh);
-    let issued_at = |login: &Login| caller::claims(login.token()).map(|claims| claims.number(Key(0, "iat")));
-    recorded.into_iter().chain(direct).max_by_key(issued_at)
+    recorded.into_iter().chain(direct).max_by_key(|login| Claims::of(login.token()).issued_at())
 }
 
 /// How the CLI is to treat the listener.
@@ -187,7 +170,8 @@ pub fn prepare_without_login(folder: &Path, address: &str, security: Security) -
 fn write_config(folder: &Path, address: &str, security: Security, mut user: Value) -> io::Result<()> {
     user["name"] = address.into();
     // `relogin` takes these two from here alone, and not from `ARGOCD_OPTS`.
-    let (insecure, plain_text) = (security == Security::Insecure, security == Security::Plaintext);
+    let insecure = security == Security::Insecure;
+    let plain_text = security == Security::Plaintext;
     let config = json!({
         "current-context": address,
         "contexts": [{ "name": address, "server": OUR_SERVER[0], "user": address }],
