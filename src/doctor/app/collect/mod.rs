@@ -73,7 +73,8 @@ impl<'a> Collector<'a> {
         let argocd = self.argocd;
         let (list, settings, sets, clusters) = tokio::try_join!(
             argocd.get_dated::<ItemList<Application>>("applications"),
-            argocd.get::<Value>("settings"),
+            // If both fail, the List's error says more, since only the List needs a token.
+            async { Ok(argocd.get::<Value>("settings").await) },
             async { Ok(self.list(None, "applicationsets", "applicationsets").await.unwrap_or_default()) },
             async { Ok(self.list(None, "clusters", "clusters").await.unwrap_or_default()) },
         )?;
@@ -87,7 +88,7 @@ impl<'a> Collector<'a> {
                 tell("this token may not list all ApplicationSets, so one that generates nothing may be left out");
             }
         }
-        Ok(Estate::new(Installation::new(&settings, clusters), list.value.items.unwrap_or_default(), sets))
+        Ok(Estate::new(Installation::new(&settings?, clusters), list.value.items.unwrap_or_default(), sets))
     }
 
     /// Also of those that share an object with these, since either side may be the one that shows the difference.

@@ -40,7 +40,9 @@ impl Truth {
         let events = Arc::<Mutex<Vec<_>>>::default();
         let watch = |collection| {
             let (events, prefix) = (events.clone(), family.name(""));
-            let path = format!("/{collection}?watch=1&timeoutSeconds=14400&labelSelector=family={}", family.prefix);
+            // Without a version, a watch of a quiet collection can end at once with "Too large resource version".
+            let query = "watch=1&resourceVersion=0&timeoutSeconds=14400";
+            let path = format!("/{collection}?{query}&labelSelector=family={}", family.prefix);
             let mut command = Command::new("kubectl");
             let mut kubectl =
                 command.args(["get", "--raw", &path]).stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
