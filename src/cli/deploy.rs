@@ -13,7 +13,7 @@ use crate::{
         platform::{self, Signal, Signals},
         stderr, text,
     },
-    client::{ArgoClient, ReleaseNeeds, Session, tell},
+    client::{ApiClient, ReleaseNeeds, Session, tell},
     config::{AppName, Span},
     deploy::{self, DeployOptions, DeployReport, Outcome, ProgressDisplay, SyncScope},
     doctor::app::{self, Commands, RuleOptions},
@@ -172,7 +172,7 @@ impl DeployArguments {
 
 /// Adds what the doctor finds, unless the verdict says all.
 async fn explain(
-    argocd: &ArgoClient,
+    argocd: &ApiClient,
     mut report: DeployReport,
     commands: Commands,
     shows_messages: bool,

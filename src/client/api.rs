@@ -33,7 +33,7 @@ pub trait ArgoApi: std::fmt::Display + Send + Sync {
 
 /// The typed calls. Its clones share one limit on reads.
 #[derive(Clone)]
-pub struct ArgoClient {
+pub struct ApiClient {
     api: Arc<dyn ArgoApi>,
     /// What is sent in place of the user's token.
     token: Option<String>,
@@ -57,7 +57,7 @@ pub fn escaped(text: &str) -> String {
     utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
 }
 
-impl ArgoClient {
+impl ApiClient {
     pub fn new(api: Arc<dyn ArgoApi>) -> Self {
         Self { api, token: None, turns: Arc::new(Semaphore::new(CONCURRENCY)) }
     }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{ApiError, Application, ApplicationSet, ArgoClient, ObjectId, api::parse, escaped};
+use super::{ApiClient, ApiError, Application, ApplicationSet, ObjectId, api::parse, escaped};
 use crate::base::{Fault, Kind};
 
 /// Argo CD writes `null` for a list that is empty.
@@ -21,7 +21,7 @@ pub fn app_path(app: &ObjectId, part: &str, query: &[(&str, &str)]) -> String {
     format!("applications/{}{slash}{part}?{}", escaped(&app.name), all.finish())
 }
 
-impl ArgoClient {
+impl ApiClient {
     pub async fn list<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>, ApiError> {
         Ok(self.get::<ItemList<T>>(path).await?.items.unwrap_or_default())
     }

@@ -15,7 +15,7 @@ pub mod tests;
 #[cfg(test)]
 pub use self::api::ArgoApi;
 pub use self::{
-    api::{ArgoClient, UserInfo, escaped},
+    api::{ApiClient, UserInfo, escaped},
     applications::{ItemList, app_path},
     error::ApiError,
     estate::Estate,

@@ -7,7 +7,7 @@ use futures_util::future::BoxFuture;
 use http::{HeaderValue, Request, Response, header};
 use tokio::net::TcpStream;
 
-use super::api::{ArgoApi, ArgoClient};
+use super::api::{ApiClient, ArgoApi};
 use crate::{
     admin::Hub,
     auth::CliToken,
@@ -38,7 +38,7 @@ pub struct ReleaseNeeds {
 /// A tether of its own lasts as long as the session does.
 pub struct Session {
     /// It acts as the user.
-    pub argocd: ArgoClient,
+    pub argocd: ApiClient,
     connection: Arc<TetherConnection>,
     way: SessionWay,
 }
@@ -135,7 +135,7 @@ impl Session {
 
     fn new(config: ClientConfig, way: SessionWay) -> Self {
         let connection = Arc::new(TetherConnection { users_token: config.users_token(), config });
-        Self { argocd: ArgoClient::new(connection.clone()), connection, way }
+        Self { argocd: ApiClient::new(connection.clone()), connection, way }
     }
 
     pub fn own_tether(&self) -> Option<&Tether> {

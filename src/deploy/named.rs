@@ -6,11 +6,11 @@ use super::{DeployOptions, PAUSE};
 use crate::{
     argo::Code,
     base::Fault,
-    client::{ApiError, Application, ArgoClient, Estate, Installation, ObjectId},
+    client::{ApiClient, ApiError, Application, Estate, Installation, ObjectId},
     config::AppName,
 };
 
-pub async fn find(argocd: &ArgoClient, options: &DeployOptions) -> Result<(Installation, Vec<ObjectId>), Fault> {
+pub async fn find(argocd: &ApiClient, options: &DeployOptions) -> Result<(Installation, Vec<ObjectId>), Fault> {
     let installation = Installation::new(&patiently(|| argocd.get("settings")).await?, Vec::new());
     let mut named = match &options.selector {
         Some(selector) => by_labels(argocd, selector).await?,
@@ -25,7 +25,7 @@ pub async fn find(argocd: &ArgoClient, options: &DeployOptions) -> Result<(Insta
     Ok((installation, named))
 }
 
-async fn by_labels(argocd: &ArgoClient, selector: &str) -> Result<Vec<ObjectId>, Fault> {
+async fn by_labels(argocd: &ApiClient, selector: &str) -> Result<Vec<ObjectId>, Fault> {
     let listed = match patiently(|| argocd.applications("selector", selector)).await {
         Err(error) if error.says("selector") => {
             let cause = format!("{selector:?} is not a label selector");
@@ -40,7 +40,7 @@ async fn by_labels(argocd: &ArgoClient, selector: &str) -> Result<Vec<ObjectId>,
     Ok(listed.iter().map(Application::id).collect())
 }
 
-async fn by_name(argocd: &ArgoClient, installation: &Installation, given: &AppName) -> Result<ObjectId, Fault> {
+async fn by_name(argocd: &ApiClient, installation: &Installation, given: &AppName) -> Result<ObjectId, Fault> {
     let id = ObjectId::of_application(given.namespace.as_ref().unwrap_or(&installation.home), &given.name);
     if patiently(|| argocd.application(&id)).await?.is_some() {
         return Ok(id);

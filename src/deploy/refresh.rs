@@ -11,21 +11,21 @@ use tokio::{
 
 use crate::{
     base::{limits, lock},
-    client::{ApiError, ArgoClient, ObjectId, app_path},
+    client::{ApiClient, ApiError, ObjectId, app_path},
 };
 
 /// Refreshes at one time. The controller has 20 workers for them by default.
 const REFRESH_LIMIT: usize = 16;
 
 pub struct Refresher {
-    pub argocd: ArgoClient,
+    pub argocd: ApiClient,
     turns: Semaphore,
     /// When each application's last refresh for the sake of a later step began.
     for_later_steps: std::sync::Mutex<HashMap<ObjectId, Arc<Mutex<Option<Instant>>>>>,
 }
 
 impl Refresher {
-    pub fn new(argocd: ArgoClient) -> Self {
+    pub fn new(argocd: ApiClient) -> Self {
         Self { argocd, turns: Semaphore::new(REFRESH_LIMIT), for_later_steps: std::sync::Mutex::default() }
     }
 

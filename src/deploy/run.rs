@@ -9,13 +9,13 @@ use super::{
 use crate::{
     base::{Fault, limits, text},
     calls::LockError,
-    client::ArgoClient,
+    client::ApiClient,
     daemon::Tether,
 };
 
 /// `tether` is the command's own, if it has one. Only that can hold a lock.
 pub async fn run(
-    argocd: &ArgoClient,
+    argocd: &ApiClient,
     tether: Option<&Tether>,
     options: &DeployOptions,
     deadline: Instant,

@@ -26,7 +26,7 @@ use super::{
 use crate::{
     argo::{Doc, Encoding, compare},
     base::{self, Task, limits},
-    client::{ApiError, Application, ApplicationSet, ArgoClient, ObjectId, Spec},
+    client::{ApiClient, ApiError, Application, ApplicationSet, ObjectId, Spec},
 };
 
 /// What the controller gets to finish a pass that it has begun.
@@ -163,7 +163,7 @@ impl SetTracker {
     }
 
     /// `None` once the controller seems to have acted on the set as it is.
-    async fn await_pass(&mut self, argocd: &ArgoClient, set: &ApplicationSet) -> Result<Option<Judgement>, ApiError> {
+    async fn await_pass(&mut self, argocd: &ApiClient, set: &ApplicationSet) -> Result<Option<Judgement>, ApiError> {
         let waiting = Some(Waiting.because("is waiting for its controller"));
         let project = set.spec["template"]["spec"]["project"].as_str().filter(|name| !name.contains("{{"));
         let mut owned = argocd.applications("projects", project.unwrap_or_default()).await?;
@@ -186,7 +186,7 @@ impl SetTracker {
     }
 }
 
-async fn generate(argocd: &ArgoClient, set: &ApplicationSet) -> Result<Generated, ApiError> {
+async fn generate(argocd: &ApiClient, set: &ApplicationSet) -> Result<Generated, ApiError> {
     // These let an application differ from what is generated, for good.
     if set.spec["ignoreApplicationDifferences"].is_array()
         || ["create-only", "create-delete"].iter().any(|policy| set.spec["syncPolicy"]["applicationsSync"] == *policy)

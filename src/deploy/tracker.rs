@@ -14,7 +14,7 @@ use super::{
 use crate::{
     argo::Code,
     base::{self, Task, limits::GRACE, text},
-    client::{ApiError, Application, ArgoClient, Message, ObjectId, Revisions, Spec, app_path, escaped},
+    client::{ApiClient, ApiError, Application, Message, ObjectId, Revisions, Spec, app_path, escaped},
 };
 
 /// Argo CD also says "permission denied" while it cannot reach Kubernetes, so a refusal is believed only this often.
@@ -209,7 +209,7 @@ fn start<T: Send + 'static>(
 
 /// Compares the hooks with those of the last sync, since Argo CD's comparison leaves them out. When in doubt they
 /// have changed, as a sync does no harm.
-fn have_hooks_changed(argocd: ArgoClient, app: &Application) -> impl Future<Output = bool> + use<> {
+fn have_hooks_changed(argocd: ApiClient, app: &Application) -> impl Future<Output = bool> + use<> {
     let sync = &app.status.sync;
     let last = app.status.history.last().filter(|last| last.of.as_spec() == sync.compared_to.as_spec());
     let before = last.map(|last| manifests_path(app, &last.at));
@@ -231,7 +231,7 @@ fn manifests_path(app: &Application, revisions: &Revisions) -> String {
     app_path(&app.id(), "manifests", &[]) + &revisions.all().iter().zip(1..).map(choice).collect::<String>()
 }
 
-async fn hooks(argocd: &ArgoClient, manifests_path: &str) -> Option<BTreeSet<String>> {
+async fn hooks(argocd: &ApiClient, manifests_path: &str) -> Option<BTreeSet<String>> {
     let is_hook = |it: &String| it.contains("\"argocd.argoproj.io/hook\":") || it.contains("\"helm.sh/hook\":");
     Some(argocd.list(manifests_path).await.ok()?.into_iter().filter(is_hook).collect())
 }

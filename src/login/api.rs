@@ -11,14 +11,14 @@ use crate::{
         sessions::{SessionMethod, SessionReply, SessionService},
     },
     base::{Fault, Kind, body, limits},
-    client::ArgoClient,
+    client::ApiClient,
 };
 
 /// The tether may hold the call before Argo CD, or Dex behind it, takes its time.
 const DEADLINE: std::time::Duration = limits::HOLD.saturating_add(limits::SLOW_ANSWER);
 
 /// An error of the tether's own is no reply of Argo CD's, so it comes back as its fault.
-async fn send(argocd: &ArgoClient, head: http::request::Builder, content: Bytes) -> Result<Response<Bytes>, Fault> {
+async fn send(argocd: &ApiClient, head: http::request::Builder, content: Bytes) -> Result<Response<Bytes>, Fault> {
     let reply = argocd.send(head, body::full(content), DEADLINE).await?;
     let status = Status::from_http(reply.status(), reply.body());
     match status.origin {
@@ -28,7 +28,7 @@ async fn send(argocd: &ArgoClient, head: http::request::Builder, content: Bytes)
     }
 }
 
-impl SessionService for ArgoClient {
+impl SessionService for ApiClient {
     fn encoding(&self) -> Encoding {
         Encoding::Json
     }
@@ -57,7 +57,7 @@ impl SessionService for ArgoClient {
     }
 }
 
-impl IssuerRoute for ArgoClient {
+impl IssuerRoute for ApiClient {
     fn fetch(&self, request: Request<Bytes>) -> BoxFuture<'_, Result<Response<Bytes>, Fault>> {
         let (parts, content) = request.into_parts();
         let head = Request::builder().method(parts.method).uri(parts.uri);

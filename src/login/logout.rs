@@ -10,7 +10,7 @@ use crate::{
     admin,
     auth::{LoginFolder, StoredLogin, cli_folder, sessions},
     base::{Fault, Kind, body, limits},
-    client::{ArgoClient, Session, SessionTarget},
+    client::{ApiClient, Session, SessionTarget},
     control,
 };
 
@@ -70,7 +70,7 @@ async fn reach(target: &SessionTarget) -> Result<(Option<Session>, LoginFolder),
 }
 
 /// Returns a warning for each part that is not known to be revoked.
-pub async fn revoke(argocd: Option<&ArgoClient>, login: &StoredLogin) -> Vec<String> {
+pub async fn revoke(argocd: Option<&ApiClient>, login: &StoredLogin) -> Vec<String> {
     let token = async {
         let why = match argocd {
             Some(argocd) if timeout(DEADLINE, revoke_token(argocd, &login.token)).await == Ok(true) => return None,
@@ -87,7 +87,7 @@ pub async fn revoke(argocd: Option<&ArgoClient>, login: &StoredLogin) -> Vec<Str
 }
 
 /// Argo CD answers a logout alike whatever came of it (server/logout/logout.go), so the token is tried afterwards.
-async fn revoke_token(argocd: &ArgoClient, token: &str) -> bool {
+async fn revoke_token(argocd: &ApiClient, token: &str) -> bool {
     let request = Request::get("/auth/logout").header(header::COOKIE, format!("argocd.token={token}"));
     let _ = argocd.as_nobody().send(request, body::empty(), DEADLINE).await;
     // Each replica hears of it through Redis.

@@ -15,7 +15,7 @@ use crate::{
         sso::{Provider, SsoSettings},
     },
     base::{Fault, Kind, clock},
-    client::{ArgoClient, Session, SessionTarget},
+    client::{ApiClient, Session, SessionTarget},
     config::Settings,
     control,
     telemetry::Snapshot,
@@ -85,7 +85,7 @@ fn new_login(place: LoginPlace, token: String) -> StoredLogin {
 }
 
 /// Stores the login and returns its user. Only Argo CD can say that a token is good, so it is asked first.
-async fn keep(argocd: &ArgoClient, folder: &LoginFolder, login: &StoredLogin) -> Result<String, Fault> {
+async fn keep(argocd: &ApiClient, folder: &LoginFolder, login: &StoredLogin) -> Result<String, Fault> {
     let user = sessions::user_of(argocd, &login.token).await?.ok_or_else(|| {
         Fault::new(
             Kind::Rejected,

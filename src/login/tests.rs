@@ -22,7 +22,7 @@ use crate::{
         sso::{Provider, Sso},
     },
     base::{Body, BoxError, Fault, Kind, body},
-    client::{ArgoApi, ArgoClient},
+    client::{ApiClient, ArgoApi},
 };
 
 struct Simulated(Arc<Store>);
@@ -52,9 +52,9 @@ impl fmt::Display for Simulated {
     }
 }
 
-fn simulated() -> (Arc<Store>, ArgoClient) {
+fn simulated() -> (Arc<Store>, ApiClient) {
     let store = Arc::<Store>::default();
-    (store.clone(), ArgoClient::new(Arc::new(Simulated(store))).as_nobody())
+    (store.clone(), ApiClient::new(Arc::new(Simulated(store))).as_nobody())
 }
 
 #[derive(Default)]
@@ -84,7 +84,7 @@ async fn flow(callback: &str) -> CodeFlow {
     CodeFlow::prepare(&Sso::Dex("https://localhost:8080"), Provider::default(), &options).await.unwrap()
 }
 
-async fn sso_login(argocd: &ArgoClient, fields: &str) -> Result<StoredLogin, Fault> {
+async fn sso_login(argocd: &ApiClient, fields: &str) -> Result<StoredLogin, Fault> {
     let flow = flow("https://ide.test").await;
     let answer = answer_in(format!("state={}&{fields}", flow.state).as_bytes(), &flow.state).unwrap();
     flow.finish(argocd, &answer, LoginPlace::default()).await

@@ -15,7 +15,7 @@ use std::{
 use tokio::time::{Instant, sleep};
 
 pub use self::{api::SECRET, controller::FakeState};
-use super::ArgoClient;
+use super::ApiClient;
 use crate::base::{self, Task, lock};
 
 /// How often the controllers look.
@@ -98,8 +98,8 @@ impl FakeArgoCd {
         Self::start(FakeFolder { apps: apps.to_vec(), ..FakeFolder::default() }, []).await
     }
 
-    pub fn client(&self) -> ArgoClient {
-        ArgoClient::new(Arc::new(api::FakeApi(self.state.clone())))
+    pub fn client(&self) -> ApiClient {
+        ApiClient::new(Arc::new(api::FakeApi(self.state.clone())))
     }
 
     pub fn state(&self) -> MutexGuard<'_, FakeState> {

@@ -24,12 +24,12 @@ use super::{
 };
 use crate::{
     base::{Fault, text},
-    client::{ApiError, Application, ApplicationSet, ArgoClient, Branch, Installation, ObjectId, family::walk},
+    client::{ApiClient, ApiError, Application, ApplicationSet, Branch, Installation, ObjectId, family::walk},
     config::AppName,
 };
 
 pub struct Family<'a> {
-    argocd: &'a ArgoClient,
+    argocd: &'a ApiClient,
     options: &'a DeployOptions,
     refresher: Arc<Refresher>,
     installation: Installation,
@@ -49,7 +49,7 @@ pub struct Family<'a> {
 
 impl<'a> Family<'a> {
     pub fn new(
-        argocd: &'a ArgoClient,
+        argocd: &'a ApiClient,
         options: &'a DeployOptions,
         installation: Installation,
         named: Vec<ObjectId>,

@@ -16,10 +16,10 @@ mod workloads;
 
 use self::collect::Collector;
 pub use self::{commands::Commands, report::AppReport, rules::RuleOptions};
-use crate::{base::Fault, client::ArgoClient, config::AppName};
+use crate::{base::Fault, client::ApiClient, config::AppName};
 
 /// Examines these applications or sets and all below them, or with no name every one.
-pub async fn diagnose(argocd: &ArgoClient, names: &[AppName], options: &RuleOptions) -> Result<AppReport, Fault> {
+pub async fn diagnose(argocd: &ApiClient, names: &[AppName], options: &RuleOptions) -> Result<AppReport, Fault> {
     let collector = Collector::new(argocd);
     let estate = collector.estate(names.is_empty()).await?;
     let named = names.iter().map(|name| estate.named(name)).collect::<Result<Vec<_>, _>>()?;

@@ -29,14 +29,14 @@ use super::{
 };
 use crate::{
     base::{Fault, clock, text::one_line},
-    client::{Application, ArgoClient, Branch, Estate, Installation, ItemList, tell},
+    client::{ApiClient, Application, Branch, Estate, Installation, ItemList, tell},
 };
 
 /// From this many applications on, each tenth of the way is reported.
 const PROGRESS_FROM: usize = 100;
 
 pub struct Collector<'a> {
-    argocd: &'a ArgoClient,
+    argocd: &'a ApiClient,
     skipped: RefCell<Vec<Skipped>>,
     /// argocd-server's time when it sent the List, and ours.
     began: Cell<(Timestamp, Instant)>,
@@ -47,7 +47,7 @@ pub struct Collector<'a> {
 }
 
 impl<'a> Collector<'a> {
-    pub fn new(argocd: &'a ArgoClient) -> Self {
+    pub fn new(argocd: &'a ApiClient) -> Self {
         Self {
             argocd,
             skipped: RefCell::default(),
