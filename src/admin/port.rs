@@ -5,13 +5,14 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use http::{HeaderValue, Response, StatusCode, header, request::Parts};
 use serde_json::json;
+use tokio::sync::Semaphore;
 
 use super::{AdminCommand, Hub, http::serve_one_request, metrics};
 use crate::{
     base::{Body, accepted, body, lock},
     listen::Listener,
     route::{Arrival, guard::Guard},
-    telemetry::{Gauge, StatusStore},
+    telemetry::StatusStore,
 };
 
 const CONNECTION_LIMIT: usize = 256;
@@ -20,10 +21,10 @@ const PAGE_POLICY: &str =
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; frame-ancestors 'none'";
 
 pub async fn serve(listener: Listener, hub: Arc<Hub>) {
-    let connections = Gauge::default();
+    let connections = Arc::new(Semaphore::new(CONNECTION_LIMIT));
     loop {
         let (io, arrival) = accepted(|| listener.accept()).await;
-        let Some(counted) = connections.enter_below(CONNECTION_LIMIT) else { continue };
+        let Ok(counted) = connections.clone().try_acquire_owned() else { continue };
         let hub = hub.clone();
         let served = serve_one_request(io, move |request| answer(hub.clone(), request.into_parts().0, arrival.clone()));
         tokio::spawn(served.map(|()| drop(counted)));

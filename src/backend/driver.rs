@@ -2,7 +2,6 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use futures_util::future::BoxFuture;
 use tokio::time::{sleep, timeout};
 
 use super::{Pool, pool::PoolControl};
@@ -12,20 +11,20 @@ use crate::base::{Fault, clock, limits};
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 
 /// One way to reach Argo CD.
-pub trait Driver: Send + Sync {
+pub trait Driver {
     /// Finds Argo CD, and keeps the pool filled for as long as it can.
-    fn run<'a>(&'a self, control: &'a mut PoolControl) -> BoxFuture<'a, Result<Infallible, Fault>>;
+    async fn run(&mut self, control: &mut PoolControl) -> Result<Infallible, Fault>;
 }
 
 /// Never returns. A lazy target does not read its kubeconfig unless a call is waiting.
-pub async fn keep_connected(driver: &dyn Driver, pool: &Arc<Pool>, is_lazy: bool) {
+pub async fn keep_connected(mut driver: impl Driver, pool: &Arc<Pool>, is_lazy: bool) {
     let mut control = pool.control();
     if is_lazy && pool.search.cluster().is_none() && !pool.search.is_found() {
         control.await_first_call().await;
     }
     let mut failures = 0;
     loop {
-        let Err(fault) = driver.run(&mut control).await;
+        let Err(fault) = Box::pin(driver.run(&mut control)).await;
         let served_for = control.served_for();
         control.fail(fault);
         // A link that was lost at once counts too, or a gateway that wavers would be dialled without a pause.

@@ -1,6 +1,6 @@
 //! Keeps a connection to one Argo CD, and knows nothing of kinds of call.
 //!
-//! `pod`, `url` and `core` are each a [`Driver`], which fills a [`Pool`]. The call path sees that as a [`Backend`].
+//! `pod`, `url` and `core` are each a [`driver::Driver`], which fills a [`Pool`]. The call path sees that as a [`Backend`].
 
 mod buffering;
 mod connection;
@@ -18,12 +18,7 @@ mod speed;
 pub mod url;
 
 pub use self::{
-    buffering::Buffering,
-    connection::*,
-    driver::{Driver, keep_connected},
-    lifecycle::Lifecycle,
-    pool::Pool,
-    search::Search,
+    buffering::Buffering, connection::*, driver::keep_connected, lifecycle::Lifecycle, pool::Pool, search::Search,
     speed::LinkSpeed,
 };
 pub use crate::kube::leases::{LeaseList, LeaseStore};

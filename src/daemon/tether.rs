@@ -106,12 +106,11 @@ impl Tether {
         is_patient: bool,
     ) -> Result<Self, Fault> {
         let search = Search::new(settings, status_store.clone());
-        if !settings.is_lazy
-            && search.has_yet_to_pin()
-            && let Err(fault) = search.pin()
-            && !is_patient
-        {
-            return Err(fault);
+        if search.has_yet_to_pin() && !settings.is_lazy {
+            match search.pin() {
+                Err(fault) if !is_patient => return Err(fault),
+                _ => {}
+            }
         }
         let pinned = search.cluster().map(|cluster| cluster.pinned.clone());
         let checked = Reconfiguration::check(settings, is_patient)?;
@@ -237,7 +236,8 @@ impl Tether {
     /// Refuses syncs that have not started, ends the endless streams, and lets the other calls finish. The tunnels
     /// close on drop.
     pub async fn drain(&mut self) {
-        let (server, limit) = (self.server.clone(), self.upstream.settings.drain);
+        let server = self.server.clone();
+        let limit = self.upstream.settings.drain;
         let Router { calls, in_progress, status_store, .. } = &server.router;
         calls.drain();
         status_store.update(|status| status.is_draining = true);

@@ -7,7 +7,7 @@ use tracing::Instrument;
 use super::supervise::supervise;
 use crate::{
     auth::{Lender, LoginFolder, StoredSource, cli_folder::CliLogins},
-    backend::{self, Driver, Pool, core::CoreDriver, pod::PodDriver, url::UrlDriver},
+    backend::{Pool, core::CoreDriver, keep_connected, pod::PodDriver, url::UrlDriver},
     base::{self, Task},
     calls::Calls,
     config::{GatewaySettings, Settings},
@@ -32,7 +32,6 @@ impl Upstream {
     }
 
     async fn run(&self) {
-        let driver = self.driver();
         let keep_logged_in = async {
             // A cluster's stored login is known only once its Service is.
             if self.settings.gateway.is_none() {
@@ -41,22 +40,25 @@ impl Upstream {
             self.calls.keep_logged_in().await;
         };
         tokio::select! {
-            () = backend::keep_connected(&*driver, &self.pool, self.settings.is_lazy) => {}
+            () = self.keep_connected() => {}
             () = keep_logged_in => {}
         }
     }
 
-    fn driver(&self) -> Box<dyn Driver + '_> {
-        let Self { settings, status_store, .. } = self;
+    async fn keep_connected(&self) {
+        let Self { settings, status_store, pool, .. } = self;
+        let is_lazy = settings.is_lazy;
         let on_found = |cluster: &Cluster, service: &Service| {
             if settings.lending.is_none() {
                 self.keep_logins_in(&login_identity(cluster, service));
             }
         };
         match (&settings.gateway, &settings.core) {
-            (Some(gateway), _) => Box::new(UrlDriver::new(gateway, settings)),
-            (None, Some(core)) => Box::new(CoreDriver { settings, core, status_store }),
-            (None, None) => Box::new(PodDriver { settings, status_store, on_found }),
+            (Some(gateway), _) => {
+                keep_connected(UrlDriver { settings: gateway, target: settings, gateway: None }, pool, is_lazy).await
+            }
+            (None, Some(core)) => keep_connected(CoreDriver { settings, core, status_store }, pool, is_lazy).await,
+            (None, None) => keep_connected(PodDriver { settings, status_store, on_found }, pool, is_lazy).await,
         }
     }
 

@@ -1,18 +1,13 @@
 //! The part of a Kubernetes Pod that we read. The parser for a whole one is 0.6 MB of code, much of it resident.
 
-use k8s_openapi::{
-    Metadata, NamespaceResourceScope, Resource,
-    api::core::v1::{ContainerPort, ContainerState, EnvVar, PodCondition},
-    apimachinery::pkg::apis::meta::v1::ObjectMeta,
-};
+use k8s_openapi::api::core::v1::{ContainerPort, ContainerState, EnvVar, Pod, PodCondition};
+use kube::api::{Api, ApiResource, Object};
 use serde::Deserialize;
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct KubePod {
-    pub metadata: ObjectMeta,
-    pub spec: Option<PodSpec>,
-    pub status: Option<PodStatus>,
+pub type KubePod = Object<PodSpec, PodStatus>;
+
+pub fn api(client: kube::Client, namespace: &str) -> Api<KubePod> {
+    Api::namespaced_with(client, namespace, &ApiResource::erase::<Pod>(&()))
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -46,25 +41,4 @@ pub struct PodStatus {
 pub struct KubeContainerStatus {
     pub name: String,
     pub state: Option<ContainerState>,
-}
-
-impl Resource for KubePod {
-    const API_VERSION: &'static str = "v1";
-    const GROUP: &'static str = "";
-    const KIND: &'static str = "Pod";
-    const VERSION: &'static str = "v1";
-    const URL_PATH_SEGMENT: &'static str = "pods";
-    type Scope = NamespaceResourceScope;
-}
-
-impl Metadata for KubePod {
-    type Ty = ObjectMeta;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
-    fn metadata_mut(&mut self) -> &mut ObjectMeta {
-        &mut self.metadata
-    }
 }

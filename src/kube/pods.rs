@@ -5,7 +5,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 use futures_util::StreamExt;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::{
-    Api, ResourceExt,
+    ResourceExt,
     api::{ListParams, WatchEvent, WatchParams},
 };
 use tokio::{
@@ -16,7 +16,7 @@ use tracing::{debug, warn};
 
 use super::{
     Access, Cluster,
-    kube_pod::KubePod,
+    kube_pod::{self, KubePod},
     resources::ContainerSettings,
     service::{self, Service},
 };
@@ -58,7 +58,7 @@ pub struct Found {
 
 impl Pod {
     fn of(pod: &KubePod, target_port: &IntOrString) -> Option<Self> {
-        let containers = pod.spec.as_ref()?.containers.as_ref()?;
+        let containers = pod.spec.containers.as_ref()?;
         let declared = containers.iter().find_map(|container| {
             let port = container.ports.iter().flatten().find(|port| match target_port {
                 IntOrString::Int(number) => port.container_port == *number,
@@ -130,7 +130,7 @@ impl PodWatcher {
     async fn list_and_watch(&mut self, outage: &mut Option<(Instant, u32)>) -> Result<(), Fault> {
         let cluster = self.cluster.clone();
         let Service { namespace, selector, .. } = self.service.clone();
-        let api = |client| Api::<KubePod>::namespaced(client, &namespace);
+        let api = |client| kube_pod::api(client, &namespace);
         let session_end = cluster.session_end().await?;
         let params = &ListParams::default().labels(&selector);
         let list = cluster

@@ -13,7 +13,7 @@ use kube::{
 
 use super::{
     Access, Cluster,
-    kube_pod::{Container, KubePod},
+    kube_pod::{self, Container},
 };
 use crate::base::{Fault, text};
 
@@ -128,11 +128,10 @@ impl Cluster {
 
     /// Of every pod that is not on its way out.
     pub async fn containers(&self, namespace: &str) -> Result<Vec<ContainerSettings>, Fault> {
-        let list = |client| async move {
-            Api::<KubePod>::namespaced(client, namespace).list(&ListParams::default().limit(500)).await
-        };
+        let list =
+            |client| async move { kube_pod::api(client, namespace).list(&ListParams::default().limit(500)).await };
         let pods = self.call(Access::to("list", "pods", namespace), list).await?.into_iter().flatten();
-        let specs = pods.filter(|pod| pod.metadata.deletion_timestamp.is_none()).filter_map(|pod| pod.spec);
+        let specs = pods.filter(|pod| pod.metadata.deletion_timestamp.is_none()).map(|pod| pod.spec);
         Ok(specs
             .flat_map(|spec| spec.containers.unwrap_or_default())
             .map(|container| ContainerSettings::of(&container))

@@ -8,5 +8,5 @@ mod traffic;
 
 pub use history::WriteEntry;
 pub use program::Program;
-pub use status_store::{Gauge, QueueSnapshot, Snapshot, StatusStore};
+pub use status_store::{QueueSnapshot, Snapshot, StatusStore};
 pub use traffic::Traffic;

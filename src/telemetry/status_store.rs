@@ -1,13 +1,9 @@
 //! One target's state. Each part of the daemon writes its own fields; every reader sees the same ones.
 
-use std::sync::{
-    Arc, Mutex,
-    atomic::{AtomicUsize, Ordering::Relaxed},
-};
+use std::sync::{Arc, Mutex};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
 
 use super::{Program, Traffic, history::History};
 use crate::base::{Fault, Kind, ci_job, clock, lock};
@@ -123,7 +119,7 @@ pub struct QueueSnapshot {
 
 #[derive(Default)]
 pub struct StatusStore {
-    snapshot: watch::Sender<Snapshot>,
+    snapshot: Mutex<Snapshot>,
     history: Mutex<History>,
     traffic: Mutex<Traffic>,
     pub clients: Gauge,
@@ -133,11 +129,10 @@ pub struct StatusStore {
 
 impl StatusStore {
     pub fn update(&self, change: impl FnOnce(&mut Snapshot)) {
-        self.snapshot.send_modify(|status| {
-            change(status);
-            let has_fault = status.fault.is_some() || status.login_fault.is_some() || !status.dead_tasks.is_empty();
-            status.fault_since = has_fault.then(|| status.fault_since.unwrap_or_else(clock::now));
-        });
+        let mut status = lock(&self.snapshot);
+        change(&mut status);
+        let has_fault = status.fault.is_some() || status.login_fault.is_some() || !status.dead_tasks.is_empty();
+        status.fault_since = has_fault.then(|| status.fault_since.unwrap_or_else(clock::now));
     }
 
     pub fn record(&self, note: impl FnOnce(&mut History)) {
@@ -157,7 +152,7 @@ impl StatusStore {
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        let written = self.snapshot.borrow().clone();
+        let written = lock(&self.snapshot).clone();
         let draining = written.is_draining.then(Fault::shutting_down);
         let expired_at = written.token_expiry.filter(|at| written.argocd_user.is_some() && *at <= clock::now());
         let renewing = || Fault::new(Kind::Server, "the Argo CD token has expired", "it is being renewed");
@@ -187,28 +182,15 @@ impl StatusStore {
 
 /// How many of something exist now.
 #[derive(Default)]
-pub struct Gauge(Arc<AtomicUsize>);
-
-/// One of the things that a [`Gauge`] counts, until it is dropped.
-pub struct Count(Arc<AtomicUsize>);
+pub struct Gauge(Arc<()>);
 
 impl Gauge {
     pub fn get(&self) -> usize {
-        self.0.load(Relaxed)
+        Arc::strong_count(&self.0) - 1
     }
 
-    pub fn enter(&self) -> Count {
-        self.0.fetch_add(1, Relaxed);
-        Count(self.0.clone())
-    }
-
-    pub fn enter_below(&self, limit: usize) -> Option<Count> {
-        (self.get() < limit).then(|| self.enter())
-    }
-}
-
-impl Drop for Count {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
+    /// Counts one more, until the result is dropped.
+    pub fn enter(&self) -> Arc<()> {
+        self.0.clone()
     }
 }

@@ -14,21 +14,19 @@ mod skew;
 
 use std::{convert::Infallible, sync::Arc};
 
-use futures_util::future::BoxFuture;
-use tokio::sync::watch;
 use tracing::info;
 
 use self::server::CoreServer;
 pub use self::{api_proxy::REPLY_LOST, install::Install};
 use super::{
-    Driver,
+    driver::Driver,
     pool::PoolControl,
     replicas::{self, Connector},
 };
 use crate::{
     base::Fault,
     config::{CoreSettings, Settings, Transport},
-    kube::{Found, port_forward::Dialer},
+    kube::port_forward::Dialer,
     telemetry::StatusStore,
 };
 
@@ -39,30 +37,23 @@ pub struct CoreDriver<'a> {
 }
 
 impl Driver for CoreDriver<'_> {
-    fn run<'a>(&'a self, control: &'a mut PoolControl) -> BoxFuture<'a, Result<Infallible, Fault>> {
-        Box::pin(async move {
-            let cluster = control.pin_cluster()?;
-            let mut wanted = self.settings.wanted.clone();
-            if let Some(known) = control.search().service.get() {
-                wanted.namespace = Some(known.namespace.clone());
-            }
-            let install = Box::pin(Install::inspect(&cluster, &wanted, self.core)).await?;
-            let namespace = control.search().service.get_or_init(|| install.repo_server.clone()).namespace.clone();
-            info!("found Services {} and {}", install.repo_server, install.redis);
-            let dialer = |transport| Dialer::new(cluster.clone(), transport, self.status_store.clone());
-            let server = CoreServer::prepare(install, dialer(self.settings.transport), self.settings.hold, self.core)?;
-            self.status_store.update(|status| {
-                status.namespace = Some(namespace);
-                status.core = true;
-            });
-            control.found();
-            let connector = Connector::new(dialer(Transport::Direct), Some(""));
-            let (publish, found) = watch::channel(Found::default());
-            tokio::select! {
-                () = server.run(&publish) => {}
-                () = replicas::supervise(control, connector, found, Arc::default()) => {}
-            }
-            Err(Fault::task_died("the local argocd-server"))
-        })
+    async fn run(&mut self, control: &mut PoolControl) -> Result<Infallible, Fault> {
+        let cluster = control.pin_cluster()?;
+        let mut wanted = self.settings.wanted.clone();
+        if let Some(known) = control.search().service.get() {
+            wanted.namespace = Some(known.namespace.clone());
+        }
+        let install = Box::pin(Install::inspect(&cluster, &wanted, self.core)).await?;
+        let namespace = control.search().service.get_or_init(|| install.repo_server.clone()).namespace.clone();
+        info!("found Services {} and {}", install.repo_server, install.redis);
+        let dialer = |transport| Dialer::new(cluster.clone(), transport, self.status_store.clone());
+        let server = CoreServer::prepare(install, dialer(self.settings.transport), self.settings.hold, self.core)?;
+        self.status_store.update(|status| {
+            status.namespace = Some(namespace);
+            status.core = true;
+        });
+        control.found();
+        let connector = Connector::new(dialer(Transport::Direct), Some(""));
+        Err(replicas::supervise(control, connector, |found, _| server.run(found)).await)
     }
 }

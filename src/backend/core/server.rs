@@ -71,10 +71,10 @@ impl CoreServer {
     }
 
     /// Returns only if a relay or the proxy has died.
-    pub async fn run(mut self, found: &watch::Sender<Found>) {
+    pub async fn run(mut self, found: watch::Sender<Found>) {
         let any_task = futures_util::future::select_all(std::mem::take(&mut self.tasks));
         tokio::select! {
-            () = self.keep_running(found) => {}
+            () = self.keep_running(&found) => {}
             _ = any_task => {}
         }
     }

@@ -215,7 +215,7 @@ impl Http1Shared {
                 tokio::select! {
                     biased;
                     _ = connection.with_upgrades() => {}
-                    _ = carrier.failed() => {}
+                    _ = carrier.failure().wait() => {}
                 }
             });
             sender.ready().await.map_err(|error| self.socket.fault(&error))?;
@@ -226,7 +226,7 @@ impl Http1Shared {
             () = self.socket.network().deadline(limits::SLOW_ANSWER) => {
                 Err(server_fault("argocd-server does not accept a new connection"))
             }
-            fault = self.socket.failed() => Err(fault),
+            fault = self.socket.failure().wait() => Err(fault.clone()),
         }
     }
 

@@ -88,7 +88,7 @@ impl H2Connection {
             tokio::select! {
                 biased;
                 _ = run => {}
-                _ = carrier.failed() => {}
+                _ = carrier.failure().wait() => {}
             }
         });
         Ok(Self { leaving, sender, socket, _driver: driver })

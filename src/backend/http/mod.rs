@@ -5,6 +5,7 @@ mod http2;
 
 use futures_util::future::BoxFuture;
 use http::Version;
+use tokio::sync::SetOnce;
 
 pub use self::{
     http1::{Http1Connection, Http1Pool},
@@ -24,8 +25,8 @@ pub trait Socket: Send + Sync {
     /// The fault behind an error on one of its connections.
     fn fault(&self, error: &(dyn std::error::Error + 'static)) -> Fault;
 
-    /// Returns when all of its connections are to be closed. Cancel safe.
-    fn failed(&self) -> BoxFuture<'_, Fault>;
+    /// Is set when all of its connections are to be closed.
+    fn failure(&self) -> &SetOnce<Fault>;
 
     fn network(&self) -> &Network;
 }

@@ -146,7 +146,7 @@ impl Connection for PodLink {
 
     /// A broken tunnel explains an error better than anything that followed from it.
     fn explain(&self, error: &(dyn std::error::Error + 'static)) -> Fault {
-        self.state.tunnel_health.failure().cloned().unwrap_or_else(|| self.state.lifecycle.explain(error))
+        self.state.tunnel_health.failure.get().cloned().unwrap_or_else(|| self.state.lifecycle.explain(error))
     }
 }
 
@@ -184,7 +184,7 @@ impl Monitored for PodLinkState {
         let drain_when_server_leaves = async {
             self.lifecycle.server_leaving.cancelled().await;
             let stopping = || server_fault("argocd-server is stopping or restarting");
-            self.lifecycle.drain(self.tunnel_health.failure().cloned().unwrap_or_else(stopping));
+            self.lifecycle.drain(self.tunnel_health.failure.get().cloned().unwrap_or_else(stopping));
             std::future::pending().await
         };
         tokio::select! {

@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock};
 use futures_util::future::BoxFuture;
 use http::Version;
 use rustls::pki_types::ServerName;
+use tokio::sync::SetOnce;
 use tokio_rustls::TlsConnector;
 
 use crate::{
@@ -52,14 +53,12 @@ impl Socket for PodSocket {
 
     /// A broken tunnel explains an error better than the error does.
     fn fault(&self, error: &(dyn std::error::Error + 'static)) -> Fault {
-        self.tunnel_health
-            .failure()
-            .cloned()
-            .unwrap_or_else(|| server_fault(format!("the connection to argocd-server failed: {}", root_cause(error))))
+        let failed = || server_fault(format!("the connection to argocd-server failed: {}", root_cause(error)));
+        self.failure().get().cloned().unwrap_or_else(failed)
     }
 
-    fn failed(&self) -> BoxFuture<'_, Fault> {
-        Box::pin(self.tunnel_health.failed())
+    fn failure(&self) -> &SetOnce<Fault> {
+        &self.tunnel_health.failure
     }
 
     fn network(&self) -> &Network {

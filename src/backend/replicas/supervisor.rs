@@ -1,9 +1,10 @@
 //! Carries out the pod selector's decisions. It is the only owner of a target's links.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, future::poll_fn, sync::Arc, task::Poll, time::Duration};
 
+use futures_util::FutureExt;
 use tokio::{
-    sync::{Notify, mpsc, watch},
+    sync::{Notify, watch},
     time::{Instant, interval},
 };
 use tracing::{Instrument, debug};
@@ -22,17 +23,13 @@ use crate::{
 /// However many calls are waiting, a failing pod is dialled no more often than this.
 const LONGEST_PAUSE_FOR_A_CALL: Duration = Duration::from_millis(500);
 
-/// A pod that is being dialled or has a link. Its task reports under `serial`, so that stale reports can be told.
-struct Contact {
-    serial: u64,
-    link: Option<Arc<PodLink>>,
-    _task: Task,
-}
+/// A link that has been made, or why there is none or no longer one.
+type News = Result<Arc<PodLink>, Fault>;
 
-struct DialResult {
-    uid: String,
-    serial: u64,
-    news: Result<Arc<PodLink>, Fault>,
+/// A pod that is being dialled or has a link.
+struct Contact {
+    link: Option<Arc<PodLink>>,
+    news: Task<News>,
 }
 
 struct Supervisor<'a> {
@@ -41,36 +38,26 @@ struct Supervisor<'a> {
     selector: PodSelector,
     contacts: HashMap<String, Contact>,
     serving: Option<String>,
-    serial: u64,
-    reports: mpsc::Sender<DialResult>,
 }
 
-/// Runs until `found` is closed. `retry_discovery` is notified when a call is waiting.
-pub async fn supervise(
+/// Runs `discover`, which publishes the servers and is notified when a call is waiting. Returns only if that ends.
+pub async fn supervise<F: Future>(
     control: &mut PoolControl,
     connector: Arc<Connector>,
-    mut found: watch::Receiver<Found>,
-    retry_discovery: Arc<Notify>,
-) {
-    let (reports, mut inbox) = mpsc::channel(16);
-    let mut this = Supervisor {
-        control,
-        connector,
-        selector: PodSelector::default(),
-        contacts: HashMap::new(),
-        serving: None,
-        serial: 0,
-        reports,
-    };
+    discover: impl FnOnce(watch::Sender<Found>, Arc<Notify>) -> F,
+) -> Fault {
+    let (publish, mut found) = watch::channel(Found::default());
+    let retry_discovery = Arc::new(Notify::new());
+    let mut discovery = Box::pin(discover(publish, retry_discovery.clone()));
+    let mut this =
+        Supervisor { control, connector, selector: PodSelector::default(), contacts: HashMap::new(), serving: None };
     let mut readings = interval(limits::PING);
     readings.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     loop {
         let wake = this.act();
         tokio::select! {
-            changed = found.changed() => {
-                if changed.is_err() {
-                    return;
-                }
+            _ = &mut discovery => return Fault::task_died("following argocd-server"),
+            Ok(()) = found.changed() => {
                 let found = found.borrow_and_update().clone();
                 this.selector.observe(&found.pods, Instant::now());
                 this.act();
@@ -78,7 +65,7 @@ pub async fn supervise(
                     this.control.fail(fault);
                 }
             }
-            Some(report) = inbox.recv() => this.hear(report),
+            (uid, news) = next_news(&mut this.contacts) => this.hear(&uid, news),
             () = this.control.retry_requested() => {
                 this.selector.retry_now(Instant::now(), LONGEST_PAUSE_FOR_A_CALL);
                 retry_discovery.notify_one();
@@ -92,6 +79,19 @@ pub async fn supervise(
             () = clock::until(wake) => {}
         }
     }
+}
+
+/// Cancel safe. The contact has to get a new task, or be removed.
+async fn next_news(contacts: &mut HashMap<String, Contact>) -> (String, News) {
+    poll_fn(|cx| {
+        for (uid, contact) in &mut *contacts {
+            if let Poll::Ready(ended) = contact.news.poll_unpin(cx) {
+                return Poll::Ready((uid.clone(), ended.unwrap_or_else(|_| Err(Fault::task_died("dialling a pod")))));
+            }
+        }
+        Poll::Pending
+    })
+    .await
 }
 
 impl Supervisor<'_> {
@@ -113,24 +113,10 @@ impl Supervisor<'_> {
     }
 
     fn dial(&mut self, pod: Pod) {
-        self.serial += 1;
-        let serial = self.serial;
         let connector = self.connector.clone();
-        let reports = self.reports.clone();
         let uid = pod.uid.clone();
-        let task = async move {
-            let report = |news| reports.send(DialResult { uid: pod.uid.clone(), serial, news });
-            let established = base::survive(Box::pin(connector.establish(&pod))).await;
-            let fault = match established.unwrap_or_else(|| Err(Fault::task_died("dialling a pod"))).map(Arc::new) {
-                Ok(link) => {
-                    let _ = report(Ok(link.clone())).await;
-                    link.lifecycle().retired().await
-                }
-                Err(fault) => fault,
-            };
-            let _ = report(Err(fault)).await;
-        };
-        self.contacts.insert(uid, Contact { serial, link: None, _task: base::spawn(task.in_current_span()) });
+        let news = base::spawn(async move { connector.establish(&pod).await.map(Arc::new) }.in_current_span());
+        self.contacts.insert(uid, Contact { link: None, news });
     }
 
     /// Calls in flight keep the link open until they finish.
@@ -153,12 +139,13 @@ impl Supervisor<'_> {
         }
     }
 
-    fn hear(&mut self, DialResult { uid, serial, news }: DialResult) {
-        let Some(contact) = self.contacts.get_mut(&uid).filter(|contact| contact.serial == serial) else { return };
+    fn hear(&mut self, uid: &str, news: News) {
         let fault = match news {
             Ok(link) => {
-                contact.link = Some(link);
-                return self.selector.answered(&uid);
+                let watched = link.clone();
+                let news = base::spawn(async move { Err(watched.lifecycle().retired().await) });
+                self.contacts.insert(uid.to_owned(), Contact { link: Some(link), news });
+                return self.selector.answered(uid);
             }
             Err(fault) => fault,
         };
@@ -166,7 +153,7 @@ impl Supervisor<'_> {
         let was_serving = self.serving.take_if(|serving| *serving == uid).is_some();
         // When the serving tunnel breaks, whatever else crosses the network is suspect, the pod watch included.
         let is_network = was_serving && fault.kind == Kind::Tunnel;
-        let failed: Vec<_> = self.contacts.extract_if(|other, _| is_network || *other == uid).collect();
+        let failed: Vec<_> = self.contacts.extract_if(|other, _| is_network || other == uid).collect();
         for (uid, _) in failed {
             self.selector.failed(&uid, Instant::now(), clock::retry_cap(self.control.outage()));
         }

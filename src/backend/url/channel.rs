@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use http::{HeaderMap, Request, Response, Uri, response::Parts};
 use http_body_util::BodyExt;
-use tokio::time::Instant;
+use tokio::{sync::SetOnce, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -54,7 +54,7 @@ impl CheckedOut {
 
 impl Channel {
     pub fn new(gateway: Arc<Gateway>, route: Route) -> Self {
-        let socket = Arc::new(GatewaySocket::new(route, gateway.settings.url()));
+        let socket = Arc::new(GatewaySocket { route, url: gateway.settings.url(), failure: SetOnce::new() });
         let http = Http1Pool::new(socket.clone());
         let grpc = [(); 2].map(|()| H2Pool::new(socket.clone()));
         Self { gateway, socket, http, grpc }

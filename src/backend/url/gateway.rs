@@ -6,7 +6,6 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use futures_util::future::BoxFuture;
 use http::Uri;
 use rustls::sign::CertifiedKey;
 use tokio::time::timeout;
@@ -14,7 +13,7 @@ use tracing::warn;
 
 use super::{GatewayLink, header_source::HeaderSource};
 use crate::{
-    backend::{Buffering, Connection, Driver, LeaseStore, Site, pool::PoolControl},
+    backend::{Buffering, Connection, LeaseStore, Site, driver::Driver, pool::PoolControl},
     base::{Fault, Kind, files, limits},
     config::{Choice, GatewaySettings, Settings},
     kube::{Cluster, leases::ClusterLeases},
@@ -36,9 +35,10 @@ const GATEWAY: PeerRole = PeerRole {
 };
 
 pub struct UrlDriver<'a> {
-    settings: &'a GatewaySettings,
-    target: &'a Settings,
-    gateway: OnceLock<Arc<Gateway>>,
+    pub settings: &'a GatewaySettings,
+    pub target: &'a Settings,
+    /// Absent until the settings have proved usable.
+    pub gateway: Option<Arc<Gateway>>,
 }
 
 pub struct Gateway {
@@ -118,13 +118,9 @@ impl Gateway {
     }
 }
 
-impl<'a> UrlDriver<'a> {
-    pub fn new(settings: &'a GatewaySettings, target: &'a Settings) -> Self {
-        Self { settings, target, gateway: OnceLock::new() }
-    }
-
-    fn gateway(&self) -> Result<Arc<Gateway>, Fault> {
-        if let Some(gateway) = self.gateway.get() {
+impl UrlDriver<'_> {
+    fn gateway(&mut self) -> Result<Arc<Gateway>, Fault> {
+        if let Some(gateway) = &self.gateway {
             return Ok(gateway.clone());
         }
         let gateway = Gateway::new(self.settings, self.target)?;
@@ -134,21 +130,19 @@ impl<'a> UrlDriver<'a> {
         if self.settings.skips_verification {
             warn!("the certificate of {} is not verified, because of --server-insecure", self.settings.origin);
         }
-        Ok(self.gateway.get_or_init(|| gateway).clone())
+        Ok(self.gateway.insert(gateway).clone())
     }
 }
 
 impl Driver for UrlDriver<'_> {
-    fn run<'a>(&'a self, control: &'a mut PoolControl) -> BoxFuture<'a, Result<Infallible, Fault>> {
-        Box::pin(async move {
-            let link = Arc::new(Box::pin(GatewayLink::establish(self.gateway()?)).await?);
-            control.serve(&link.about, link.clone());
-            loop {
-                match timeout(limits::PING, link.lifecycle().retired()).await {
-                    Ok(fault) => return Err(fault),
-                    Err(_) => control.report_readings(),
-                }
+    async fn run(&mut self, control: &mut PoolControl) -> Result<Infallible, Fault> {
+        let link = Arc::new(Box::pin(GatewayLink::establish(self.gateway()?)).await?);
+        control.serve(&link.about, link.clone());
+        loop {
+            match timeout(limits::PING, link.lifecycle().retired()).await {
+                Ok(fault) => return Err(fault),
+                Err(_) => control.report_readings(),
             }
-        })
+        }
     }
 }

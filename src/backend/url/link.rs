@@ -28,7 +28,7 @@ use crate::{
     backend::{
         Buffering, Connection, LeaseStore, Lifecycle, LinkSpeed, MayBeLarge, Payload, Site, Undelivered,
         http::Socket,
-        monitor,
+        monitor::{self, Monitored as _},
         pool::{About, Endpoint},
     },
     base::{self, Body, BoxError, Fault, Kind, Task, body, text},
@@ -331,6 +331,6 @@ impl Connection for GatewayLink {
 
 impl Drop for GatewayLink {
     fn drop(&mut self) {
-        self.prober.channel.socket.close(gateway_fault("the link was closed"));
+        self.prober.close(gateway_fault("the link was closed"));
     }
 }

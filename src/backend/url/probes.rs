@@ -188,6 +188,6 @@ impl Monitored for Prober {
     }
 
     fn close(&self, reason: Fault) {
-        self.channel.socket.close(reason);
+        let _ = self.channel.socket.failure.set(reason);
     }
 }

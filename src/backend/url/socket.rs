@@ -1,10 +1,8 @@
 //! One link's connections to the gateway. Each resolves the name anew.
 
-use std::sync::OnceLock;
-
 use futures_util::future::BoxFuture;
 use http::Version;
-use tokio_util::sync::CancellationToken;
+use tokio::sync::SetOnce;
 
 use super::Route;
 use crate::{
@@ -15,24 +13,12 @@ use crate::{
 
 pub struct GatewaySocket {
     pub route: Route,
-    url: String,
-    reason: OnceLock<Fault>,
-    closed: CancellationToken,
+    pub url: String,
+    pub failure: SetOnce<Fault>,
 }
 
 pub fn gateway_fault(cause: impl std::fmt::Display) -> Fault {
     Fault::new(Kind::Gateway, cause, "argotether keeps trying; if this lasts, check the gateway and argocd-server")
-}
-
-impl GatewaySocket {
-    pub fn new(route: Route, url: String) -> Self {
-        Self { route, url, reason: OnceLock::new(), closed: CancellationToken::new() }
-    }
-
-    pub fn close(&self, reason: Fault) {
-        let _ = self.reason.set(reason);
-        self.closed.cancel();
-    }
 }
 
 impl Socket for GatewaySocket {
@@ -57,14 +43,11 @@ impl Socket for GatewaySocket {
     fn fault(&self, error: &(dyn std::error::Error + 'static)) -> Fault {
         let of_tls = || Some(self.route.dialer.fault(error)).filter(|fault| fault.kind == Kind::Tls);
         let broke = || gateway_fault(format!("the connection to {} broke: {}", self.url, root_cause(error)));
-        self.reason.get().or(error.downcast_ref()).cloned().or_else(of_tls).unwrap_or_else(broke)
+        self.failure.get().or(error.downcast_ref()).cloned().or_else(of_tls).unwrap_or_else(broke)
     }
 
-    fn failed(&self) -> BoxFuture<'_, Fault> {
-        Box::pin(async {
-            self.closed.cancelled().await;
-            self.reason.get().cloned().unwrap_or_else(|| gateway_fault("the link was closed"))
-        })
+    fn failure(&self) -> &SetOnce<Fault> {
+        &self.failure
     }
 
     fn network(&self) -> &Network {

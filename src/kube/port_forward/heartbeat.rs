@@ -7,15 +7,14 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
 use tokio::{
-    sync::Notify,
+    sync::{Notify, SetOnce},
     time::{Instant, sleep_until},
 };
-use tokio_util::sync::CancellationToken;
 
 use crate::{
     base::{Fault, limits, lock},
@@ -42,8 +41,7 @@ pub struct TunnelHealth {
     pub network: Arc<Network>,
     round_trip: Mutex<Option<RoundTrip>>,
     request_ping: Notify,
-    failure: OnceLock<Fault>,
-    failed: CancellationToken,
+    pub failure: SetOnce<Fault>,
 }
 
 impl TunnelHealth {
@@ -78,16 +76,10 @@ impl TunnelHealth {
     /// Ends every tunnel. The first reason stands.
     pub fn fail(&self, fault: Fault) {
         let _ = self.failure.set(fault);
-        self.failed.cancel();
-    }
-
-    pub fn failure(&self) -> Option<&Fault> {
-        self.failure.get()
     }
 
     pub async fn failed(&self) -> Fault {
-        self.failed.cancelled().await;
-        self.failure().cloned().unwrap_or_else(|| super::broken("it was closed"))
+        self.failure.wait().await.clone()
     }
 }
 

@@ -42,7 +42,7 @@ impl Dialer {
             let Ok(path) = self.open(pod, &tunnel_health).await else { return false };
             paths.push(path);
             sleep(limits::POLL + tunnel_health.network.readings().round_trip * 2).await;
-            if tunnel_health.round_trip().is_some() || tunnel_health.failure().is_some() {
+            if tunnel_health.round_trip().is_some() || tunnel_health.failure.get().is_some() {
                 return false;
             }
         }
