@@ -11,13 +11,15 @@ use std::{
 };
 
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
 use super::{
     LoginFolder,
     cli_config::{CliLogin, logins_in, users_config, wants_prompts},
     jwt::Claims,
+    sessions::{self, SessionService},
 };
-use crate::base::{self, Fault, files, lock, text};
+use crate::base::{self, Fault, files, limits, lock, text};
 
 /// Digests of tokens and addresses that were this target's, oldest first.
 const RECORD: &str = "known";
@@ -32,24 +34,17 @@ static RECORDING: Mutex<()> = Mutex::new(());
 /// The CLI's part of one target's folder.
 pub struct CliLogins {
     pub folder: LoginFolder,
-    /// What this process has already put on record.
-    noted: Mutex<HashSet<String>>,
+    /// The tokens that this process has already looked into.
+    seen: Mutex<HashSet<String>>,
 }
 
 impl CliLogins {
     pub fn new(folder: LoginFolder) -> Self {
-        Self { folder, noted: Mutex::default() }
+        Self { folder, seen: Mutex::default() }
     }
 
-    /// Records that this target issued or accepted a token.
+    /// Records that this target has issued a token.
     pub async fn note(&self, token: &str) {
-        {
-            let mut noted = lock(&self.noted);
-            if noted.len() >= RECORD_LIMIT || noted.contains(token) {
-                return;
-            }
-            noted.insert(token.to_owned());
-        }
         let folder = self.folder.clone();
         let token = token.to_owned();
         let _ = base::blocking(move || {
@@ -57,6 +52,29 @@ impl CliLogins {
             record(folder.path(), &token)
         })
         .await;
+    }
+
+    /// Records a token that a call was not refused with. With anonymous access on, not even another server's is, so
+    /// Argo CD is asked once.
+    pub async fn note_if_accepted(&self, token: &str, argocd: &dyn SessionService) {
+        {
+            let mut seen = lock(&self.seen);
+            if seen.len() >= RECORD_LIMIT || seen.contains(token) {
+                return;
+            }
+            seen.insert(token.to_owned());
+        }
+        let folder = self.folder.clone();
+        if base::blocking(move || records(folder.path())).await.contains(&text::digest(token)) {
+            return;
+        }
+        match timeout(limits::GRACE, sessions::user_of(argocd, token)).await {
+            Ok(Ok(Some(_))) => self.note(token).await,
+            Ok(Ok(None)) => {}
+            _ => {
+                lock(&self.seen).remove(token);
+            }
+        }
     }
 }
 

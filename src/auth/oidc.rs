@@ -55,8 +55,10 @@ impl IssuerRoute for DirectRoute {
 
 #[derive(Debug)]
 pub enum OidcError {
-    /// The issuer was not reached, or has failed in a way that may pass.
-    Away(Fault),
+    /// No answer has come, so the request may or may not have arrived.
+    Unreached(Fault),
+    /// The issuer has answered with an error that may pass.
+    Failing(Fault),
     /// It has said no, or something that cannot be used.
     Refused {
         status: StatusCode,
@@ -74,18 +76,22 @@ impl OidcError {
 
     fn failing(status: StatusCode) -> Self {
         let remedy = "argotether tries again by itself; if this lasts, check that server and any gateway before it";
-        Self::Away(Fault::new(Kind::Unreachable, format!("the OIDC issuer answers {status}"), remedy))
+        Self::Failing(Fault::new(Kind::Unreachable, format!("the OIDC issuer answers {status}"), remedy))
     }
 
-    /// Whether the request succeeded, though its answer is of no use.
-    pub fn has_spent_token(&self) -> bool {
-        matches!(self, Self::Refused { status, code, .. } if status.is_success() && code.is_empty())
+    /// Whether the issuer may have taken the request for a good one.
+    pub fn may_have_spent_token(&self) -> bool {
+        match self {
+            Self::Unreached(_) => true,
+            Self::Failing(_) => false,
+            Self::Refused { status, code, .. } => status.is_success() && code.is_empty(),
+        }
     }
 
     /// `refused` makes the fault for a refusal's words.
     pub fn into_fault(self, refused: impl FnOnce(String) -> Fault) -> Fault {
         match self {
-            Self::Away(fault) => fault,
+            Self::Unreached(fault) | Self::Failing(fault) => fault,
             Self::Refused { words, .. } => refused(words),
         }
     }
@@ -201,7 +207,7 @@ async fn send(
     content: String,
 ) -> Result<Response<Bytes>, OidcError> {
     let request = head.header(header::USER_AGENT, USER_AGENT).body(Bytes::from(content));
-    route.fetch(request.map_err(|error| OidcError::unusable(error.to_string()))?).await.map_err(OidcError::Away)
+    route.fetch(request.map_err(|error| OidcError::unusable(error.to_string()))?).await.map_err(OidcError::Unreached)
 }
 
 fn web_url(text: &str) -> Result<Uri, OidcError> {

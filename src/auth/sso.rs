@@ -45,7 +45,7 @@ impl Provider {
         let authorities = self.authorities.as_ref().map(|pem| tls::certificates(pem.as_bytes())).transpose();
         let unusable = |why| Fault::config(format!("--issuer-ca is unusable: {why}"), "give it a PEM file");
         Ok(DirectRoute {
-            authorities: authorities.map_err(|why| OidcError::Away(unusable(why)))?,
+            authorities: authorities.map_err(|why| OidcError::Unreached(unusable(why)))?,
             trust_remedy: Some("name its authority with `argotether login --issuer-ca FILE`"),
         })
     }
@@ -83,7 +83,7 @@ impl Provider {
         let endpoint = self.revocation_endpoint.as_ref().ok_or("the provider offers no revocation")?;
         let revoked = async { self.client(&self.route()?, endpoint).revoke(refresh_token).await };
         revoked.await.map_err(|error| match error {
-            OidcError::Away(fault) => fault.cause,
+            OidcError::Unreached(fault) | OidcError::Failing(fault) => fault.cause,
             OidcError::Refused { words, .. } => words,
         })
     }

@@ -3,6 +3,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use tokio::time::Instant;
 use tracing::warn;
 
 use super::{
@@ -45,7 +46,8 @@ pub struct StoredSource {
 pub(super) struct RenewalMemory {
     /// A successor that the disk has refused. The lock keeps other processes from the spent token meanwhile.
     unsaved: Option<(LoginLock, StoredLogin)>,
-    has_failed: bool,
+    /// The provider has let the last request go unanswered.
+    is_silent: bool,
     /// A password session that the disk has refused, after the token that it still has in its place.
     extended: Option<(String, StoredLogin)>,
 }
@@ -93,8 +95,9 @@ impl StoredSource {
         {
             return Ok((login, user));
         }
+        let began = Instant::now();
         let renewed = self.renew(memory, login, server).await;
-        memory.has_failed = renewed.is_err();
+        memory.is_silent = renewed.is_err() && began.elapsed() >= limits::SLOW_ANSWER;
         let login = renewed?;
         let user = sessions::user_of(&**server, &login.token).await?.ok_or_else(|| self.refused(&login))?;
         Ok((login, user))
@@ -154,8 +157,8 @@ impl StoredSource {
             return Ok(login);
         }
         let lock = base::blocking(move || lock.reserve().map(|()| lock)).await?;
-        // A provider that has just failed will hardly answer now, so the end of the process does not wait long for it.
-        let patience = if memory.has_failed { limits::GRACE } else { self.hold.max(limits::GRACE) };
+        // A provider that has just been silent will hardly answer now, so the end of the process does not wait long for it.
+        let patience = if memory.is_silent { limits::GRACE } else { self.hold.max(limits::GRACE) };
         let this = self.clone();
         let server = server.clone();
         let exchange = async move {
@@ -179,7 +182,7 @@ impl StoredSource {
                 return Ok(StoredLogin { refresh_token: Some(refresh_token), ..login.with_token(id_token) });
             }
             Ok(_) => "the renewed token has another issuer or subject".to_owned(),
-            Err(OidcError::Away(fault)) => return Err(fault),
+            Err(OidcError::Unreached(fault) | OidcError::Failing(fault)) => return Err(fault),
             // After a success that is of no use, the refresh token is spent all the same.
             Err(OidcError::Refused { status, code, words })
                 if (FINAL_ERRORS.contains(&&*code) && !status.is_server_error())

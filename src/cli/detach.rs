@@ -71,7 +71,8 @@ pub async fn start(targets: &[Settings]) -> Result<u8, Failure> {
             let is_lazy = |name: &str| targets.iter().any(|target| target.name == name && target.is_lazy);
             let statuses = found.into_iter().map(|running| running.status);
             let (up, down): (Vec<_>, Vec<_>) = statuses.partition(|status| status.ready || is_lazy(&status.name));
-            let (is_late, is_whole) = (Instant::now() > deadline, up.len() + down.len() == targets.len());
+            let is_late = Instant::now() > deadline;
+            let is_whole = up.len() + down.len() == targets.len();
             let faults: Option<Vec<_>> = down.iter().map(|status| unready(status, is_late)).collect();
             match faults.filter(|_| is_whole) {
                 Some(faults) => break Ok((up, faults)),

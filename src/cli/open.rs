@@ -24,7 +24,8 @@ pub struct OpenArguments {
 
 pub async fn main(OpenArguments { print, by_address, which }: OpenArguments) -> Result<u8, Failure> {
     let daemon = which.only_one().await?;
-    let (client_config, path) = (daemon.client_config().await?, daemon.invite().await?);
+    let client_config = daemon.client_config().await?;
+    let path = daemon.invite().await?;
     let scheme = if client_config.is_plaintext_only { "http" } else { "https" };
     let own = daemon.status.browser_address.filter(|_| !by_address);
     // Its file then exists for whoever wants to trust it before the first visit.

@@ -27,11 +27,12 @@ pub async fn log_out(target: &SessionTarget) -> Result<LoggedOut, Fault> {
     let (mut session, folder) = reach(target).await?;
     let lock = folder.lock().await?;
     let login = folder.read().ok().flatten();
-    let had_ours = lock.log_out()?;
+    // Whatever cannot be changed here, the login is still revoked, since nothing may be left to do that with later.
+    let had_ours = lock.log_out();
     drop(lock);
     let had_clis = cli_folder::forget(folder.path()).map_err(|error| {
         Fault::config(format!("cannot change {}: {error}", folder.path().display()), "remove the file `config` there")
-    })?;
+    });
     control::announce_login(folder.path()).await;
     // The session's own local token has just ended with all the others.
     if session.is_some() && target.daemon().is_some() {
@@ -44,7 +45,7 @@ pub async fn log_out(target: &SessionTarget) -> Result<LoggedOut, Fault> {
     if cli_folder::token_in(folder.path()).is_some() {
         warnings.push("`exec` and `env` still find a login that you made with `argocd login`".into());
     }
-    Ok(LoggedOut { had_login: had_ours || had_clis, warnings })
+    Ok(LoggedOut { had_login: had_ours? | had_clis?, warnings })
 }
 
 /// The target's folder, and its Argo CD if that answers.

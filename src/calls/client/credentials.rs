@@ -96,11 +96,12 @@ pub(super) async fn send(
         return Box::pin(Loan { set, lender, policy }.send(attempt)).await;
     }
     let call = attempt.call.clone();
+    let connection = attempt.connection.clone();
     let response = compress::send(attempt).await?;
     if let Some((logins, token)) = set.logins.get().zip(checked_token(&call))
         && refusal(&response) != Some(Code::Unauthenticated)
     {
-        logins.note(token).await;
+        Box::pin(logins.note_if_accepted(token, &connection)).await;
     }
     Ok(response)
 }
@@ -171,7 +172,12 @@ impl Loan<'_> {
             return send.await;
         }
 
-        let is_valid = |since| self.lender.is_valid(&held, since, &connection);
+        let is_valid = async |since| {
+            let unchecked =
+                || Fault { kind: Kind::Credentials, ..server_fault("Argo CD does not say whose the token is") };
+            let check = self.lender.is_valid(&held, since, &connection);
+            timeout_at(until.max(Instant::now() + limits::ANSWER), check).await.unwrap_or_else(|_| Err(unchecked()))
+        };
         let has_died = || Undelivered::unsent(server_fault("the lent token was no longer valid"));
         let recently = Instant::now().checked_sub(CHECK_EVERY).unwrap_or_else(Instant::now);
         let is_open = !self.set.refuses_anonymous.load(Relaxed);

@@ -111,7 +111,8 @@ impl HoldPolicy {
         if let Some(connection) = self.backend.current() {
             return Ok(connection);
         }
-        let (hold, _holding) = (self.hold(), deadline.waits.holding());
+        let hold = self.hold();
+        let _holding = deadline.waits.holding();
         // The outage is younger than the hold when a probe gives up, and the next command must not wait as long again.
         let has_waited = lock(&self.failed_probe).as_ref().is_some_and(|it| it.at.elapsed() < NEXT_COMMAND_WITHIN);
         let hopeless_after = if has_waited && deadline.probe_arrived.is_some() { Duration::ZERO } else { hold };
@@ -156,7 +157,8 @@ impl HoldPolicy {
     async fn admit(&self, call: &Call, deadline: &mut HoldDeadline) -> Result<Arc<dyn Connection>, Fault> {
         let connection = self.connect_for(call, deadline).await?;
         for fence in call.fence.iter().chain(self.fence.get()).filter(|_| !call.rpc.is_safe_to_repeat()) {
-            let (_holding, confirmed) = (call.waits.holding(), fence.confirm(self.hold()));
+            let _holding = call.waits.holding();
+            let confirmed = fence.confirm(self.hold());
             let in_doubt = || {
                 Fault::new(
                     Kind::Unreachable,
@@ -201,8 +203,12 @@ where
     }
 
     async fn deliver(self, call: Arc<Call>) -> Result<Reply, Undelivered> {
-        let (mut deadline, mut attempts, mut lost) = (HoldDeadline::of(&call), 0, 0);
-        let (mut last, mut refusals, mut timeouts) = (None, 0, 0);
+        let mut deadline = HoldDeadline::of(&call);
+        let mut last = None;
+        let mut attempts = 0;
+        let mut lost = 0;
+        let mut refusals = 0;
+        let mut timeouts = 0;
         loop {
             let connection = tokio::select! {
                 biased;
@@ -213,7 +219,8 @@ where
             let request = call.request().ok_or_else(|| too_large_to_repeat(last.take()))?;
             let held_until = deadline.held_until.unwrap_or_else(|| Instant::now() + self.policy.hold());
             let attempt = Attempt { connection: connection.clone(), call: call.clone(), request, held_until };
-            let (is_read, sent_at) = (call.rpc.is_safe_to_repeat(), Instant::now());
+            let is_read = call.rpc.is_safe_to_repeat();
+            let sent_at = Instant::now();
             if !is_read {
                 call.waits.note_sent();
             }
@@ -235,7 +242,7 @@ where
             lost += u32::from(failure.may_have_arrived && failure.fault.kind != Kind::Gateway);
             timeouts += u32::from(failure.fault.kind == Kind::Timeout);
             let is_final = (failure.may_have_arrived && !is_read)
-                || failure.fault.is_lasting() && connection.lifecycle().is_ready();
+                || failure.fault.is_lasting() && (connection.lifecycle().is_ready() || Instant::now() >= held_until);
             let is_late = |at: Instant| Instant::now() >= at;
             if is_final
                 || lost >= LOST_LIMIT

@@ -28,7 +28,7 @@ use crate::{
 const TOKEN_LASTS: Duration = seconds(20);
 const SCOPES: &str = "openid groups offline_access";
 
-struct Site {
+struct Installation {
     rig: Rig,
     scratch: TempDir,
 }
@@ -39,7 +39,7 @@ struct Process {
     _renewing: Task,
 }
 
-impl Site {
+impl Installation {
     async fn new(seed: u64) -> Self {
         let site = Self { rig: Rig::new(seed), scratch: tempfile::tempdir().unwrap() };
         site.store().accounts().session_lifetime = TOKEN_LASTS;
@@ -120,7 +120,7 @@ async fn a_renewal_asks_for_the_granted_scopes_unless_they_are_refused_or_were_n
         (Some(SCOPES), DexMood::RefusesScopes, &[Some(SCOPES), None]),
         (None, DexMood::Working, &[None]),
     ] {
-        let site = Site::new(0).await;
+        let site = Installation::new(0).await;
         site.log_in(scopes).await;
         site.set_mood(mood);
         sleep(TOKEN_LASTS).await;
@@ -141,7 +141,7 @@ async fn a_refusal_fails_at_once_with_the_command_and_only_a_final_one_costs_the
         (DexMood::Answers(500, "invalid_request"), false),
         (DexMood::Answers(401, "invalid_client"), false),
     ] {
-        let site = Site::new(0).await;
+        let site = Installation::new(0).await;
         site.set_mood(mood);
         sleep(TOKEN_LASTS).await;
         let process = site.start();
@@ -160,7 +160,7 @@ async fn a_refusal_fails_at_once_with_the_command_and_only_a_final_one_costs_the
 #[tokio::test(start_paused = true)]
 async fn while_the_provider_is_away_a_good_token_works_and_then_calls_end_with_the_hold() {
     for mood in [DexMood::Silent, DexMood::Answers(503, ""), DexMood::Answers(400, "temporarily_unavailable")] {
-        let site = Site::new(0).await;
+        let site = Installation::new(0).await;
         site.set_mood(mood);
         sleep(TOKEN_LASTS * 3 / 4).await;
         let process = site.start();
@@ -175,6 +175,14 @@ async fn while_the_provider_is_away_a_good_token_works_and_then_calls_end_with_t
         assert!((HOLD..HOLD + seconds(1)).contains(&began.elapsed()), "{mood:?}: {:?}", began.elapsed());
         assert!(site.requests() <= 20, "{mood:?}: {} requests", site.requests());
 
+        let began = Instant::now();
+        let cut = async {
+            sleep(HOLD / 2).await;
+            process.path.link.cut();
+        };
+        tokio::join!(process.get(), cut).0.unwrap_err();
+        assert!(began.elapsed() < HOLD + seconds(1), "a new connection begins no new hold: {:?}", began.elapsed());
+
         site.set_mood(DexMood::Working);
         process.get().await.unwrap();
     }
@@ -182,7 +190,7 @@ async fn while_the_provider_is_away_a_good_token_works_and_then_calls_end_with_t
 
 #[tokio::test(start_paused = true)]
 async fn a_successor_is_not_used_before_it_is_saved_and_is_not_lost_while_it_cannot_be() {
-    let site = Site::new(0).await;
+    let site = Installation::new(0).await;
     site.set_mood(DexMood::Slow(seconds(2)));
     sleep(TOKEN_LASTS).await;
     let process = site.start();
@@ -211,7 +219,7 @@ async fn a_successor_is_not_used_before_it_is_saved_and_is_not_lost_while_it_can
 
 #[tokio::test(start_paused = true)]
 async fn the_end_of_the_process_waits_for_a_successor_whose_caller_has_left() {
-    let site = Site::new(0).await;
+    let site = Installation::new(0).await;
     site.set_mood(DexMood::Slow(seconds(20)));
     sleep(TOKEN_LASTS).await;
     let process = site.start();
@@ -231,7 +239,7 @@ struct Counts {
     lost_replies: usize,
 }
 
-async fn disturb(site: &Site, losses: &mut Vec<Instant>, counts: &mut Counts) {
+async fn disturb(site: &Installation, losses: &mut Vec<Instant>, counts: &mut Counts) {
     let mut processes: Vec<_> = (0..3).map(|_| (site.start(), Vec::new())).collect();
     let mut outcomes = Vec::new();
     for _ in 0..150 {
@@ -266,7 +274,7 @@ async fn disturb(site: &Site, losses: &mut Vec<Instant>, counts: &mut Counts) {
 }
 
 async fn play(seed: u64, counts: &mut Counts) {
-    let sites = [Site::new(seed).await, Site::new(seed + (1 << 32)).await];
+    let sites = [Installation::new(seed).await, Installation::new(seed + (1 << 32)).await];
     let mut losses = [Vec::new(), Vec::new()];
     let mut other_counts = Counts::default();
     let [first, second] = &mut losses;

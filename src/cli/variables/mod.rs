@@ -129,7 +129,8 @@ fn security_for(config: &ClientConfig, server: &str) -> (Security, Option<PathBu
     let options = shlex::split(&inherited("ARGOCD_OPTS")).unwrap_or_default();
     let is_waived = text::option_value(&options, "--insecure") == Some("true") && !auth::is_config_ours();
     // Otherwise `--insecure` concerns loopback alone, and spares each command the time to load the system's roots.
-    let matters = may_meet_provider || (config.is_token_lasting && config.borrows_login());
+    let matters =
+        may_meet_provider || (config.is_token_lasting && (config.borrows_login() || config.access != Access::Open));
     if is_waived || !matters {
         return (Security::Insecure, None);
     }

@@ -135,7 +135,7 @@ impl KubeOidc {
                 .refresh(refresh_token, None)
                 .await
             {
-                Err(error) if !error.has_spent_token() => {
+                Err(error) if !error.may_have_spent_token() => {
                     client(ClientLogin::Form { id, secret }).refresh(refresh_token, None).await
                 }
                 outcome => outcome,

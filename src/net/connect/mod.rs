@@ -135,7 +135,8 @@ impl ApiDialer {
         certificate: Option<&Arc<CertifiedKey>>,
         protocols: &[&str],
     ) -> Result<Connected, Fault> {
-        let (meter, began) = (Meter::new(self.network.clone()), Instant::now());
+        let meter = Meter::new(self.network.clone());
+        let began = Instant::now();
         let mut attempts = FuturesUnordered::new();
         let mut starts = interval(SECOND_ATTEMPT_AFTER);
         let mut silence = std::pin::pin!(self.network.deadline_after(limits::ANSWER, || meter.arrivals().last_at));

@@ -77,7 +77,8 @@ pub(super) fn short_rsa_key(certificate: &X509Certificate<'_>) -> Option<String>
 }
 
 fn check_dates(certificate: &X509Certificate<'_>, now: UnixTime) -> Result<(), CertificateProblem> {
-    let (now, validity) = (now.as_secs().cast_signed(), certificate.validity());
+    let now = now.as_secs().cast_signed();
+    let validity = certificate.validity();
     let date = |seconds| Timestamp::from_second(seconds).unwrap_or_default();
     match (validity.not_before.timestamp(), validity.not_after.timestamp()) {
         (from, _) if now < from => Err(CertificateProblem::OutOfDate(format!("is not valid before {}", date(from)))),

@@ -121,4 +121,10 @@ async fn a_saved_token_goes_only_to_the_target_that_accepted_it() {
     // The refresh token stays with the CLI, since whoever spent a copy would end both logins.
     assert!(ours.contains(TOKEN) && !ours.contains("for-sso") && !ours.contains("core"), "{ours}");
     assert!(!config_for("other").await.contains(TOKEN));
+
+    // An Argo CD with anonymous access refuses no token, which does not make this one its own.
+    other.cluster().apps.accounts().allows_anonymous = true;
+    other.cluster().apps.accounts().revoked.insert(TOKEN.into());
+    world.client(&world.user.start(&["--kubeconfig", "other"]).await, Protocol::Grpc).await.list().await.unwrap();
+    assert!(!config_for("other").await.contains(TOKEN));
 }
