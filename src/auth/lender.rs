@@ -19,7 +19,7 @@ use super::{
     configured::{self, RefusedPassword},
     jwt::Claims,
     oidc::IssuerRoute,
-    renewal::{Held, Issued, Pacing, Reception, Renewer, Source},
+    renewal::{Held, Issued, Pacing, Reception, Renewable, Renewer},
     sessions::{self, SessionService},
     stored::RenewalMemory,
 };
@@ -225,7 +225,7 @@ impl TokenSource {
     }
 }
 
-impl Source for TokenSource {
+impl Renewable for TokenSource {
     type Credential = LentToken;
     type Input = Arc<dyn LendingServer>;
 

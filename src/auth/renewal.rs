@@ -23,7 +23,7 @@ use crate::base::{self, Fault, clock, limits, lock};
 const WAITED_FOR_A_PERSON: Duration = limits::ANSWER.saturating_mul(2);
 
 /// Where credentials of one kind come from.
-pub trait Source: Send + 'static {
+pub trait Renewable: Send + 'static {
     type Credential: Send + Sync + 'static;
     /// What a caller has to bring for one run.
     type Input: Send + 'static;
@@ -155,14 +155,14 @@ impl<T> Held<T> {
 type Obtained<T> = Result<Arc<Held<T>>, Fault>;
 type Run<T> = Shared<BoxFuture<'static, Obtained<T>>>;
 
-pub struct Renewer<S: Source> {
+pub struct Renewer<S: Renewable> {
     source: Arc<tokio::sync::Mutex<S>>,
     runs: Arc<Mutex<Runs>>,
     held: Arc<Mutex<Option<Arc<Held<S::Credential>>>>>,
     run: Mutex<Option<Run<S::Credential>>>,
 }
 
-impl<S: Source> Renewer<S> {
+impl<S: Renewable> Renewer<S> {
     pub fn new(source: S, pacing: Pacing) -> Self {
         let runs = Runs { pacing, last_began: None, failure: None, is_hastened: false };
         Self { source: Arc::new(source.into()), runs: Arc::new(runs.into()), held: Arc::default(), run: None.into() }

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     Access, LocalSecrets, LoginFolder, Validity,
-    renewal::{Held, Issued, Pacing, Reception, Renewer, Source},
+    renewal::{Held, Issued, Pacing, Reception, Renewable, Renewer},
 };
 use crate::base::{Fault, clock};
 
@@ -29,7 +29,7 @@ pub fn jwt(claims: &serde_json::Value) -> String {
 /// whether it works.
 struct Counter(Arc<AtomicU32>);
 
-impl Source for Counter {
+impl Renewable for Counter {
     type Credential = u32;
     type Input = (Duration, bool);
 

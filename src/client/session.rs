@@ -113,14 +113,18 @@ impl Session {
         }
         let patience = settings.hold.min(needs.limit);
         let session = Self::start(settings, patience).await?;
-        if let Some(running) = target.daemon() {
-            require_same_cluster(&session.status(), &running.status)?;
-        }
-        Ok(session)
+        let Some(running) = target.daemon() else { return Ok(session) };
+        require_same_cluster(&session.status(), &running.status)?;
+        // A login of the CLI that was made at the daemon's address is this target's too.
+        let ClientConfig { address, listening_since, .. } = running.client_config().await?;
+        let token = session.config().users_token_at(&address, listening_since);
+        Ok(Self::new(session.config().clone(), token, session.way))
     }
 
     async fn through(running: &Running) -> Result<Self, Fault> {
-        Ok(Self::new(running.client_config().await?, SessionWay::Daemon(Box::new(running.clone()))))
+        let config = running.client_config().await?;
+        let token = config.users_token();
+        Ok(Self::new(config, token, SessionWay::Daemon(Box::new(running.clone()))))
     }
 
     async fn start(mut settings: Settings, patience: Duration) -> Result<Self, Fault> {
@@ -130,11 +134,13 @@ impl Session {
         let gone = || Fault::new(Kind::Tunnel, "the tether ended as it began", "try again");
         let tether = fleet.tethers().next().ok_or_else(gone)?;
         tether.target.pool.search.found_within(patience).await?;
-        Ok(Self::new(tether.target.client_config(), SessionWay::Own(fleet)))
+        let config = tether.target.client_config();
+        let token = config.users_token();
+        Ok(Self::new(config, token, SessionWay::Own(fleet)))
     }
 
-    fn new(config: ClientConfig, way: SessionWay) -> Self {
-        let connection = Arc::new(TetherConnection { users_token: config.users_token(), config });
+    fn new(config: ClientConfig, users_token: Option<CliToken>, way: SessionWay) -> Self {
+        let connection = Arc::new(TetherConnection { config, users_token });
         Self { argocd: ApiClient::new(connection.clone()), connection, way }
     }
 

@@ -52,8 +52,13 @@ impl ClientConfig {
 
     /// The token that the CLI would send to this target.
     pub fn users_token(&self) -> Option<CliToken> {
+        self.users_token_at(&self.address, self.listening_since)
+    }
+
+    /// The same, where the CLI has known this target under another listener's address from `since` on.
+    pub fn users_token_at(&self, address: &Address, since: Timestamp) -> Option<CliToken> {
         if !self.borrows_login() {
-            return cli_token(self.logins.as_deref(), &self.address.to_string(), self.listening_since);
+            return cli_token(self.logins.as_deref(), &address.to_string(), since);
         }
         let origin = if self.access == Access::Login { "the lent credentials" } else { "`argotether login`" };
         Some(CliToken { value: self.local_token.clone(), origin: origin.into() })

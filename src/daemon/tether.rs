@@ -192,9 +192,10 @@ impl Tether {
         old.has_same_address(new) && access(old) == access(new) && self.upstream.leads_to(new) && !is_wrong_cluster
     }
 
-    /// Whether it serves, and has every file that it needs.
+    /// Whether it serves, with any token that it is to lend.
     pub fn is_sound(&self) -> bool {
-        self.target.pool.fault().is_none() && check_files(&self.upstream.settings).is_ok()
+        let lender = self.target.calls.credentials.lender.as_ref();
+        self.target.pool.fault().is_none() && lender.is_none_or(|lender| lender.held().is_some())
     }
 
     /// For settings that it [can become](Self::can_become). Clients, calls, queues and turns go on. Only a daemon that

@@ -44,7 +44,8 @@ impl Refresher {
         let mut last_began = last_began.lock().await;
         if *last_began < Some(since) {
             let began = Instant::now();
-            if let Some(app) = self.argocd.application(id).await? {
+            // Nothing would answer the refresh of one that the controller is told to skip.
+            if let Some(app) = self.argocd.application(id).await?.filter(|app| !app.is_reconcile_skipped()) {
                 self.refresh_one(id, app.is_refresh_asked_for()).await?;
             }
             *last_began = Some(began);

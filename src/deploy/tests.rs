@@ -216,6 +216,22 @@ async fn what_a_sets_controller_will_not_start_is_never_a_silent_green() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_failed_read_does_not_fail_an_application_that_its_set_has_rolled_out() {
+    let fake = rings(None).await;
+    fake.state().broken_path = Some("applicationsets");
+    assert_ends(&deploy(&fake, "test --no-sync").await, Live, "");
+
+    fake.push(0, "prod", |_| {});
+    fake.state().broken_path = Some("manifests");
+    let mend = async {
+        tokio::time::sleep(20 * SECOND).await;
+        fake.state().broken_path = None;
+    };
+    assert_ends(&tokio::join!(deploy(&fake, "test"), mend).0, Live, "");
+    assert!(fake.state().synced_by_client.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
 async fn nothing_is_synced_whose_set_cannot_be_read() {
     let fake = rings(None).await;
     fake.state().denied.push("get rings");

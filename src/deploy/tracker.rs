@@ -48,9 +48,10 @@ pub struct AppTracker {
     failed_at: Option<Instant>,
     /// The applications that have to be refreshed before it, step by step.
     pub earlier_steps: Vec<Vec<ObjectId>>,
+    pub is_left_to_set: bool,
     refreshing: Option<Job<Result<(), ApiError>>>,
     syncing: Option<Job<Result<(), ApiError>>>,
-    comparing: Option<Job<bool>>,
+    comparing: Option<Job<Option<bool>>>,
 }
 
 impl Basis {
@@ -74,7 +75,10 @@ impl AppTracker {
     /// Takes in the calls that have ended. It comes before the next read, which therefore shows what they did.
     pub fn collect(&mut self) -> Result<(), ApiError> {
         if let Some((basis, has_changed)) = finished(&mut self.comparing) {
-            self.hooks = Some((basis, has_changed));
+            // A sync does no harm, so hooks that cannot be read count as changed. Where we may not sync, that would
+            // fail the release, so they are read again.
+            let has_changed = has_changed.or((!self.is_left_to_set).then_some(true));
+            self.hooks = has_changed.map(|has_changed| (basis, has_changed));
         }
         match finished(&mut self.refreshing) {
             Some((basis, Ok(()))) => self.refreshed = Some((basis, Instant::now())),
@@ -207,18 +211,19 @@ fn start<T: Send + 'static>(
     Job { basis: Basis::of(app), began: Instant::now(), task }
 }
 
-/// Compares the hooks with those of the last sync, since Argo CD's comparison leaves them out. When in doubt they
-/// have changed, as a sync does no harm.
-fn have_hooks_changed(argocd: ApiClient, app: &Application) -> impl Future<Output = bool> + use<> {
+/// Compares the hooks with those of the last sync, since Argo CD's comparison leaves them out. `None` if they
+/// cannot be read.
+fn have_hooks_changed(argocd: ApiClient, app: &Application) -> impl Future<Output = Option<bool>> + use<> {
     let sync = &app.status.sync;
     let last = app.status.history.last().filter(|last| last.of.as_spec() == sync.compared_to.as_spec());
     let before = last.map(|last| manifests_path(app, &last.at));
     let now = manifests_path(app, &sync.at);
     async move {
-        match (hooks(&argocd, &now).await, before) {
-            (Some(hooks_now), _) if hooks_now.is_empty() => false,
-            (Some(hooks_now), Some(before)) => hooks(&argocd, &before).await != Some(hooks_now),
-            _ => true,
+        let hooks_now = hooks(&argocd, &now).await?;
+        match before {
+            _ if hooks_now.is_empty() => Some(false),
+            Some(before) => Some(hooks(&argocd, &before).await? != hooks_now),
+            None => Some(true),
         }
     }
 }
@@ -233,5 +238,10 @@ fn manifests_path(app: &Application, revisions: &Revisions) -> String {
 
 async fn hooks(argocd: &ApiClient, manifests_path: &str) -> Option<BTreeSet<String>> {
     let is_hook = |it: &String| it.contains("\"argocd.argoproj.io/hook\":") || it.contains("\"helm.sh/hook\":");
-    Some(argocd.list(manifests_path).await.ok()?.into_iter().filter(is_hook).collect())
+    let Ok(manifests) = argocd.list(manifests_path).await else {
+        // The end of this job wakes the next round, which may begin it again.
+        tokio::time::sleep(limits::POLL).await;
+        return None;
+    };
+    Some(manifests.into_iter().filter(is_hook).collect())
 }

@@ -53,19 +53,19 @@ impl PluginPrompt {
 
 /// What a call needs RBAC to allow, for the message if it does not.
 #[derive(Clone, Copy)]
-pub struct Access<'a> {
+pub struct KubeAction<'a> {
     pub verb: &'a str,
     pub resource: &'a str,
     pub namespace: Option<&'a str>,
 }
 
-impl<'a> Access<'a> {
+impl<'a> KubeAction<'a> {
     pub fn to(verb: &'a str, resource: &'a str, namespace: &'a str) -> Self {
         Self { verb, resource, namespace: Some(namespace) }
     }
 }
 
-impl std::fmt::Display for Access<'_> {
+impl std::fmt::Display for KubeAction<'_> {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let place = self.namespace.map_or("across the cluster".to_owned(), |name| format!("in namespace {name}"));
         write!(out, "{} {} {place}", self.verb, self.resource)
@@ -119,7 +119,7 @@ impl Cluster {
     }
 
     /// Runs one API call under a deadline. A missing object is `None`.
-    pub async fn call<T, F>(&self, access: Access<'_>, call: impl Fn(kube::Client) -> F) -> Result<Option<T>, Fault>
+    pub async fn call<T, F>(&self, access: KubeAction<'_>, call: impl Fn(kube::Client) -> F) -> Result<Option<T>, Fault>
     where
         F: Future<Output = Result<T, kube::Error>>,
     {
@@ -183,14 +183,14 @@ impl Cluster {
     }
 
     /// For an action that an authorizer does not allow.
-    pub fn denied(&self, access: Access<'_>) -> Fault {
+    pub fn denied(&self, access: KubeAction<'_>) -> Fault {
         let role = if access.namespace.is_some() { "Role" } else { "ClusterRole" };
         let remedy = format!("grant the verb `{}` on `{}` in a {role}", access.verb, access.resource);
         Fault::new(Kind::Denied, format!("{} may not {access}", self.who()), remedy)
     }
 
     /// Blames RBAC only if the server does.
-    pub fn refused(&self, access: Access<'_>, refusal: &Refusal) -> Fault {
+    pub fn refused(&self, access: KubeAction<'_>, refusal: &Refusal) -> Fault {
         let remedy = match refusal.denial_of(access.resource) {
             Some("") => return self.denied(access),
             Some(reason) => {

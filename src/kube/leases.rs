@@ -9,7 +9,7 @@ use kube::{
     api::{DeleteParams, ListParams, PostParams, Preconditions},
 };
 
-use super::{Access, Cluster};
+use super::{Cluster, KubeAction};
 use crate::base::Fault;
 
 /// Kubernetes' Leases. A write that meets a newer version returns `false`: another daemon was quicker.
@@ -50,7 +50,7 @@ impl ClusterLeases {
         verb: &str,
         call: impl Fn(Api<KubeLease>) -> F,
     ) -> Result<Option<T>, Fault> {
-        let access = Access::to(verb, "leases.coordination.k8s.io", &self.namespace);
+        let access = KubeAction::to(verb, "leases.coordination.k8s.io", &self.namespace);
         self.cluster.call(access, |client| call(Api::namespaced(client, &self.namespace))).await
     }
 }

@@ -14,5 +14,5 @@ pub mod resources;
 pub mod service;
 mod session;
 
-pub use api::{Access, Cluster};
+pub use api::{Cluster, KubeAction};
 pub use pods::{Found, Pod};

@@ -15,7 +15,7 @@ use tokio::{
 use tracing::{debug, warn};
 
 use super::{
-    Access, Cluster,
+    Cluster, KubeAction,
     kube_pod::{self, KubePod},
     resources::ContainerSettings,
     service::{self, Service},
@@ -134,7 +134,7 @@ impl PodWatcher {
         let session_end = cluster.session_end().await?;
         let params = &ListParams::default().labels(&selector);
         let list = cluster
-            .call(Access::to("list", "pods", &namespace), |client| async move { api(client).list(params).await });
+            .call(KubeAction::to("list", "pods", &namespace), |client| async move { api(client).list(params).await });
         let must_refresh = !std::mem::take(&mut self.is_fresh);
         let (list, changed) =
             tokio::join!(list, async { Ok::<_, Fault>(must_refresh && self.refresh_service().await?) });
@@ -149,7 +149,7 @@ impl PodWatcher {
         let params = &WatchParams::default().labels(&selector).timeout(WATCH_SECONDS);
         let version = &version.unwrap_or_default();
         let watch = |client| async move { api(client).watch(params, version).await.map(StreamExt::boxed) };
-        let watched = cluster.call(Access::to("watch", "pods", &namespace), watch).await;
+        let watched = cluster.call(KubeAction::to("watch", "pods", &namespace), watch).await;
         if let Err(denial @ Fault { kind: Kind::Denied, .. }) = &watched {
             if self.may_watch {
                 warn!("{denial}; until then the pods are polled");

@@ -12,7 +12,7 @@ use kube::{
 };
 
 use super::{
-    Access, Cluster,
+    Cluster, KubeAction,
     kube_pod::{self, Container},
 };
 use crate::base::{Fault, text};
@@ -84,7 +84,7 @@ impl Cluster {
     pub async fn config_map(&self, namespace: &str, name: &str) -> Result<BTreeMap<String, String>, Fault> {
         let get = |client| async move { Api::<ConfigMap>::namespaced(client, namespace).get(name).await };
         Ok(self
-            .call(Access::to("get", "configmaps", namespace), get)
+            .call(KubeAction::to("get", "configmaps", namespace), get)
             .await?
             .and_then(|map| map.data)
             .unwrap_or_default())
@@ -92,7 +92,7 @@ impl Cluster {
 
     pub async fn secret(&self, namespace: &str, name: &str) -> Result<BTreeMap<String, Vec<u8>>, Fault> {
         let get = |client| async move { Api::<Secret>::namespaced(client, namespace).get(name).await };
-        let found = self.call(Access::to("get", &format!("secrets/{name}"), namespace), get).await?;
+        let found = self.call(KubeAction::to("get", &format!("secrets/{name}"), namespace), get).await?;
         Ok(found.and_then(|secret| secret.data).into_iter().flatten().map(|(key, value)| (key, value.0)).collect())
     }
 
@@ -100,11 +100,11 @@ impl Cluster {
         let kind = &ApiResource::from_gvk(&GroupVersionKind::gvk("argoproj.io", "v1alpha1", "AppProject"));
         let get =
             |client| async move { Api::<DynamicObject>::namespaced_with(client, namespace, kind).get(name).await };
-        Ok(self.call(Access::to("get", "appprojects.argoproj.io", namespace), get).await?.is_some())
+        Ok(self.call(KubeAction::to("get", "appprojects.argoproj.io", namespace), get).await?.is_some())
     }
 
     /// For a resource written as `PLURAL.GROUP`.
-    pub async fn allows(&self, Access { verb, resource, namespace }: Access<'_>) -> Result<bool, Fault> {
+    pub async fn allows(&self, KubeAction { verb, resource, namespace }: KubeAction<'_>) -> Result<bool, Fault> {
         let (resource, group) = resource.split_once('.').unwrap_or((resource, ""));
         self.review(ResourceAttributes {
             namespace: namespace.map(Into::into),
@@ -120,7 +120,7 @@ impl Cluster {
     pub async fn review(&self, action: ResourceAttributes) -> Result<bool, Fault> {
         let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(action), non_resource_attributes: None };
         let question = &SelfSubjectAccessReview { spec, ..SelfSubjectAccessReview::default() };
-        let access = Access { verb: "create", resource: "selfsubjectaccessreviews", namespace: None };
+        let access = KubeAction { verb: "create", resource: "selfsubjectaccessreviews", namespace: None };
         let ask = |client| async move { Api::all(client).create(&PostParams::default(), question).await };
         let answer = self.call(access, ask).await?.and_then(|review| review.status);
         Ok(answer.ok_or_else(|| self.denied(access))?.allowed)
@@ -130,7 +130,7 @@ impl Cluster {
     pub async fn containers(&self, namespace: &str) -> Result<Vec<ContainerSettings>, Fault> {
         let list =
             |client| async move { kube_pod::api(client, namespace).list(&ListParams::default().limit(500)).await };
-        let pods = self.call(Access::to("list", "pods", namespace), list).await?.into_iter().flatten();
+        let pods = self.call(KubeAction::to("list", "pods", namespace), list).await?.into_iter().flatten();
         let specs = pods.filter(|pod| pod.metadata.deletion_timestamp.is_none()).map(|pod| pod.spec);
         Ok(specs
             .flat_map(|spec| spec.containers.unwrap_or_default())

@@ -6,7 +6,7 @@ use k8s_openapi::{
 };
 use kube::{Api, ResourceExt, api::ListParams};
 
-use super::{Access, Cluster, identity::KnownService};
+use super::{Cluster, KubeAction, identity::KnownService};
 use crate::{
     base::{Fault, Kind, text},
     config::Wanted,
@@ -153,7 +153,7 @@ async fn candidates(
 }
 
 async fn list(cluster: &Cluster, namespace: Option<&str>, params: &ListParams) -> Result<Vec<KubeService>, Fault> {
-    let listed = cluster.call(Access { verb: "list", resource: "services", namespace }, |client| async move {
+    let listed = cluster.call(KubeAction { verb: "list", resource: "services", namespace }, |client| async move {
         let api = namespace.map_or_else(|| Api::all(client.clone()), |name| Api::namespaced(client.clone(), name));
         api.list(params).await
     });
@@ -165,7 +165,7 @@ pub async fn all_in(cluster: &Cluster, namespace: &str) -> Result<Vec<KubeServic
 }
 
 pub async fn get(cluster: &Cluster, namespace: &str, name: &str) -> Result<Option<KubeService>, Fault> {
-    let access = Access::to("get", "services", namespace);
+    let access = KubeAction::to("get", "services", namespace);
     cluster.call(access, |client| async move { Api::namespaced(client, namespace).get(name).await }).await
 }
 

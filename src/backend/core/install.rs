@@ -10,7 +10,7 @@ use crate::{
     base::{Fault, Kind},
     config::{CoreSettings, Wanted},
     kube::{
-        Access, Cluster,
+        Cluster, KubeAction,
         resources::{ContainerSettings, Variable},
         service::{self, Service},
     },
@@ -114,7 +114,7 @@ async fn check_first_start(cluster: &Cluster, namespace: &str, core: &CoreSettin
 /// may not, it waits for its applications for ever, and shows an empty list of sets.
 async fn check_cluster_wide_access(cluster: &Cluster) -> Result<(), Fault> {
     for resource in ["applications.argoproj.io", "applicationsets.argoproj.io"] {
-        let access = |verb| Access { verb, resource, namespace: None };
+        let access = |verb| KubeAction { verb, resource, namespace: None };
         match tokio::try_join!(cluster.allows(access("list")), cluster.allows(access("watch"))) {
             Ok((true, true)) => {}
             // A gateway that does not let us ask may still let argocd-server watch.

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use crate::{
     auth::{
         jwt::Claims,
-        renewal::{Held, Issued, Pacing, Reception, Renewer, Source},
+        renewal::{Held, Issued, Pacing, Reception, Renewable, Renewer},
     },
     base::{Fault, Kind, clock, limits, shell},
     config::{GatewaySettings, parse_headers},
@@ -73,7 +73,7 @@ impl HeaderSource {
     }
 }
 
-impl Source for HeaderCommand {
+impl Renewable for HeaderCommand {
     type Credential = HeaderMap;
     type Input = ();
 

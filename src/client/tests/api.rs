@@ -113,6 +113,9 @@ impl FakeState {
         Ok(match path {
             ["settings"] => json!({ "controllerNamespace": "argocd" }),
             _ if self.refuses_token => return Err(Status::new(Code::Unauthenticated, "invalid session")),
+            _ if self.broken_path.is_some_and(|part| path.contains(&part)) => {
+                return Err(Status::new(Code::Internal, "bug"));
+            }
             ["settings", "plugins"] | ["projects"] => json!({}),
             ["account", "can-i", ..] => json!({ "value": if self.denied.is_empty() { "yes" } else { "no" } }),
             ["clusters"] => {

@@ -19,6 +19,8 @@ pub struct FakeState {
     pub(super) outage: Option<(FakeOutage, Range<Instant>)>,
     /// What the token may not do, as `get NAME` or `sync NAME`.
     pub denied: Vec<&'static str>,
+    /// A call with this in its path gets an internal error.
+    pub broken_path: Option<&'static str>,
     pub refuses_token: bool,
     pub has_progressive_syncs_off: bool,
     /// The applications that a client has synced, and those that one has refreshed.

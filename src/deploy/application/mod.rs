@@ -236,6 +236,12 @@ fn by_failed_operation(app: &Application, it: &Situation, positions: &[Position]
     if it.syncer == Syncer::Us && it.rollout.is_none() && deserves_another && (is_of_this || is_synced) {
         return Some(Waiting.because("is waiting for its turn to sync").then(NextCall::Sync).having(applied));
     }
+    // Any other application would be synced again here, but a set's controller leaves one alone that is Synced.
+    if it.syncer == Syncer::Us && it.rollout.is_some() && is_synced && !is_of_this {
+        return Some(
+            Failed.because("failed its last sync, and its set rolls out only what is OutOfSync; sync it by hand"),
+        );
+    }
     (is_of_this && (is_of_release || !is_synced)).then(|| Failed.because("failed to sync").having(applied))
 }
 

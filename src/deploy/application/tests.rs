@@ -121,6 +121,14 @@ fn a_failed_operation_counts_against_its_own_revision_only() {
         Some(NextCall::Sync)
     );
     assert_is(&judged(&[&failed], |it| (it.syncer, it.syncs) = (Syncer::Us, 1)), Failed, "failed to sync");
+    // One that is left to its set cannot be synced again, which must not make its failure count for less.
+    let rolled_out = |it: &mut Situation| {
+        it.syncer = Syncer::Us;
+        it.rollout = Some(Rollout::Step(1));
+        it.have_hooks_changed = Some(false);
+    };
+    let of_older = operation(&json!({ "syncResult": { "revision": OLD } }));
+    assert_is(&judged(&[&failed, &of_older], rolled_out), Failed, "failed its last sync");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use super::Family;
 use crate::{
+    argo::Code,
     base::Fault,
     client::{ApiError, Application, Branch, ObjectId},
     deploy::{
@@ -65,6 +66,7 @@ impl Family<'_> {
         };
         let (rollout, earlier_steps) = self.rollout(branch, app).await?;
         member.tracker.earlier_steps = earlier_steps;
+        member.tracker.is_left_to_set = rollout.is_some();
         let judgement = application::judge(app, &self.situation(app, member, rollout).await);
         if judgement.action != Some(NextCall::Sync) {
             return Ok(judgement);
@@ -82,6 +84,9 @@ impl Family<'_> {
     async fn is_foreign(&mut self, member: &FamilyMember) -> Result<bool, ApiError> {
         let parent = member.parent.as_ref().and_then(|id| self.members.get(id)?.application.as_ref());
         let Some(parent) = parent else { return Ok(false) };
+        if self.installation.is_child(parent, member.metadata()) {
+            return Ok(false);
+        }
         // The parent may know our own cluster by any name. Most give an address, so the clusters are listed only now.
         if parent.spec.destination.server.is_empty() && !self.has_listed_clusters {
             self.installation.clusters = match self.argocd.list("clusters").await {
@@ -107,7 +112,12 @@ impl Family<'_> {
             if !self.owners.contains_key(&owner) {
                 self.owners.insert(owner.clone(), self.argocd.set(&owner, None).await);
             }
-            set = self.owners[&owner].as_ref().map_err(Clone::clone)?.as_ref();
+            set = match &self.owners[&owner] {
+                Ok(set) => set.as_ref(),
+                Err(error) if error.is_lasting() || error.code() == Code::Unavailable => return Err(error.clone()),
+                // The application is then never synced, but one that needs no sync can still be judged.
+                Err(_) => None,
+            };
         }
         Ok((Rollout::of(app, set), set.map(|set| rollout::earlier_steps(set, &branch.id.name)).unwrap_or_default()))
     }

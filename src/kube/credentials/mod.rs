@@ -13,7 +13,7 @@ use rustls::sign::CertifiedKey;
 use self::{oidc::KubeOidc, plugin::Plugin};
 use super::kubeconfig::{Entry, KubeUser, Pinned};
 use crate::{
-    auth::renewal::{Held, Issued, Pacing, Reception, Renewer, Source},
+    auth::renewal::{Held, Issued, Pacing, Reception, Renewable, Renewer},
     base::{self, Fault, Kind, clock, files, limits},
     kube::api::PluginPrompt,
     net::{
@@ -152,7 +152,7 @@ struct LoginSource {
     dialer: Arc<ApiDialer>,
 }
 
-impl Source for LoginSource {
+impl Renewable for LoginSource {
     type Credential = KubeLogin;
     type Input = LoginMethod;
 

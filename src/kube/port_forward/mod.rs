@@ -16,7 +16,7 @@ use tracing::debug;
 
 pub use self::heartbeat::TunnelHealth;
 use self::upgrade::{Carrier, RESOURCE};
-use super::{Access, Cluster, Pod, refusal::Refusal};
+use super::{Cluster, KubeAction, Pod, refusal::Refusal};
 use crate::{
     base::{BoxIo, Fault, Kind, limits, lock},
     config::Transport,
@@ -122,7 +122,7 @@ impl Dialer {
         let denial = |form| refusals.iter().find(|(tried, it)| *tried == form && it.denial_of(RESOURCE).is_some());
         // WebSocket forms need `get` as well, but `create` alone is enough where raw SPDY gets through.
         let verb = if denial(Transport::Spdy).is_some() { "create" } else { "get and create" };
-        let access = Access::to(verb, RESOURCE, &pod.namespace);
+        let access = KubeAction::to(verb, RESOURCE, &pod.namespace);
         let is_forbidden = refusals.iter().all(|(_, refusal)| refusal.status == http::StatusCode::FORBIDDEN);
         if let Some((_, refusal)) = FORMS.into_iter().find_map(denial).or(refusals.first().filter(|_| is_forbidden)) {
             return self.cluster.refused(access, refusal);

@@ -20,7 +20,7 @@ use crate::{
     base::{Body, Fault, Kind},
     config::Transport,
     kube::{
-        Access, Cluster, Pod,
+        Cluster, KubeAction, Pod,
         refusal::{self, Refusal},
     },
     net::meter::Meter,
@@ -105,7 +105,7 @@ async fn read_refusal(response: Response<Body>, cluster: &Cluster, pod: &Pod) ->
         return Err(Fault::new(Kind::NoPod, format!("pod {} is gone", pod.name), "wait for its replacement"));
     }
     if refusal.is_admission_denial() {
-        return Err(cluster.refused(Access::to("create", RESOURCE, &pod.namespace), &refusal));
+        return Err(cluster.refused(KubeAction::to("create", RESOURCE, &pod.namespace), &refusal));
     }
     Ok(refusal)
 }

@@ -92,6 +92,7 @@ async fn the_clis_own_sso_login_verifies_the_provider_and_carries_over_only_wher
     tokio::join!(user.shell(&insecure), browse).0.ok();
     let doctor = ["doctor", "app", "quick"];
     assert!(user.run(&doctor).await.code < Some(2));
+    user.run(&["deploy", "quick", "--queue-lease"]).await.ok();
 
     // The address may have led anywhere before this start, and no call of the CLI has shown whose the token is.
     user.run(&["stop"]).await.ok();
