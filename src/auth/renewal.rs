@@ -153,12 +153,13 @@ impl<T> Held<T> {
 }
 
 type Obtained<T> = Result<Arc<Held<T>>, Fault>;
+type HeldSlot<T> = Mutex<Option<Arc<Held<T>>>>;
 type Run<T> = Shared<BoxFuture<'static, Obtained<T>>>;
 
 pub struct Renewer<S: Renewable> {
     source: Arc<tokio::sync::Mutex<S>>,
     runs: Arc<Mutex<Runs>>,
-    held: Arc<Mutex<Option<Arc<Held<S::Credential>>>>>,
+    held: Arc<HeldSlot<S::Credential>>,
     run: Mutex<Option<Run<S::Credential>>>,
 }
 

@@ -94,7 +94,7 @@ pub enum GrantProof<'a> {
     RefreshToken(&'a str),
 }
 
-pub fn unusable_provider(reason: String) -> Fault {
+pub fn unusable_provider(reason: impl std::fmt::Display) -> Fault {
     let cause = format!("the identity provider cannot be used: {reason}");
     Fault::new(Kind::Credentials, cause, "check `oidc.config` in argocd-cm")
 }

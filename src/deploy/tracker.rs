@@ -240,7 +240,7 @@ async fn hooks(argocd: &ApiClient, manifests_path: &str) -> Option<BTreeSet<Stri
     let is_hook = |it: &String| it.contains("\"argocd.argoproj.io/hook\":") || it.contains("\"helm.sh/hook\":");
     let Ok(manifests) = argocd.list(manifests_path).await else {
         // The end of this job wakes the next round, which may begin it again.
-        tokio::time::sleep(limits::POLL).await;
+        tokio::time::sleep(GRACE).await;
         return None;
     };
     Some(manifests.into_iter().filter(is_hook).collect())

@@ -28,7 +28,7 @@ use crate::{
 const TOKEN_LASTS: Duration = seconds(20);
 const SCOPES: &str = "openid groups offline_access";
 
-struct Installation {
+struct SharedLogin {
     rig: Rig,
     scratch: TempDir,
 }
@@ -39,12 +39,12 @@ struct Process {
     _renewing: Task,
 }
 
-impl Installation {
+impl SharedLogin {
     async fn new(seed: u64) -> Self {
-        let site = Self { rig: Rig::new(seed), scratch: tempfile::tempdir().unwrap() };
-        site.store().accounts().session_lifetime = TOKEN_LASTS;
-        site.log_in(Some(SCOPES)).await;
-        site
+        let login = Self { rig: Rig::new(seed), scratch: tempfile::tempdir().unwrap() };
+        login.store().accounts().session_lifetime = TOKEN_LASTS;
+        login.log_in(Some(SCOPES)).await;
+        login
     }
 
     fn store(&self) -> &Store {
@@ -120,12 +120,12 @@ async fn a_renewal_asks_for_the_granted_scopes_unless_they_are_refused_or_were_n
         (Some(SCOPES), DexMood::RefusesScopes, &[Some(SCOPES), None]),
         (None, DexMood::Working, &[None]),
     ] {
-        let site = Installation::new(0).await;
-        site.log_in(scopes).await;
-        site.set_mood(mood);
+        let login = SharedLogin::new(0).await;
+        login.log_in(scopes).await;
+        login.set_mood(mood);
         sleep(TOKEN_LASTS).await;
-        site.start().get().await.unwrap();
-        let accounts = site.store().accounts();
+        login.start().get().await.unwrap();
+        let accounts = login.store().accounts();
         let asked: Vec<_> = accounts.dex.requests.iter().map(|form| form.get("scope").map(String::as_str)).collect();
         assert_eq!(asked, expected);
     }
@@ -141,17 +141,17 @@ async fn a_refusal_fails_at_once_with_the_command_and_only_a_final_one_costs_the
         (DexMood::Answers(500, "invalid_request"), false),
         (DexMood::Answers(401, "invalid_client"), false),
     ] {
-        let site = Installation::new(0).await;
-        site.set_mood(mood);
+        let login = SharedLogin::new(0).await;
+        login.set_mood(mood);
         sleep(TOKEN_LASTS).await;
-        let process = site.start();
+        let process = login.start();
         let began = Instant::now();
         assert_fails(process.get().await, Failure::UNAUTHENTICATED, "run `argotether login`");
         assert!(began.elapsed() < seconds(1), "{mood:?}");
         assert!(process.path.status_store.snapshot().reason().contains("argotether login"));
         sleep(seconds(600)).await;
-        assert!(site.requests() <= if is_final { 2 } else { 90 }, "{mood:?}: {} requests", site.requests());
-        site.set_mood(DexMood::Working);
+        assert!(login.requests() <= if is_final { 2 } else { 90 }, "{mood:?}: {} requests", login.requests());
+        login.set_mood(DexMood::Working);
         sleep(seconds(20)).await;
         assert_eq!(process.get().await.is_err(), is_final, "{mood:?}");
     }
@@ -160,10 +160,10 @@ async fn a_refusal_fails_at_once_with_the_command_and_only_a_final_one_costs_the
 #[tokio::test(start_paused = true)]
 async fn while_the_provider_is_away_a_good_token_works_and_then_calls_end_with_the_hold() {
     for mood in [DexMood::Silent, DexMood::Answers(503, ""), DexMood::Answers(400, "temporarily_unavailable")] {
-        let site = Installation::new(0).await;
-        site.set_mood(mood);
+        let login = SharedLogin::new(0).await;
+        login.set_mood(mood);
         sleep(TOKEN_LASTS * 3 / 4).await;
-        let process = site.start();
+        let process = login.start();
         timeout(seconds(1), process.get()).await.unwrap().unwrap();
         sleep(TOKEN_LASTS).await;
 
@@ -173,7 +173,7 @@ async fn while_the_provider_is_away_a_good_token_works_and_then_calls_end_with_t
         let (got, watched) = tokio::join!(process.get(), watch);
         assert!(got.is_err() && watched.is_err(), "{mood:?}");
         assert!((HOLD..HOLD + seconds(1)).contains(&began.elapsed()), "{mood:?}: {:?}", began.elapsed());
-        assert!(site.requests() <= 20, "{mood:?}: {} requests", site.requests());
+        assert!(login.requests() <= 20, "{mood:?}: {} requests", login.requests());
 
         let began = Instant::now();
         let cut = async {
@@ -183,19 +183,19 @@ async fn while_the_provider_is_away_a_good_token_works_and_then_calls_end_with_t
         tokio::join!(process.get(), cut).0.unwrap_err();
         assert!(began.elapsed() < HOLD + seconds(1), "a new connection begins no new hold: {:?}", began.elapsed());
 
-        site.set_mood(DexMood::Working);
+        login.set_mood(DexMood::Working);
         process.get().await.unwrap();
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_successor_is_not_used_before_it_is_saved_and_is_not_lost_while_it_cannot_be() {
-    let site = Installation::new(0).await;
-    site.set_mood(DexMood::Slow(seconds(2)));
+    let login = SharedLogin::new(0).await;
+    login.set_mood(DexMood::Slow(seconds(2)));
     sleep(TOKEN_LASTS).await;
-    let process = site.start();
+    let process = login.start();
     // A folder in the file's place makes the rename fail, even for root.
-    let file = site.scratch.path().join("login.json");
+    let file = login.scratch.path().join("login.json");
     let old = fs::read(&file).unwrap();
     let obstruct = async {
         sleep(seconds(1)).await;
@@ -203,31 +203,31 @@ async fn a_successor_is_not_used_before_it_is_saved_and_is_not_lost_while_it_can
         fs::create_dir(&file).unwrap();
     };
     let refusal = tokio::join!(process.get(), obstruct).0.unwrap_err();
-    assert!(refusal.message.contains(site.scratch.path().to_str().unwrap()), "{refusal:?}");
-    let successor = site.store().accounts().sessions.last().unwrap().0.clone();
-    assert!(!site.store().accounts().shown.contains(&successor));
+    assert!(refusal.message.contains(login.scratch.path().to_str().unwrap()), "{refusal:?}");
+    let successor = login.store().accounts().sessions.last().unwrap().0.clone();
+    assert!(!login.store().accounts().shown.contains(&successor));
 
     fs::remove_dir(&file).unwrap();
     fs::write(&file, old).unwrap();
-    site.set_mood(DexMood::Working);
-    let other = site.start();
+    login.set_mood(DexMood::Working);
+    let other = login.start();
     other.get().await.unwrap();
     process.get().await.unwrap();
-    assert_eq!(site.stored().refresh_token, site.store().accounts().dex.refresh_token);
-    assert!(site.store().accounts().dex.reused.is_empty());
+    assert_eq!(login.stored().refresh_token, login.store().accounts().dex.refresh_token);
+    assert!(login.store().accounts().dex.reused.is_empty());
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_end_of_the_process_waits_for_a_successor_whose_caller_has_left() {
-    let site = Installation::new(0).await;
-    site.set_mood(DexMood::Slow(seconds(20)));
+    let login = SharedLogin::new(0).await;
+    login.set_mood(DexMood::Slow(seconds(20)));
     sleep(TOKEN_LASTS).await;
-    let process = site.start();
+    let process = login.start();
     timeout(seconds(1), process.get()).await.unwrap_err();
     drop(process);
     finish_renewals().await;
-    assert_eq!(site.requests(), 1);
-    assert_eq!(site.stored().refresh_token, site.store().accounts().dex.refresh_token);
+    assert_eq!(login.requests(), 1);
+    assert_eq!(login.stored().refresh_token, login.store().accounts().dex.refresh_token);
 }
 
 /// How a history has gone, so that one in which nothing happened does not pass for a sound one.
@@ -239,8 +239,8 @@ struct Counts {
     lost_replies: usize,
 }
 
-async fn disturb(site: &Installation, losses: &mut Vec<Instant>, counts: &mut Counts) {
-    let mut processes: Vec<_> = (0..3).map(|_| (site.start(), Vec::new())).collect();
+async fn disturb(login: &SharedLogin, losses: &mut Vec<Instant>, counts: &mut Counts) {
+    let mut processes: Vec<_> = (0..3).map(|_| (login.start(), Vec::new())).collect();
     let mut outcomes = Vec::new();
     for _ in 0..150 {
         sleep(Duration::from_millis(fastrand::u64(..4000))).await;
@@ -248,16 +248,16 @@ async fn disturb(site: &Installation, losses: &mut Vec<Instant>, counts: &mut Co
         match fastrand::u8(..20) {
             0 => {
                 losses.push(Instant::now());
-                std::mem::replace(&mut processes[place], (site.start(), Vec::new())).0.crash();
+                std::mem::replace(&mut processes[place], (login.start(), Vec::new())).0.crash();
             }
             1 => {
                 losses.push(Instant::now());
                 processes[place].0.path.link.cut();
             }
-            2 => site.set_mood([DexMood::Silent, DexMood::Answers(503, ""), DexMood::Answers(429, "")][place]),
-            3 | 4 => site.set_mood(DexMood::Slow(seconds(fastrand::u64(1..12)))),
-            5..=7 => site.set_mood(DexMood::Working),
-            8 if site.stored().refusal.is_some() => site.log_in(Some(SCOPES)).await,
+            2 => login.set_mood([DexMood::Silent, DexMood::Answers(503, ""), DexMood::Answers(429, "")][place]),
+            3 | 4 => login.set_mood(DexMood::Slow(seconds(fastrand::u64(1..12)))),
+            5..=7 => login.set_mood(DexMood::Working),
+            8 if login.stored().refusal.is_some() => login.log_in(Some(SCOPES)).await,
             _ => {
                 let (process, calls) = &mut processes[place];
                 let mut client = process.path.client_with(SCRIPTED[fastrand::usize(..3)], &process.token);
@@ -274,13 +274,13 @@ async fn disturb(site: &Installation, losses: &mut Vec<Instant>, counts: &mut Co
 }
 
 async fn play(seed: u64, counts: &mut Counts) {
-    let sites = [Installation::new(seed).await, Installation::new(seed + (1 << 32)).await];
+    let logins = [SharedLogin::new(seed).await, SharedLogin::new(seed + (1 << 32)).await];
     let mut losses = [Vec::new(), Vec::new()];
     let mut other_counts = Counts::default();
     let [first, second] = &mut losses;
-    tokio::join!(biased; disturb(&sites[0], first, counts), disturb(&sites[1], second, &mut other_counts));
-    for (site, losses) in sites.iter().zip(losses) {
-        let accounts = site.store().accounts();
+    tokio::join!(biased; disturb(&logins[0], first, counts), disturb(&logins[1], second, &mut other_counts));
+    for (login, losses) in logins.iter().zip(losses) {
+        let accounts = login.store().accounts();
         let issued: HashSet<_> = accounts.sessions.iter().map(|(token, _)| token.as_str()).chain([""]).collect();
         let foreign: Vec<_> = accounts.shown.iter().filter(|token| !issued.contains(token.as_str())).collect();
         assert!(foreign.is_empty(), "seed {seed}: an Argo CD was shown tokens that it did not issue: {foreign:?}");
