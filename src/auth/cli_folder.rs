@@ -35,12 +35,13 @@ static RECORDING: Mutex<()> = Mutex::new(());
 pub struct CliLogins {
     pub folder: LoginFolder,
     /// The tokens that this process has already looked into.
-    seen: Mutex<HashSet<String>>,
+    judged: Mutex<HashSet<String>>,
+    judging: tokio::sync::Mutex<()>,
 }
 
 impl CliLogins {
     pub fn new(folder: LoginFolder) -> Self {
-        Self { folder, seen: Mutex::default() }
+        Self { folder, judged: Mutex::default(), judging: tokio::sync::Mutex::default() }
     }
 
     /// Records that this target has issued a token.
@@ -54,27 +55,25 @@ impl CliLogins {
         .await;
     }
 
-    /// Records a token that a call was not refused with. With anonymous access on, not even another server's is, so
-    /// Argo CD is asked once.
+    pub fn is_new(&self, token: &str) -> bool {
+        let judged = lock(&self.judged);
+        judged.len() < RECORD_LIMIT && !judged.contains(token)
+    }
+
+    /// Records a client's token if Argo CD knows its user. That a call is not refused shows nothing, since with
+    /// anonymous access on not even another server's token is.
     pub async fn note_if_accepted(&self, token: &str, argocd: &dyn SessionService) {
-        {
-            let mut seen = lock(&self.seen);
-            if seen.len() >= RECORD_LIMIT || seen.contains(token) {
-                return;
-            }
-            seen.insert(token.to_owned());
-        }
+        // One token is looked into at a time. Another is still new at its next call.
+        let Ok(_alone) = self.judging.try_lock() else { return };
         let folder = self.folder.clone();
-        if base::blocking(move || records(folder.path())).await.contains(&text::digest(token)) {
-            return;
-        }
-        match timeout(limits::GRACE, sessions::user_of(argocd, token)).await {
-            Ok(Ok(Some(_))) => self.note(token).await,
-            Ok(Ok(None)) => {}
-            _ => {
-                lock(&self.seen).remove(token);
+        if !base::blocking(move || records(folder.path())).await.contains(&text::digest(token)) {
+            match timeout(limits::GRACE, sessions::user_of(argocd, token)).await {
+                Ok(Ok(Some(_))) => self.note(token).await,
+                Ok(Ok(None)) => {}
+                _ => return,
             }
         }
+        lock(&self.judged).insert(token.to_owned());
     }
 }
 

@@ -96,14 +96,12 @@ pub(super) async fn send(
         return Box::pin(Loan { set, lender, policy }.send(attempt)).await;
     }
     let call = attempt.call.clone();
+    let unseen = set.logins.get().zip(checked_token(&call)).filter(|(logins, token)| logins.is_new(token));
+    let Some((logins, token)) = unseen else { return compress::send(attempt).await };
+    // Beside the call, so that a first call costs no round trip more.
     let connection = attempt.connection.clone();
-    let response = compress::send(attempt).await?;
-    if let Some((logins, token)) = set.logins.get().zip(checked_token(&call))
-        && refusal(&response) != Some(Code::Unauthenticated)
-    {
-        Box::pin(logins.note_if_accepted(token, &connection)).await;
-    }
-    Ok(response)
+    Box::pin(async { tokio::join!(biased; compress::send(attempt), logins.note_if_accepted(token, &connection)).0 })
+        .await
 }
 
 /// One attempt's use of a lent token.
