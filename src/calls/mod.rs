@@ -77,9 +77,15 @@ impl Calls {
     ) -> Arc<Self> {
         let shutdown = Shutdown::default();
         let pacer = Arc::new(Pacer::new());
-        let policy = Arc::new(HoldPolicy::new(backend, status_store.clone(), hold, shutdown.stopped.clone()));
         let credentials = Arc::new(CredentialSet::lending_from(lender));
-        let client = ArgoClient::new(policy.clone(), &credentials);
+        let policy = Arc::new(HoldPolicy::new(
+            backend,
+            status_store.clone(),
+            credentials.clone(),
+            hold,
+            shutdown.stopped.clone(),
+        ));
+        let client = ArgoClient::new(policy.clone());
         let locks = Arc::<Locks>::default();
         Arc::new(Self {
             watches: Watches::new(client.clone(), pacer.clone(), shutdown.clone()),

@@ -87,13 +87,10 @@ impl CredentialSet {
     }
 }
 
-pub(super) async fn send(
-    set: &CredentialSet,
-    policy: &HoldPolicy,
-    attempt: Attempt,
-) -> Result<Response<Body>, Undelivered> {
+pub(super) async fn send(policy: &HoldPolicy, attempt: Attempt) -> Result<Response<Body>, Undelivered> {
+    let set = &policy.credentials;
     if let Some(lender) = set.lender_for(&attempt.call.headers).map_err(Undelivered::unsent)? {
-        return Box::pin(Loan { set, lender, policy }.send(attempt)).await;
+        return Box::pin(Loan { lender, policy }.send(attempt)).await;
     }
     let call = attempt.call.clone();
     let unseen = set.logins.get().zip(checked_token(&call)).filter(|(logins, token)| logins.is_new(token));
@@ -104,16 +101,26 @@ pub(super) async fn send(
         .await
 }
 
-/// One attempt's use of a lent token.
-struct Loan<'a> {
-    set: &'a CredentialSet,
+/// A call's use of a lent token.
+pub(super) struct Loan<'a> {
     lender: &'a Lender,
     policy: &'a HoldPolicy,
 }
 
-impl Loan<'_> {
-    /// Waits for a token until then, unless a fault comes that waiting cannot mend.
-    async fn token(&self, attempt_on: Arc<dyn Connection>, until: Instant) -> Result<Arc<Held<LentToken>>, Fault> {
+impl<'a> Loan<'a> {
+    /// Present if the call has to wait for a token before it can be sent.
+    pub(super) fn awaited_by(call: &Call, policy: &'a HoldPolicy) -> Option<Self> {
+        let lender = policy.credentials.lender_for(&call.headers).ok()??;
+        (lender.held().is_none() && !is_version(call)).then_some(Self { lender, policy })
+    }
+
+    /// Waits for a token until then, unless a fault comes that waiting cannot mend. However short the hold is, a
+    /// source that works gets a moment to answer.
+    pub(super) async fn token(
+        &self,
+        attempt_on: Arc<dyn Connection>,
+        until: Instant,
+    ) -> Result<Arc<Held<LentToken>>, Fault> {
         let mut last = server_fault("the Argo CD token is being renewed, and its source does not answer");
         let _held = self.lender.held().is_none().then(|| self.policy.status_store.held_calls.enter());
         let tries = async {
@@ -127,6 +134,7 @@ impl Loan<'_> {
                 connection = self.policy.backend.acquire(until, self.policy.hold()).await;
             }
         };
+        let until = until.max(Instant::now() + limits::GRACE);
         let outcome = timeout_at(until, self.policy.stopped.run_until_cancelled(tries)).await;
         outcome.unwrap_or(Some(Err(last))).unwrap_or_else(|| Err(Fault::shutting_down()))
     }
@@ -136,14 +144,10 @@ impl Loan<'_> {
         let connection = attempt.connection.clone();
         let call = attempt.call.clone();
         caller::remove_credentials(attempt.request.headers_mut());
-        // Version needs no token. The CLI begins with it, and would wait out the hold several times over.
-        let is_version = [unary::VERSION.0, "/api/version"].contains(&call.uri.path());
-        let soon = Instant::now() + limits::GRACE;
-        let until = if is_version { soon } else { attempt.held_until.max(soon) };
-        let holding = call.waits.holding();
-        let held = self.token(connection.clone(), call.answer_by().map_or(until, |at| at.min(until))).await;
-        drop(holding);
-        let held = match held {
+        let is_version = is_version(&call);
+        // Only a stream, and a call whose token has died on the way here, have yet to wait out their hold.
+        let until = Instant::now() + if is_version { Duration::ZERO } else { self.policy.hold() };
+        let held = match self.token(connection.clone(), call.answer_by().map_or(until, |at| at.min(until))).await {
             Ok(held) => held,
             Err(fault) if fault.is_lasting() || self.policy.stopped.is_cancelled() => {
                 return Err(Undelivered::unsent(fault));
@@ -153,7 +157,7 @@ impl Loan<'_> {
             Err(fault) => return Err(Undelivered::unsent(Fault { kind: Kind::Credentials, ..fault })),
         };
         // A call can be admitted before its target, and so that target's last logout, has been found.
-        if self.set.borrower(&call.headers) == Some(Validity::LoggedOut) {
+        if self.policy.credentials.borrower(&call.headers) == Some(Validity::LoggedOut) {
             return Err(Undelivered::unsent(LocalSecrets::logged_out(
                 "run `argotether env` or `argotether open` again",
             )));
@@ -178,7 +182,7 @@ impl Loan<'_> {
         };
         let has_died = || Undelivered::unsent(server_fault("the lent token was no longer valid"));
         let recently = Instant::now().checked_sub(CHECK_EVERY).unwrap_or_else(Instant::now);
-        let is_open = !self.set.refuses_anonymous.load(Relaxed);
+        let is_open = !self.policy.credentials.refuses_anonymous.load(Relaxed);
         let (response, was_valid) = if matches!(call.rpc, Rpc::Read | Rpc::GetApplication) {
             tokio::join!(biased; send, async { is_open || is_valid(recently).await == Ok(true) })
         } else {
@@ -202,6 +206,11 @@ impl Loan<'_> {
             Err(fault) => Err(Undelivered::lost(fault)),
         }
     }
+}
+
+/// Version needs no token. The CLI begins with it, and would otherwise wait out the hold several times over.
+fn is_version(call: &Call) -> bool {
+    [unary::VERSION.0, "/api/version"].contains(&call.uri.path())
 }
 
 /// The web UI's files are served alike with any token.

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tower::{Service, ServiceExt};
 
-use super::Attempt;
+use super::{Attempt, CredentialSet, credentials::Loan};
 use crate::{
     argo::{Protocol, absence::absent_part, caller},
     backend::{Backend, Connection, Undelivered},
@@ -42,6 +42,7 @@ pub trait WriteFence: Send + Sync {
 pub struct HoldPolicy {
     pub backend: Arc<dyn Backend>,
     pub status_store: Arc<StatusStore>,
+    pub credentials: Arc<CredentialSet>,
     pub fence: OnceLock<Arc<dyn WriteFence>>,
     hold: Mutex<Duration>,
     failed_probe: Mutex<Option<FailedProbe>>,
@@ -86,12 +87,14 @@ impl HoldPolicy {
     pub fn new(
         backend: Arc<dyn Backend>,
         status_store: Arc<StatusStore>,
+        credentials: Arc<CredentialSet>,
         hold: Duration,
         stopped: CancellationToken,
     ) -> Self {
         Self {
             backend,
             status_store,
+            credentials,
             fence: OnceLock::new(),
             hold: Mutex::new(hold),
             failed_probe: Mutex::default(),
@@ -153,9 +156,16 @@ impl HoldPolicy {
         Some(probe.fault.clone())
     }
 
-    /// The connection for one attempt. A write gets it only once the fences have let it through.
+    /// The connection for one attempt. A borrower gets it only once there is a token, and a write only once the
+    /// fences have let it through.
     async fn admit(&self, call: &Call, deadline: &mut HoldDeadline) -> Result<Arc<dyn Connection>, Fault> {
-        let connection = self.connect_for(call, deadline).await?;
+        let mut connection = self.connect_for(call, deadline).await?;
+        if let Some(loan) = Loan::awaited_by(call, self) {
+            let holding = call.waits.holding();
+            Box::pin(loan.token(connection, deadline.at(self.hold()))).await?;
+            drop(holding);
+            connection = self.connect(deadline).await?;
+        }
         for fence in call.fence.iter().chain(self.fence.get()).filter(|_| !call.rpc.is_safe_to_repeat()) {
             let _holding = call.waits.holding();
             let confirmed = fence.confirm(self.hold());
@@ -217,8 +227,7 @@ where
             };
             let connection = connection.map_err(Undelivered::unsent)?;
             let request = call.request().ok_or_else(|| too_large_to_repeat(last.take()))?;
-            let held_until = deadline.held_until.unwrap_or_else(|| Instant::now() + self.policy.hold());
-            let attempt = Attempt { connection: connection.clone(), call: call.clone(), request, held_until };
+            let attempt = Attempt { connection: connection.clone(), call: call.clone(), request };
             let is_read = call.rpc.is_safe_to_repeat();
             let sent_at = Instant::now();
             if !is_read {
@@ -242,7 +251,7 @@ where
             lost += u32::from(failure.may_have_arrived && failure.fault.kind != Kind::Gateway);
             timeouts += u32::from(failure.fault.kind == Kind::Timeout);
             let is_final = (failure.may_have_arrived && !is_read)
-                || failure.fault.is_lasting() && (connection.lifecycle().is_ready() || Instant::now() >= held_until);
+                || failure.fault.is_lasting() && connection.lifecycle().is_ready();
             let is_late = |at: Instant| Instant::now() >= at;
             if is_final
                 || lost >= LOST_LIMIT

@@ -44,8 +44,6 @@ struct Attempt {
     connection: Arc<dyn Connection>,
     call: Arc<Call>,
     request: Request<Payload>,
-    /// When the call has waited its whole hold, should it have to wait for a token.
-    held_until: Instant,
 }
 
 impl Attempt {
@@ -80,12 +78,12 @@ pub enum ReadFailure {
 }
 
 impl ArgoClient {
-    pub fn new(policy: Arc<HoldPolicy>, credentials: &Arc<CredentialSet>) -> Self {
+    pub fn new(policy: Arc<HoldPolicy>) -> Self {
         let streams = {
-            let shared = (credentials.clone(), policy.clone());
+            let policy = policy.clone();
             service_fn(move |attempt| {
-                let (credentials, policy) = shared.clone();
-                async move { credentials::send(&credentials, &policy, attempt).await }.boxed()
+                let policy = policy.clone();
+                async move { credentials::send(&policy, attempt).await }.boxed()
             })
         };
         let whole = {

@@ -79,7 +79,6 @@ impl ServerStream {
         let used = connection.clone();
         let closes_at = watch::Sender::new(None);
         let closing = closes_at.clone();
-        let held_until = Instant::now() + client.hold();
         let opening = async move {
             let end = window.await.map(|window| Instant::now() + window);
             if let Some(end) = end.filter(|end| call.deadline.is_none_or(|own| *end < own)) {
@@ -87,7 +86,7 @@ impl ServerStream {
                 closing.send_replace(Some(end));
             }
             let request = call.request().ok_or_else(|| StreamEvent::Lost(server_fault("the request broke off")))?;
-            let response = service.oneshot(Attempt { connection: used.clone(), call, request, held_until }).await;
+            let response = service.oneshot(Attempt { connection: used.clone(), call, request }).await;
             let response = response.map_err(|failure| StreamEvent::Lost(failure.fault))?;
             if response.status() == StatusCode::OK && Status::from_headers(response.headers()).is_none() {
                 return Ok(response);
