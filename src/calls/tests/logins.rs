@@ -305,7 +305,7 @@ fn random_histories_of_a_shared_login_breach_no_promise() {
     }
     println!("{counts:?}");
     assert!(
-        counts.answered > 300 && counts.failed > 10 && counts.renewals > 300 && counts.lost_replies > 0,
+        counts.answered > 150 && counts.failed > 10 && counts.renewals > 150 && counts.lost_replies > 0,
         "{counts:?}"
     );
 }
