@@ -97,7 +97,7 @@ impl StoredSource {
         }
         let began = Instant::now();
         let renewed = self.renew(memory, login, server).await;
-        memory.is_silent = renewed.is_err() && began.elapsed() >= limits::SLOW_ANSWER;
+        memory.is_silent = renewed.is_err() && began.elapsed() >= limits::ANSWER;
         let login = renewed?;
         let user = sessions::user_of(&**server, &login.token).await?.ok_or_else(|| self.refused(&login))?;
         Ok((login, user))
