@@ -80,19 +80,22 @@ async fn the_clis_own_sso_login_verifies_the_provider_and_carries_over_only_wher
     user.shell(key).await.ok();
     let flags = ["--listen", "localhost:8080", "--tls-cert", "own.crt", "--tls-key", "own.key"];
     let mut daemon = user.start(&flags).await;
-    let login = "argocd login localhost:8080 --sso --sso-launch-browser=false --skip-test-tls";
+    let login = "timeout 60 argocd login localhost:8080 --sso --sso-launch-browser=false --skip-test-tls";
     user.shell(&format!("{ENV}; {login}")).await.failed(20, &["10.244.0.1:9443", "unknown authority"]);
 
     let browse = async {
-        eventually("it shows its link", async || user.read("link").contains("client_id")).await;
-        let follow = r#"./browser "$(grep -o "https://[^ ']*client_id[^ ']*" link)""#;
-        eventually("its callback answers", async || user.shell(follow).await.code == Some(0)).await;
+        // The CLI prints its link twice, a second before it listens, and may be gone before its last page is whole.
+        eventually("its callback listens", async || tokio::net::TcpStream::connect("localhost:8085").await.is_ok())
+            .await;
+        user.shell(r#"./browser "$(grep -m 1 -o "https://[^ ']*client_id[^ ']*" link)""#).await;
     };
     let insecure = format!("{login} --insecure > link 2>&1");
     tokio::join!(user.shell(&insecure), browse).0.ok();
     let doctor = ["doctor", "app", "quick"];
     assert!(user.run(&doctor).await.code < Some(2));
-    user.run(&["deploy", "quick", "--queue-lease"]).await.ok();
+    // A Lease takes a tether of its own, and only a token that Argo CD accepts shows the names that are near.
+    let misspelt = user.run(&["deploy", "quik", "--queue-lease"]).await;
+    assert_mentions(&format!("{misspelt:?}"), &["nearest", "quick"]);
 
     // The address may have led anywhere before this start, and no call of the CLI has shown whose the token is.
     user.run(&["stop"]).await.ok();
